@@ -1,0 +1,47 @@
+"""Checks of plain arguments, with errors that name the argument."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from cpattn_kernels.ranges import Ints
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, got {number}")
+    return number
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def integers(name: str, value: Any, ndim: int = 1) -> Ints:
+    """A list or tensor of integers as an array. A tensor on a GPU is read once, here."""
+    try:
+        array = np.asarray(value.tolist() if isinstance(value, torch.Tensor) else value)
+    except ValueError:
+        raise ValueError(f"{name} must have rows of equal length") from None
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{name} must hold integers, got {array.dtype} values")
+    if array.ndim != ndim:
+        raise ValueError(f"{name} must have {ndim} dimension{'s' * (ndim > 1)}, got shape {array.shape}")
+    return array.astype(np.int64)
+
+
+def instance(name: str, value: Any, kind: type, hint: str = "") -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}. {hint}".strip())

@@ -1,0 +1,220 @@
+"""Every call that the library makes into `torch.distributed`.
+
+All transfers are asynchronous and move dense buffers of bytes, which every backend takes for every
+dtype. They keep NCCL's rules also on gloo: no tags, equal sizes on both sides, batched sends.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, Generic, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
+
+from . import topology
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Pending(Generic[T]):
+    """A transfer in flight. `wait` gives its result; on a GPU it orders streams and does not block."""
+
+    def __init__(self, finish: Callable[[], T]) -> None:
+        self._finish = [finish]
+
+    def wait(self) -> T:
+        return self._finish.pop()()  # popped, so that the buffers it holds are freed
+
+    def then(self, function: Callable[[T], U]) -> Pending[U]:
+        return Pending(lambda: function(self.wait()))
+
+
+@dataclass
+class _State:
+    """What is known of a process group, for as long as it lives."""
+
+    backends: dict[str, str]  # by device type
+    hosts: dict[str, list[topology.Host]]  # by device type, once the ranks have met
+    fault: str | None = None
+
+
+_STATES: weakref.WeakKeyDictionary[dist.ProcessGroup, _State] = weakref.WeakKeyDictionary()
+
+
+def _bytes(x: Tensor) -> Tensor:
+    return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
+
+
+def process_group(group: Any) -> dist.ProcessGroup | None:
+    """The process group that a `group` argument means, or `None` for a lone process."""
+    if group is None:
+        return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(
+                f"group must be a 1-D DeviceMesh, such as mesh['cp']; this one has {group.ndim} dimensions"
+            )
+        return group.get_group()
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("group does not contain this rank; pass the group that this rank is in")
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a process group, a 1-D DeviceMesh or a pair of them, got {group!r}")
+    return group
+
+
+def shared_ranks(first: dist.ProcessGroup, second: dist.ProcessGroup) -> list[int]:
+    return sorted(set(dist.get_process_group_ranks(first)) & set(dist.get_process_group_ranks(second)))
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some ranks of a process group. Peers are named by their index in `members`."""
+
+    process_group: dist.ProcessGroup
+    members: range
+    timeout: timedelta | None
+
+    @classmethod
+    def named(cls, name: Any, timeout: float | None) -> Group:
+        group = c10d._resolve_process_group(name)
+        return cls(group, range(group.size()), None if timeout is None else timedelta(seconds=timeout))
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def rank(self) -> int:
+        return self.members.index(self.process_group.rank())
+
+    def split(self, size: int) -> tuple[Group, Group]:
+        """This rank's block of `size` consecutive ranks, and the ranks at its place in every block."""
+        block, place = divmod(self.rank, size)
+        inner = self.members[block * size : (block + 1) * size]
+        return replace(self, members=inner), replace(self, members=self.members[place::size])
+
+    @property
+    def _state(self) -> _State:
+        if self.process_group not in _STATES:
+            config = dist.get_backend_config(self.process_group)
+            _STATES[self.process_group] = _State(dict(entry.split(":") for entry in config.split(",")), {})
+        return _STATES[self.process_group]
+
+    def meet(self, device: torch.device) -> list[topology.Host]:
+        """Check that the group can carry tensors of `device`, and give each rank's host.
+
+        The first call is a collective, which NCCL needs before some ranks alone can exchange rows.
+        """
+        state = self._state
+        if state.fault:
+            raise RuntimeError(f"this process group is unusable since {state.fault}. Restart the job.")
+        if device.type not in state.hosts:
+            backend = state.backends.get(device.type)
+            if backend is None or (backend == "gloo" and device.type != "cpu"):
+                raise ValueError(
+                    f"the tensors are on {device}, but group has the backends {state.backends}. "
+                    "Use NCCL for CUDA tensors and gloo for CPU tensors."
+                )
+            mine = torch.tensor([topology.this_host()], device=device)
+            state.hosts[device.type] = [
+                topology.Host(*host) for host in self.all_gather(mine, block=True).wait().tolist()
+            ]
+        return state.hosts[device.type]
+
+    @contextmanager
+    def _guard(self, operation: str, peers: Sequence[int]) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            # What is still in flight would pair with a later call and corrupt it.
+            ranks = [
+                dist.get_global_rank(self.process_group, self.members[peer]) for peer in sorted(set(peers))
+            ]
+            self._state.fault = f"{operation} between rank {dist.get_rank()} and ranks {ranks} failed"
+            raise RuntimeError(
+                f"{self._state.fault}. Every rank must make the same calls in the same order; "
+                f"look for an earlier error on those ranks. The cause here: {error}"
+            ) from error
+
+    def _post(
+        self,
+        operation: str,
+        peers: Sequence[int],
+        start: Callable[[], list[Any]],
+        result: Tensor,
+        block: bool = False,
+    ) -> Pending[Tensor]:
+        with self._guard(operation, peers):
+            works = start()
+        # With a timeout, NCCL's wait would block the host.
+        timeout = [self.timeout] if self.timeout and (block or result.is_cpu) else []
+
+        def finish(keep_alive: Any = start) -> Tensor:
+            with self._guard(operation, peers):
+                for work in works:
+                    work.wait(*timeout)
+            return result
+
+        return Pending(finish)
+
+    def _bounded(self, options: Any) -> Any:
+        """Options under which gloo abandons a late collective; a timeout on `wait` leaves it running."""
+        options.timeout, options.asyncOp = self.timeout, True
+        return options
+
+    def exchange(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
+        """Send `send[peer]` of `rows` to each peer in turn, and receive `receive[peer]` likewise."""
+        result = rows.new_empty(sum(receive.values()), *rows.shape[1:])
+        operations = [
+            dist.P2POp(operation, _bytes(part), group=self.process_group, group_peer=self.members[peer])
+            for operation, buffer, counts in ((dist.irecv, result, receive), (dist.isend, rows, send))
+            for peer, part in zip(counts, buffer.split(list(counts.values())) if counts else (), strict=True)
+            if part.numel()
+        ]
+        return self._post(
+            "send and receive",
+            [*send, *receive],
+            lambda: dist.batch_isend_irecv(operations) if operations else [],
+            result,
+        )
+
+    def all_gather(self, rows: Tensor, *, block: bool = False) -> Pending[Tensor]:
+        """The equally shaped `rows` of every rank of the whole process group, end to end."""
+        result = rows.new_empty(self.size * len(rows), *rows.shape[1:])
+        buffers = _bytes(result), _bytes(rows)
+
+        def start() -> list[Any]:
+            if self.timeout:
+                return [self.process_group._allgather_base(*buffers, self._bounded(c10d.AllgatherOptions()))]
+            gather = (
+                getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            )  # renamed after 2.11
+            return [gather(*buffers, group=self.process_group, async_op=True)]
+
+        return self._post("all_gather", range(self.size), start if rows.numel() else list, result, block)
+
+    def all_to_all(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
+        """As `exchange`, but as a collective of the whole process group, with peers in ascending order."""
+        result = rows.new_empty(sum(receive.values()), *rows.shape[1:])
+        row_bytes = rows.shape[1:].numel() * rows.element_size()
+        splits = [[0] * self.process_group.size() for _ in range(2)]
+        for sizes, counts in zip(splits, (receive, send), strict=True):
+            for peer, count in counts.items():
+                sizes[self.members[peer]] = count * row_bytes
+        arguments = _bytes(result), _bytes(rows), splits[0], splits[1]
+
+        def start() -> list[Any]:
+            if self.timeout:
+                return [self.process_group.alltoall_base(*arguments, self._bounded(c10d.AllToAllOptions()))]
+            return [dist.all_to_all_single(*arguments, group=self.process_group, async_op=True)]
+
+        return self._post("all_to_all", range(self.size), start, result)

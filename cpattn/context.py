@@ -1,0 +1,116 @@
+"""`ContextParallel`: the ranks that share a sequence, and how they work together."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+from . import checks, comm
+from .layout import Layout, by_name
+from .mask import Mask, documents
+from .sharding import Sharding
+from .strategies.build import NAMES
+from .team import Team
+
+
+class ContextParallel:
+    """The ranks that share a sequence. Make one per job; making it communicates nothing.
+
+    Args:
+        group: A process group, a 1-D `DeviceMesh`, or `[a2a_group, p2p_group]`. `None` is the world, or a
+            single rank when `torch.distributed` is not initialised.
+        strategy: `"p2p"`, `"all_gather"`, `"a2a"` or `"a2a+p2p"`.
+        a2a_size: For `"a2a+p2p"` on one group, how many consecutive ranks trade heads.
+        timeout: Seconds to wait for a peer: in every transfer on gloo, and in the first call on NCCL.
+            `None` leaves it to the process group.
+    """
+
+    def __init__(
+        self,
+        group: Any = None,
+        strategy: str = "p2p",
+        *,
+        a2a_size: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if strategy not in NAMES:
+            raise ValueError(f"strategy must be one of {', '.join(map(repr, NAMES))}, got {strategy!r}")
+        if timeout is not None and (not isinstance(timeout, Real) or not 0.001 <= timeout < math.inf):
+            raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout!r}")
+        if a2a_size is not None:
+            a2a_size = checks.integer("a2a_size", a2a_size, least=1)
+            if strategy != "a2a+p2p":
+                raise ValueError(
+                    f"a2a_size applies to strategy='a2a+p2p' only, not {strategy!r}; drop one of them"
+                )
+
+        if isinstance(group, list | tuple):
+            groups = _pair(group, strategy, a2a_size)
+            a2a_size = groups[0].size()
+        else:
+            groups = [] if (only := comm.process_group(group)) is None else [only]
+        self._size = math.prod(each.size() for each in groups)
+        self._rank = groups[-1].rank() if groups else 0
+        if len(groups) == 2:
+            self._rank = self._rank * groups[0].size() + groups[0].rank()
+        if strategy == "a2a+p2p" and a2a_size is None:
+            raise ValueError("strategy='a2a+p2p' needs a2a_size=, or group=[a2a_group, p2p_group]")
+        if a2a_size is not None and self._size % a2a_size:
+            raise ValueError(f"a2a_size={a2a_size} must divide the group's {self._size} ranks")
+        names = tuple(each.group_name for each in groups)
+        self._team = Team(names, strategy, a2a_size, None if timeout is None else float(timeout))
+
+    @property
+    def rank(self) -> int:
+        """This rank's index in the group; with two groups, `p2p_rank * a2a_size + a2a_rank`."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def strategy(self) -> str:
+        return self._team.strategy
+
+    def sharding(self, seq_len: int, *, layout: str | Layout = "auto", mask: Mask | None = None) -> Sharding:
+        """This rank's part of a sequence of `seq_len` tokens. It communicates nothing.
+
+        Args:
+            seq_len: The length of the whole sequence.
+            layout: A `Layout`, `"contiguous"`, `"zigzag"`, `"balanced"`, or `"auto"`: the fastest known for
+                `mask`, whose order may change between releases.
+            mask: The mask to lay the tokens out for. Its documents also guide `Sharding.shard_batch`.
+                Attention is right under any other mask too.
+        """
+        seq_len = checks.integer("seq_len", seq_len, least=0)
+        if mask is not None:
+            checks.instance("mask", mask, Mask)
+            documents(mask, seq_len)
+        if not isinstance(layout, Layout):
+            layout = by_name(layout, seq_len, self._size, mask)
+        if (layout.seq_len, layout.ranks) != (seq_len, self._size):
+            raise ValueError(
+                f"layout is for {layout.seq_len} tokens on {layout.ranks} ranks, "
+                f"but seq_len is {seq_len} and the group has {self._size} ranks"
+            )
+        return Sharding(self._team, self._rank, layout, mask)
+
+    def __repr__(self) -> str:
+        return f"<ContextParallel {self.strategy!r}, rank {self._rank} of {self._size}>"
+
+
+def _pair(group: Any, strategy: str, a2a_size: int | None) -> list[Any]:
+    if len(group) != 2 or any(each is None for each in group):
+        raise ValueError("a list as group must be [a2a_group, p2p_group]")
+    if strategy != "a2a+p2p":
+        raise ValueError(f"two groups need strategy='a2a+p2p', not {strategy!r}; pass one group for that")
+    groups: list[Any] = [comm.process_group(each) for each in group]
+    if a2a_size not in (None, groups[0].size()):
+        raise ValueError(
+            f"a2a_size={a2a_size} differs from the {groups[0].size()} ranks of the a2a group; drop it"
+        )
+    if len(shared := comm.shared_ranks(*groups)) != 1:
+        raise ValueError(f"the a2a and p2p groups in group may share only this rank, but they share {shared}")
+    return groups

@@ -1,0 +1,169 @@
+"""One rank's view of a schedule: per round, the rows to send and receive and the bands to compute."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from cpattn_kernels.bands import Bands
+from cpattn_kernels.kernel import Block
+from cpattn_kernels.ranges import Ints, Ranges, offsets
+from cpattn_kernels.rows import Rows
+
+from .layout import Layout
+from .mask import Mask, bands
+from .schedule import Parcels, Schedule
+
+# A model has a few masks per batch, and a pipeline stage a few batches in flight.
+CACHED_PLANS = 32
+
+
+def _counts(peers: Ints, rows: Ints) -> dict[int, int]:
+    counts: dict[int, int] = {}
+    for peer, count in zip(peers.tolist(), rows.tolist(), strict=True):
+        counts[peer] = counts.get(peer, 0) + count
+    return counts
+
+
+class Arrival:
+    """Runs of positions that arrive owner by owner, and the way to and from ascending order."""
+
+    def __init__(self, owners: Ints, starts: Ints, stops: Ints) -> None:
+        order = np.lexsort((starts, owners))
+        self._owners, self._starts, self._rows = owners[order], starts[order], (stops - starts)[order]
+        self._ascending = self._starts.argsort()
+        self.counts = _counts(self._owners, self._rows)
+        self.positions = Ranges(starts, stops)
+        self._gathered: Rows | None = None
+
+    def _picks(self, first_rows: Ints) -> Rows:
+        return Rows(first_rows[self._ascending], (first_rows + self._rows)[self._ascending])
+
+    @cached_property
+    def sort(self) -> Rows:
+        return self._picks(offsets(self._rows)[:-1])
+
+    def sort_gathered(self, layout: Layout) -> Rows:
+        """As `sort`, but out of every rank's whole shard, each padded to the longest."""
+        if self._gathered is None:
+            self._gathered = self._picks(self._owners * layout._counts.max() + layout._rows(self._starts))
+        return self._gathered
+
+    @cached_property
+    def unsort(self) -> Rows:
+        first_rows = self.positions.below(self._starts)
+        return Rows(first_rows, first_rows + self._rows)
+
+
+@dataclass(frozen=True)
+class Round:
+    send: Rows  # rows of this rank's keys, peer after peer; their gradients return in the same order
+    send_counts: dict[int, int]
+    arrival: Arrival
+    remote: Block  # the work on the keys that arrive
+    local: Block  # work on this rank's own keys that makes the round as long as on the other ranks
+
+
+@dataclass(frozen=True)
+class Plan:
+    local: Block  # the work on this rank's own keys that is in no round; it hides the first fetch
+    rounds: list[Round]
+
+    @cached_property
+    def local_halves(self) -> list[Block]:
+        """For backward, where local work must also hide the last return of gradients."""
+        half = int(self.local.bands.pairs().sum()) // 2
+        return _split(self.local, np.array([half])) if self.rounds else [self.local, self.local.rows(0, 0)]
+
+
+def _split(block: Block, work: Ints) -> list[Block]:
+    """Cut `block` between query rows, where the work so far reaches each of `work`."""
+    done = offsets(block.bands.pairs_per_query(len(block.queries)))
+    cuts = [0, *done.searchsorted(work).tolist(), len(block.queries)]
+    return [block.rows(cuts[i], cuts[i + 1]) for i in range(len(cuts) - 1)]
+
+
+def _top_up(work: Ints, spare: int) -> Ints:
+    """Spread `spare` over rounds that already have `work`, so that the longest is as short as can be."""
+    level = ((np.sort(work).cumsum() + spare) // np.arange(1, len(work) + 1)).min()
+    return np.maximum(level - work, 0)
+
+
+class _Planner:
+    def __init__(self, schedule: Schedule, rank: int) -> None:
+        self.kv_layout, self.queries = schedule.kv_layout, schedule.layout._ranges(rank)
+        whole = schedule.bands
+        self.bands: Bands = whole[self.queries.below(whole.q1) > self.queries.below(whole.q0)]
+        self.local = Block.between(self.bands, self.queries, self.kv_layout._ranges(rank))
+
+    def round(self, incoming: Parcels, outgoing: Parcels) -> Round:
+        outgoing = outgoing.select(np.lexsort((outgoing.start, outgoing.receiver)))
+        first_rows = self.kv_layout._rows(outgoing.start)
+        arrival = Arrival(incoming.owner, incoming.start, incoming.stop)
+        return Round(
+            send=Rows(first_rows, first_rows + outgoing.rows),
+            send_counts=_counts(outgoing.receiver, outgoing.rows),
+            arrival=arrival,
+            remote=Block.between(self.bands, self.queries, arrival.positions),
+            local=self.local.rows(0, 0),
+        )
+
+    def rounds(self, incoming: Parcels, outgoing: Parcels, numbers: Ints) -> list[Round]:
+        return [
+            self.round(incoming.select(incoming.round == n), outgoing.select(outgoing.round == n))
+            for n in numbers
+        ]
+
+
+@lru_cache(maxsize=4)
+def schedule(mask: Mask, layout: Layout, kv_layout: Layout) -> Schedule:
+    return Schedule(bands(mask, layout.seq_len, kv_layout.seq_len), layout, kv_layout)
+
+
+@lru_cache(maxsize=CACHED_PLANS)
+def ring_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Plan:
+    """The plan of `p2p`: rounds that every rank takes equally long over, with bounded buffers."""
+    whole = schedule(mask, layout, kv_layout)
+    planner = _Planner(whole, rank)
+    if whole.equal_rounds is None:
+        incoming, outgoing = whole.ring_parcels(rank)
+        return Plan(
+            planner.local, planner.rounds(incoming, outgoing, np.union1d(incoming.round, outgoing.round))
+        )
+    parcels, count, first = whole.equal_rounds
+    rounds = planner.rounds(
+        parcels.select(parcels.receiver == rank), parcels.select(parcels.owner == rank), np.arange(count)
+    )
+    spare = int(planner.local.bands.pairs().sum()) - first
+    extra = _top_up(np.array([each.remote.bands.pairs().sum() for each in rounds]), spare)
+    opening, *fills = _split(planner.local, first + offsets(extra)[:-1])
+    return Plan(
+        opening,
+        [
+            Round(r.send, r.send_counts, r.arrival, r.remote, fill)
+            for r, fill in zip(rounds, fills, strict=True)
+        ],
+    )
+
+
+@lru_cache(maxsize=CACHED_PLANS)
+def gather_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Plan:
+    """The plan of `all_gather`: one round that every rank takes part in, or none if no rank needs it."""
+    whole = schedule(mask, layout, kv_layout)
+    planner = _Planner(whole, rank)
+    return Plan(planner.local, [planner.round(*whole.ring_parcels(rank))] if whole.fetched.any() else [])
+
+
+@lru_cache(maxsize=CACHED_PLANS)
+def local_block(mask: Mask, q_len: int, kv_len: int) -> Block:
+    return Block(bands(mask, q_len, kv_len), Ranges.whole(q_len), Ranges.whole(kv_len))
+
+
+@lru_cache(maxsize=CACHED_PLANS)
+def block_arrival(layout: Layout, first_rank: int, size: int) -> Arrival:
+    """How the shards of `size` consecutive ranks come together. Owners count from `first_rank`."""
+    owners = layout._owners - first_rank
+    inside = (owners >= 0) & (owners < size)
+    return Arrival(owners[inside], layout._bounds[:-1][inside], layout._bounds[1:][inside])

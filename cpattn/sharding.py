@@ -1,0 +1,147 @@
+"""`Sharding`: one rank's part of a sequence, and the way to and from the whole."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpattn_kernels.merge import wide
+from cpattn_kernels.rows import Rows, upload
+
+from . import checks
+from .layout import Layout
+from .mask import Mask, documents
+from .team import Team
+
+
+class Batch(NamedTuple):
+    """This rank's part of a batch for next-token training."""
+
+    tokens: Tensor
+    labels: Tensor  # each token's successor, or `ignore_index`
+    positions: Tensor  # within each token's document, for RoPE; `[local tokens]`, on the tokens' device
+    loss_weight: (
+        Tensor  # times this rank's summed loss; the mean of that over the ranks is the batch's mean loss
+    )
+
+
+class Sharding:
+    """This rank's part of a sequence. `ContextParallel.sharding` makes one.
+
+    Attributes:
+        layout: Which rank holds each position.
+        positions: This rank's indices into the whole sequence, ascending, as an int64 tensor on the CPU.
+    """
+
+    def __init__(self, team: Team, rank: int, layout: Layout, mask: Mask | None) -> None:
+        self.layout, self.positions = layout, layout.positions(rank)
+        self._team, self._encoded_team, self._mask = team, team.encode(), mask
+        self._ranges = layout._ranges(rank)
+        self._own_rows = Rows(self._ranges.starts, self._ranges.stops)
+
+    def __repr__(self) -> str:
+        return f"<Sharding with {len(self.positions)} of {self.layout.seq_len} tokens>"
+
+    def shard(self, x: Tensor, dim: int) -> Tensor:
+        """This rank's part of `x`, whose axis `dim` is the whole sequence. It communicates nothing."""
+        _check_length("x", x, dim, self.layout.seq_len, "the whole sequence")
+        return x.index_select(dim, self._own_rows.index(x.device))
+
+    def unshard(self, x: Tensor, dim: int, *, grad: str = "sum") -> Tensor:
+        """Gather every rank's `x` along `dim`, in natural order. All ranks must call it.
+
+        Its backward sums the ranks' gradients. With `grad="slice"` it takes this rank's part of this
+        rank's gradient instead, which suits a loss that every rank repeats.
+        """
+        if grad not in ("sum", "slice"):
+            raise ValueError(f"grad must be 'sum' or 'slice', got {grad!r}")
+        _check_length("x", x, dim, len(self.positions), "this rank's part")
+        return (
+            x.clone()
+            if self.layout.ranks == 1
+            else _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
+        )
+
+    def shard_batch(self, tokens: Tensor, labels: Tensor | None = None, *, ignore_index: int = -100) -> Batch:
+        """Shift the labels, then shard tokens, labels and positions. It communicates nothing.
+
+        A document's last token and padding get `ignore_index`; the documents are those of the `mask` that
+        this sharding was made with. Train on
+
+            cross_entropy(logits, batch.labels, reduction="sum") * batch.loss_weight
+
+        and average the gradients over the ranks, as DDP and FSDP do.
+
+        Args:
+            tokens: The whole batch, `[batch, seq]` or `[seq]`, the same on every rank.
+            labels: Unshifted, like `tokens`, with `ignore_index` at tokens that are not to be predicted.
+                The default is `tokens`.
+            ignore_index: The label that counts for nothing.
+        """
+        seq_len = self.layout.seq_len
+        _check_length("tokens", tokens, -1, seq_len, "the whole sequence")
+        labels = tokens if labels is None else labels
+        checks.instance("labels", labels, Tensor)
+        if (labels.shape, labels.device) != (tokens.shape, tokens.device):
+            raise ValueError(
+                f"labels must be like tokens, {tuple(tokens.shape)} on {tokens.device}, and not yet shifted; "
+                f"got {tuple(labels.shape)} on {labels.device}"
+            )
+        if labels.is_floating_point():
+            raise TypeError(f"tokens and labels must hold integers, got {labels.dtype}")
+        bounds = np.append(documents(self._mask or Mask(), seq_len), seq_len)
+        lengths, position = np.diff(bounds), np.arange(seq_len)
+        has_next = (position + 1 < bounds[1:].repeat(lengths)) & (position < bounds[-2])
+        shifted = labels.long().roll(-1, -1).where(upload(has_next, labels.device), ignore_index)
+        count = (shifted != ignore_index).sum().clamp_min(1)
+        within = (position - bounds[:-1].repeat(lengths))[self._ranges.positions()]
+        weight = self.layout.ranks / count.double()
+        return Batch(self.shard(tokens, -1), self.shard(shifted, -1), upload(within, tokens.device), weight)
+
+    @cached_property
+    def _gathered_rows(self) -> Rows:
+        """Where each position lies among all ranks' rows, each rank's padded to the longest."""
+        layout = self.layout
+        first = layout._owners * layout._counts.max() + layout._first_rows
+        return Rows(first, first + np.diff(layout._bounds))
+
+    def _gather(self, x: Tensor) -> Tensor:
+        rows = x.new_zeros(int(self.layout._counts.max()), *x.shape[1:])
+        rows[: len(x)] = x
+        for group in self._team.ready(x.device):
+            rows = group.all_gather(rows).wait()
+        return rows.index_select(0, self._gathered_rows.index(x.device))
+
+    def _reduce_scatter(self, x: Tensor) -> Tensor:
+        rows = x.new_zeros(self.layout.ranks * int(self.layout._counts.max()), *x.shape[1:])
+        rows.index_copy_(0, self._gathered_rows.index(x.device), x)
+        for group in reversed(self._team.ready(x.device)):
+            counts = dict.fromkeys(range(group.size), len(rows) // group.size)
+            parts = group.all_to_all(rows, counts, counts).wait().unflatten(0, (group.size, counts[0]))
+            rows = parts.sum(0, dtype=wide(x.dtype)).to(x.dtype)
+        return rows[: len(self.positions)]
+
+
+class _Unshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sharding: Sharding, grad: str) -> Tensor:
+        ctx.sharding, ctx.grad = sharding, grad
+        return sharding._gather(x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, whole: Tensor) -> tuple[Tensor, None, None]:
+        sharding = ctx.sharding
+        return sharding._reduce_scatter(whole) if ctx.grad == "sum" else sharding.shard(whole, 0), None, None
+
+
+def _check_length(name: str, x: Tensor, dim: int, length: int, what: str) -> None:
+    checks.instance(name, x, Tensor)
+    if not -x.ndim <= dim < x.ndim:
+        raise ValueError(f"dim={dim} is not an axis of {name}, whose shape is {tuple(x.shape)}")
+    if x.shape[dim] != length:
+        raise ValueError(f"{name} has {x.shape[dim]} entries along dim={dim}, but {what} has {length}")

@@ -1,0 +1,1 @@
+"""Strategies move rows and their gradients, and call the kernel. They know no mask type or backend."""

@@ -1,0 +1,55 @@
+"""A `ContextParallel` as plain values, which can pass through an operator as one string."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import astuple, dataclass
+from functools import lru_cache
+
+import torch
+
+from .comm import Group
+from .strategies import build
+from .strategies.base import Strategy
+
+
+@dataclass(frozen=True)
+class Team:
+    group_names: tuple[str, ...]  # none for a lone process, one, or the a2a and p2p groups
+    strategy: str
+    a2a_size: int | None
+    timeout: float | None
+
+    def encode(self) -> str:
+        return json.dumps(astuple(self))
+
+    @staticmethod
+    @lru_cache(maxsize=64)
+    def decode(text: str) -> Team:
+        names, *rest = json.loads(text)
+        return Team(tuple(names), *rest)
+
+    def groups(self) -> list[Group]:
+        return [Group.named(name, self.timeout) for name in self.group_names]
+
+    def rank(self) -> int:
+        rank = 0
+        for group in reversed(self.groups()):
+            rank = rank * group.size + group.rank
+        return rank
+
+    def ready(self, device: torch.device) -> list[Group]:
+        """The groups, checked and ready to carry tensors of `device`."""
+        groups = self.groups()
+        for group in groups:
+            group.meet(device)
+        return groups
+
+    def build(self, problem: build.Problem, device: torch.device) -> Strategy:
+        groups = self.ready(device)
+        if self.strategy == "all_gather":
+            return build.all_gather(problem, groups[0])
+        if len(groups) == 2:
+            return build.grid(problem, *groups)
+        a2a_size = self.a2a_size or (groups[0].size if self.strategy == "a2a" else 1)
+        return build.grid(problem, *groups[0].split(a2a_size))

@@ -1,0 +1,1 @@
+"""Implementations of `cpattn_kernels.kernel.Backend`."""

@@ -1,0 +1,143 @@
+"""flash-attn 2, 3 and 4, through the private entries that accept a final `out` and `lse`."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from importlib import metadata
+from typing import Any
+
+import torch
+from packaging.specifiers import SpecifierSet
+from torch import Tensor
+
+from ..kernel import Backend
+from ..scores import Scores
+from .flash import Flash
+from .packing import Pack
+
+_SAVED = ("dout", "q", "k", "v", "out", "softmax_lse")
+
+
+def _packed(pack: Pack, scores: Scores) -> dict[str, Any]:
+    """The arguments that every version names alike."""
+    return {
+        "cu_seqlens_q": pack.cu_seqlens_q,
+        "cu_seqlens_k": pack.cu_seqlens_k,
+        "max_seqlen_q": pack.max_seqlen_q,
+        "max_seqlen_k": pack.max_seqlen_k,
+        "softmax_scale": scores.scale,
+        "causal": pack.causal,
+        "window_size_left": pack.window[0],
+        "window_size_right": pack.window[1],
+    }
+
+
+def _empty_grads(saved: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {name: x.new_empty(x.shape) for name, x in zip(("dq", "dk", "dv"), saved[1:4], strict=True)}
+
+
+class _FlashAttn(Flash):
+    distribution: str
+    versions: str
+    module_name: str
+
+    @property
+    def module(self) -> Any:
+        return importlib.import_module(self.module_name)
+
+    def missing(self) -> str | None:
+        try:
+            version = metadata.version(self.distribution)
+        except metadata.PackageNotFoundError:
+            return f"{self.distribution} is not installed"
+        if not SpecifierSet(self.versions).contains(version, prereleases=True):
+            return f"it needs {self.distribution}{self.versions}, not {version}"
+        try:
+            importlib.import_module(self.module_name)
+        except Exception as error:  # a build for another torch fails in many ways
+            return f"{self.module_name} failed to import: {error}"
+        return None
+
+
+class FlashAttn2(_FlashAttn):
+    name = "flash_attn_2"
+    distribution, versions, module_name = "flash-attn", ">=2.7,<2.9", "flash_attn.flash_attn_interface"
+
+    def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        return self.module._flash_attn_varlen_forward(q, k, v, dropout_p=0.0, **_packed(pack, scores))
+
+    def packed_backward(self, saved: Sequence[Tensor], pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        grads = _empty_grads(saved)
+        self.module._flash_attn_varlen_backward(
+            *saved,
+            *grads.values(),
+            dropout_p=0.0,
+            softcap=0.0,
+            alibi_slopes=None,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+            **_packed(pack, scores),
+        )
+        return list(grads.values())
+
+
+@cache
+def _parameters(entry: Callable[..., Any]) -> list[inspect.Parameter]:
+    return list(inspect.signature(getattr(entry, "_init_fn", entry)).parameters.values())
+
+
+class FlashAttn3(_FlashAttn):
+    name = "flash_attn_3"
+    distribution, versions, module_name = "flash-attn-3", ">=3.0.0b1,<3.1", "flash_attn_interface"
+    capabilities = range(9, 10)
+
+    def __init__(self, sm_margin: int = 0) -> None:
+        self.sm_margin = sm_margin
+
+    def beside_transfers(self) -> Backend:
+        # Its persistent kernels hold every multiprocessor, and NCCL's would wait for them to end.
+        return FlashAttn3(sm_margin=8)
+
+    def _call(self, entry: Callable[..., Any], pack: Pack, scores: Scores, **values: Any) -> Any:
+        # Builds that share a version number spell these arguments differently, and the older ones
+        # give no defaults. So each parameter is filled by its name.
+        values |= _packed(pack, scores) | {"window_size": pack.window, "is_causal": pack.causal}
+        values["sm_margin"] = self.sm_margin
+        wanted = (p.name for p in _parameters(entry) if p.name in values or p.default is p.empty)
+        return entry(**{name: values.get(name) for name in wanted})
+
+    def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        return self._call(self.module._flash_attn_forward, pack, scores, q=q, k=k, v=v)
+
+    def packed_backward(self, saved: Sequence[Tensor], pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        grads = _empty_grads(saved)
+        tensors = dict(zip(_SAVED, saved, strict=True)) | grads
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        self._call(self.module._flash_attn_backward, pack, scores, deterministic=deterministic, **tensors)
+        return list(grads.values())
+
+
+class FlashAttn4(_FlashAttn):
+    name = "flash_attn_4"
+    distribution, versions, module_name = "flash-attn-4", ">=4.0.0b36,<4.1", "flash_attn.cute.interface"
+    capabilities = range(9, 12)
+
+    def largest_head(self, major: int) -> int:
+        return 256 if major == 9 else 128
+
+    @staticmethod
+    def _options(pack: Pack, scores: Scores) -> dict[str, Any]:
+        left, right = (None if size < 0 else size for size in pack.window)
+        return _packed(pack, scores) | {"window_size_left": left, "window_size_right": right}
+
+    def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        return self.module._flash_attn_fwd(q, k, v, return_lse=True, **self._options(pack, scores))
+
+    def packed_backward(self, saved: Sequence[Tensor], pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        dout, q, k, v, out, lse = saved
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        return self.module._flash_attn_bwd(
+            q, k, v, out, dout, lse, deterministic=deterministic, **self._options(pack, scores)
+        )

@@ -1,0 +1,142 @@
+"""Grouping bands into packed flash calls, whose number does not grow with the number of documents.
+
+A packed call takes back-to-back segments and one window `(left, right)`, measured from each segment's
+bottom right corner. Where one window describes every band, the block is a single call. Otherwise the
+bands are cut into pieces of three kinds, one call for each:
+
+    # # # . .     # # # . .     # # # # #     # # # # #
+    # # # # .     . # # # .     # # # # #     . # # # #
+    # # # # #     . . # # #     # # # # #     . . # # #
+    causal        window        full          causal, with queries and keys read backwards
+"""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..bands import Bands
+from ..kernel import Block
+from ..ranges import Bools, Ints, expand, offsets
+from ..rows import Rows, upload
+from .fused import Call
+
+Window = tuple[int, int]
+FULL, CAUSAL = (-1, -1), (-1, 0)
+_MOST_SEGMENTS = 65_535  # CUDA's limit on the grid axis that counts segments
+
+
+@dataclass(frozen=True)
+class Pack(Call):
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    window: Window
+
+    @property
+    def causal(self) -> bool:
+        return self.window == CAUSAL
+
+
+def _reach(bands: Bands) -> tuple[Ints, Ints]:
+    """How far each band reaches left and right of its bottom right diagonal."""
+    diagonal = bands.k1 - bands.q1
+    return diagonal - bands.lo, bands.hi - diagonal
+
+
+def _fits(bands: Bands, window: Window) -> Bools:
+    left, right = (
+        (reach == size) | ((corner == 0) & ((size < 0) | (size > reach)))
+        for reach, corner, size in zip(
+            _reach(bands), (bands.lower_corner, bands.upper_corner), window, strict=True
+        )
+    )
+    return left & right
+
+
+def _common_window(bands: Bands) -> Window | None:
+    left, right = _reach(bands)
+    window = (
+        int(left[bands.lower_corner > 0].max(initial=-1)),
+        int(right[bands.upper_corner > 0].max(initial=-1)),
+    )
+    # flash-attn 2 takes the longest key segment as the bound of a right edge, and silently drops or
+    # moves one that reaches further. None does unless a segment has more queries than that.
+    safe = window == FULL or window[1] == 0 or (bands.q1 - bands.q0).max() <= (bands.k1 - bands.k0).max()
+    return window if safe and _fits(bands, window).all() else None
+
+
+def _group(bands: Bands) -> list[tuple[Window, Bands, Bools]]:
+    """Each call's window, its bands, and which of them to read backwards."""
+    if (window := _common_window(bands)) is not None:
+        return [(window, bands, np.zeros(len(bands), dtype=bool))]
+    groups = []
+    # Above the bend the upper edge is the bottom right diagonal; below it there is no upper edge.
+    bend = np.where(bands.upper_corner > 0, bands.q0 + bands.upper_corner + 1, bands.q0)
+    above, below = bands.clip(q1=bend), bands.clip(q0=bend)
+    if two_edged := above[above.lower_corner > 0]:
+        window = int((two_edged.hi - two_edged.lo)[two_edged.pairs().argmax()]), 0
+        fits = _fits(above, window)
+        groups.append((window, above[fits], np.zeros(fits.sum(), dtype=bool)))
+        # Gaps between the held keys narrow a window. Such strips are cut into pairs of triangles.
+        causal, strips = above[~fits & (above.lower_corner == 0)], above[~fits & (above.lower_corner > 0)]
+        strips = strips.split_queries(strips.hi - strips.lo + 1)
+        middle = strips.q0 + strips.hi
+        above, below = (
+            Bands.join([causal, strips.clip(k0=middle)]),
+            Bands.join([below, strips.clip(k1=middle)]),
+        )
+    bend = np.where(below.lower_corner > 0, below.q1 - below.lower_corner - 1, below.q1)
+    full, causal = below.clip(q1=bend), Bands.join([above, below.clip(q0=bend)])
+    groups.append((CAUSAL, causal, np.arange(len(causal)) >= len(above)))
+    groups.append((FULL, full, np.zeros(len(full), dtype=bool)))
+    return groups
+
+
+def _layers(bands: Bands) -> list[Ints]:
+    """The fewest sets of bands, each in query order, in which no query appears twice."""
+    order = bands.q0.argsort(kind="stable")
+    if (bands.q0[order[1:]] >= bands.q1[order[:-1]]).all():
+        return [order]
+    layers: list[list[int]] = []
+    ends: list[tuple[int, int]] = []
+    for band, q0, q1 in zip(order.tolist(), bands.q0[order].tolist(), bands.q1[order].tolist(), strict=True):
+        if ends and ends[0][0] <= q0:
+            layer = heapq.heappop(ends)[1]
+        else:
+            layer = len(layers)
+            layers.append([])
+        layers[layer].append(band)
+        heapq.heappush(ends, (q1, layer))
+    return [np.array(layer) for layer in layers]
+
+
+def _pack(bands: Bands, backwards: Bools, window: Window, device: torch.device) -> Pack:
+    heights, widths = bands.q1 - bands.q0, bands.k1 - bands.k0
+    return Pack(
+        queries=Rows(bands.q0, bands.q1, packed=True, backwards=backwards),
+        keys=Rows(bands.k0, bands.k1, packed=True, backwards=backwards),
+        cu_seqlens_q=upload(offsets(heights).astype(np.int32), device),
+        cu_seqlens_k=upload(offsets(widths).astype(np.int32), device),
+        # At 1, flash-attn 2 takes a decoding path that trades heads for queries. Any upper bound will do.
+        max_seqlen_q=max(int(heights.max()), 2),
+        max_seqlen_k=int(widths.max()),
+        window=window,
+    )
+
+
+def packs(block: Block, batch: int, device: torch.device) -> list[Pack]:
+    which, row = expand(block.bands.b0, np.minimum(block.bands.b1, batch))
+    end_to_end = block.bands[which].shift(row * len(block.queries), row * len(block.keys))
+    result = []
+    for window, bands, backwards in _group(end_to_end):
+        for layer in _layers(bands):
+            for start in range(0, len(layer), _MOST_SEGMENTS):
+                part = layer[start : start + _MOST_SEGMENTS]
+                result.append(_pack(bands[part], backwards[part], window, device))
+    return result

@@ -1,0 +1,76 @@
+"""Sets of integer positions, held as half-open ranges."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
+
+
+def ints(values: ArrayLike) -> Ints:
+    return np.array(values, dtype=np.int64, ndmin=1)
+
+
+def offsets(counts: Ints) -> Ints:
+    """`[0, c0, c0 + c1, ...]`: where pieces of these sizes begin when laid back to back."""
+    result = np.zeros(len(counts) + 1, dtype=np.int64)
+    counts.cumsum(out=result[1:])
+    return result
+
+
+def expand(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
+    """Every integer of every range in order, as (index of its range, the integer)."""
+    counts = np.maximum(stops - starts, 0)
+    which = np.arange(len(counts)).repeat(counts)
+    return which, np.arange(len(which)) + (starts + counts - counts.cumsum()).repeat(counts)
+
+
+def overlaps(starts: Ints, stops: Ints, sorted_starts: Ints, sorted_stops: Ints) -> tuple[Ints, Ints]:
+    """The index pairs of ranges that meet. The second list is ascending and disjoint."""
+    return expand(sorted_stops.searchsorted(starts, "right"), sorted_starts.searchsorted(stops))
+
+
+def runs(joined: Bools) -> tuple[Ints, Ints]:
+    """The first and last index of each run, where `joined[i]` ties item `i` to item `i + 1`."""
+    breaks = (~joined).nonzero()[0]
+    return np.concatenate(([0], breaks + 1)), np.concatenate((breaks, [len(joined)]))
+
+
+class Ranges:
+    """An ascending set of positions. A buffer that holds them has one row for each, in that order."""
+
+    def __init__(self, starts: Ints, stops: Ints) -> None:
+        """The union of any ranges, which may be empty, overlap or come unsorted."""
+        order = (starts < stops).nonzero()[0]
+        order = order[starts[order].argsort(kind="stable")]
+        starts, stops = starts[order], np.maximum.accumulate(stops[order])
+        if len(starts) > 1:
+            first, last = runs(starts[1:] <= stops[:-1])
+            starts, stops = starts[first], stops[last]
+        self.starts, self.stops = starts, stops
+
+    @classmethod
+    def whole(cls, length: int) -> Ranges:
+        return cls(ints(0), ints(length))
+
+    @cached_property
+    def _offsets(self) -> Ints:
+        return offsets(self.stops - self.starts)
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def below(self, positions: Ints) -> Ints:
+        """How many members lie below each position. For a member, that is its buffer row."""
+        if not len(self.starts):
+            return np.zeros_like(positions)
+        which = np.maximum(self.starts.searchsorted(positions, "right") - 1, 0)
+        inside = np.maximum(np.minimum(positions, self.stops[which]) - self.starts[which], 0)
+        return self._offsets[which] + inside
+
+    def positions(self) -> Ints:
+        return expand(self.starts, self.stops)[1]

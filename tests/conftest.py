@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from support.pool import Pool
+
+ROOT = Path(__file__).parent.parent
+# Subprocesses import this checkout, installed or not.
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "kernels")))
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """`ranks(n)` is a pool of `n` long-lived ranks."""
+    pools = {}
+
+    def get(size, device="cpu"):
+        if (size, device) not in pools or pools[size, device].closed:
+            pools[size, device] = Pool(size, device)
+        return pools[size, device]
+
+    yield get
+    for pool in pools.values():
+        pool.close()

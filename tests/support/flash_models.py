@@ -1,0 +1,248 @@
+"""Strict CPU models of the packed flash operators, put behind their real entry points.
+
+A model refuses whatever the operator's source refuses or assumes, and repeats its silent faults. The
+facts come from flash-attn 2.8.3 (`csrc/flash_attn/flash_api.cpp`), from which PyTorch's operator derives.
+"""
+
+import importlib.util
+import math
+import os
+import sys
+import types
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from cpattn_kernels import dispatch
+from cpattn_kernels.backends import flash, flash_attn
+
+# The released packages' own Python layers; `scripts/fetch-flash-attn` puts them there.
+SOURCES = Path(os.environ.get("FLASH_ATTN_SOURCES", Path(__file__).parents[2] / ".venv" / "flash-attn"))
+FILES = {
+    "flash_attn_2": "flash_attn/flash_attn_interface.py",
+    "flash_attn_3": "hopper/flash_attn_interface.py",
+    "flash_attn_4": "flash_attn/cute/interface.py",
+}
+CALLS = []  # the window of each forward call
+
+
+class Packed:
+    def __init__(self, q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, version=2):
+        assert q.dtype in (torch.float16, torch.bfloat16) and q.dtype == k.dtype == v.dtype
+        assert (
+            q.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
+        )
+        assert q.shape[2] % 8 == 0 and q.shape[2] <= 256
+        self.check_layout(q, k, v)
+        for cu, rows, longest in ((cu_q, q, max_q), (cu_k, k, max_k)):
+            assert cu.dtype == torch.int32 and cu.is_contiguous() and 2 <= len(cu) == len(cu_q) <= 65536
+            assert cu[0] == 0 and cu[-1] == len(rows) and 0 < cu.diff().min() and cu.diff().max() <= longest
+        assert type(max_q) is type(max_k) is type(left) is type(right) is int
+        right = 0 if causal else right
+        if version == 2:
+            assert max_q > 1, "the decoding path, which returns lse in another shape"
+            left, right = (-1 if size >= max_k else size for size in (left, right))
+            right = max_k if left >= 0 and right < 0 else right
+        self.window, self.scale, self.group = (left, right), scale, q.shape[1] // k.shape[1]
+        self.q, self.k, self.v = q, k, v
+        self.segments = [
+            (slice(*rows), slice(*keys))
+            for rows, keys in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
+        ]
+
+    @staticmethod
+    def check_layout(*tensors):
+        for x in tensors:  # the kernels load 16 bytes at a time
+            assert (
+                x.stride(2) == 1 and x.data_ptr() % 16 == 0 and x.stride(0) % 8 == 0 and x.stride(1) % 8 == 0
+            )
+
+    def _segment(self, rows, keys):
+        q = self.q[rows].transpose(0, 1).float()
+        k, v = (x[keys].transpose(0, 1).float().repeat_interleave(self.group, 0) for x in (self.k, self.v))
+        ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1]).unsqueeze(1) - (k.shape[1] - q.shape[1])
+        left, right = (math.inf if size < 0 else size for size in self.window)
+        return q, k, v, (q @ k.mT * self.scale).masked_fill((ahead < -left) | (ahead > right), -math.inf)
+
+    def forward(self):
+        CALLS.append(self.window)
+        out, lse = torch.empty_like(self.q), torch.empty(self.q.shape[1], len(self.q))
+        for rows, keys in self.segments:
+            _, _, v, scores = self._segment(rows, keys)
+            out[rows] = (scores.softmax(2).nan_to_num().to(out.dtype).float() @ v).transpose(0, 1)
+            lse[:, rows] = scores.logsumexp(2).nan_to_num(neginf=math.inf)  # a row without keys gives +inf
+        return out, lse
+
+    def backward(self, dout, out, lse, grads=None):
+        assert dout.shape == out.shape == self.q.shape and dout.dtype == out.dtype == self.q.dtype
+        assert (
+            lse.shape == (self.q.shape[1], len(self.q)) and lse.dtype == torch.float32 and lse.is_contiguous()
+        )
+        dq, dk, dv = grads or [torch.empty_like(x) for x in (self.q, self.k, self.v)]
+        assert (dq.shape, dk.shape, dv.shape) == (self.q.shape, self.k.shape, self.v.shape)
+        self.check_layout(dout, out, dq, dk, dv)
+        for rows, keys in self.segments:
+            q, k, v, scores = self._segment(rows, keys)
+            upstream, final = (x[rows].transpose(0, 1).float() for x in (dout, out))
+            weights = (scores - lse[:, rows, None]).exp()
+            dscores = weights * (upstream @ v.mT - (upstream * final).sum(2, keepdim=True)) * self.scale
+            dq[rows] = (dscores @ k).transpose(0, 1)
+            for into, grad in ((dk, dscores.mT @ q), (dv, weights.mT @ upstream)):
+                into[keys] = grad.unflatten(0, (-1, self.group)).sum(1).transpose(0, 1)
+        return dq, dk, dv
+
+
+def _torch_flash(stack):
+    def forward(
+        q,
+        k,
+        v,
+        cu_q,
+        cu_k,
+        max_q,
+        max_k,
+        dropout,
+        causal,
+        debug,
+        *,
+        scale,
+        window_size_left,
+        window_size_right,
+    ):
+        assert not dropout and not debug
+        model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, window_size_left, window_size_right)
+        return (
+            *model.forward(),
+            torch.empty(2, dtype=torch.uint64),
+            torch.empty((), dtype=torch.uint64),
+            q.new_empty(0),
+        )
+
+    def backward(
+        dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, state, _, *, scale, **window
+    ):
+        assert not dropout and state.dtype == torch.uint64 and state.shape == (2,)
+        window = window["window_size_left"], window["window_size_right"]
+        return Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, *window).backward(dout, out, lse)
+
+    library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+    library.impl("_flash_attention_forward", forward, "CPU")
+    library.impl("_flash_attention_backward", backward, "CPU")
+    stack.enter_context(mock.patch("torch.backends.cuda.is_flash_attention_available", lambda: True))
+
+
+def _load(name):
+    spec = importlib.util.spec_from_file_location(name, SOURCES / FILES[name])
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _flash_attn_2(stack, loaded=[]):  # noqa: B006 (its operators can be registered only once)
+    def forward(
+        q, k, v, out, cu_q, cu_k, used, pad, pages, slopes, max_q, max_k, dropout, scale, zero, *rest
+    ):
+        causal, left, right, softcap, debug, _ = rest
+        assert out is used is pad is pages is slopes is None and not (dropout or debug or softcap)
+        return (
+            *Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right).forward(),
+            q.new_empty(0),
+            torch.empty(2),
+        )
+
+    def backward(
+        dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, slopes, max_q, max_k, dropout, scale, zero, *rest
+    ):
+        causal, left, right, softcap, _, _, _ = rest
+        assert slopes is None and not (dropout or softcap)
+        model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right)
+        return *model.backward(dout, out, lse, (dq, dk, dv)), torch.empty(0)
+
+    if not loaded:
+        sys.modules["flash_attn_2_cuda"] = types.SimpleNamespace(varlen_fwd=forward, varlen_bwd=backward)
+        loaded.append(module := _load("flash_attn_2"))
+        del sys.modules["flash_attn_2_cuda"]
+        for operator in (module._flash_attn_varlen_forward, module._flash_attn_varlen_backward):
+            operator.register_kernel("cpu")(operator._init_fn)
+    return loaded[0]
+
+
+def _flash_attn_3(stack):
+    def forward(q, k, v, k_new, v_new, qv, out, cu_q, cu_k, cu_new, used_q, used_k, max_q, max_k, *rest):
+        *unused, scale, causal, left, right, chunk, softcap, _, metadata, splits, _, _ = rest
+        assert all(x is None for x in (k_new, v_new, qv, out, cu_new, used_q, used_k, metadata, *unused))
+        assert len(unused) == 9 and not (chunk or softcap) and splits == 1
+        return *Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, 3).forward(), None, None
+
+    def backward(dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_k, max_q, max_k, *rest):
+        scale, causal, left, right, softcap, _, _ = rest
+        assert used_q is used_k is None and not softcap
+        model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, 3)
+        return *model.backward(dout, out, lse, (dq, dk, dv)), None
+
+    names = ["flash_attn_3", "flash_attn_3._C"]
+    sys.modules.update(dict.fromkeys(names, mock.Mock()))
+    module = _load("flash_attn_3")
+    for name in names:
+        del sys.modules[name]
+    module.flash_attn_3_cuda = types.SimpleNamespace(fwd=forward, bwd=backward)
+    return module
+
+
+def _flash_attn_4(stack):
+    """Its Python layer is the compiler's front end, so only the entries' parameters are the real ones."""
+    import ast
+
+    tree = ast.parse((SOURCES / FILES["flash_attn_4"]).read_text())
+
+    def entry(name, run):
+        arguments = next(node.args for node in tree.body if getattr(node, "name", None) == name)
+        names = [argument.arg for argument in arguments.args]
+
+        def call(*values, **keywords):
+            assert set(keywords) <= set(names[len(values) :])
+            given = dict(zip(names, values, strict=False)) | keywords
+            sides = [given.pop(f"window_size_{side}") for side in ("left", "right")]
+            assert all(side is None or side >= 0 for side in sides)
+            order = "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k softmax_scale causal"
+            model = Packed(
+                *map(given.pop, order.split()), *(-1 if side is None else side for side in sides), 4
+            )
+            return run(model, **given)
+
+        return call
+
+    return types.SimpleNamespace(
+        _flash_attn_fwd=entry(
+            "_flash_attn_fwd", lambda model, return_lse: (*model.forward(), None, None, None)
+        ),
+        _flash_attn_bwd=entry(
+            "_flash_attn_bwd", lambda model, out, dout, lse, deterministic: model.backward(dout, out, lse)
+        ),
+    )
+
+
+def available(name):
+    return name not in FILES or (SOURCES / FILES[name]).exists()
+
+
+def forget_choices():
+    dispatch.choose.cache_clear()
+    dispatch._failed_check.cache_clear()
+
+
+@contextmanager
+def modelled(name):
+    """Make CPU tensors look like those of an H100 on which backend `name` is installed."""
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(flash, "capability", lambda device: 9))
+        module = globals()[f"_{name}"](stack)
+        stack.enter_context(mock.patch.object(flash_attn._FlashAttn, "module", module))
+        missing = lambda self: None if self.name == name else "not modelled"  # noqa: E731
+        stack.enter_context(mock.patch.object(flash_attn._FlashAttn, "missing", missing))
+        forget_choices()
+        stack.callback(forget_choices)
+        yield

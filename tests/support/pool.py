@@ -1,0 +1,80 @@
+"""Long-lived ranks that run test functions. Every run's transfers are replayed under NCCL's rules."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from . import nccl_rules
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo"])
+
+
+def _serve(rank, size, device, store, pipe):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)
+    # NCCL refuses two ranks on one GPU. There the real kernels run, and transfers go through the host.
+    staged = device == "cuda" and torch.cuda.device_count() < size
+    if device == "cuda":
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+    backend = "nccl" if device == "cuda" and not staged else "gloo"
+    dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank)
+    if staged:
+        nccl_rules.stage_through_host()
+    log = nccl_rules.record()
+    while (job := pickle.loads(pipe.recv_bytes())) is not None:
+        function, arguments, keywords = job
+        log.clear()
+        try:
+            reply = None, function(*arguments, **keywords), log
+        except BaseException:
+            reply = traceback.format_exc(), None, log
+        pipe.send_bytes(pickle.dumps(reply))
+
+
+class Pool:
+    def __init__(self, size, device="cpu"):
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes, self._processes, self.closed = [], [], False
+        for rank in range(size):
+            ours, theirs = _CONTEXT.Pipe()
+            arguments = rank, size, device, f"{self._folder.name}/store", theirs
+            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+            theirs.close()
+
+    def run(self, function, *arguments, replay=True, **keywords):
+        """Call `function` on every rank and return the results. `self.logs` holds each rank's transfers."""
+        replies, deadline = {}, time.monotonic() + 300
+        try:
+            for pipe in self._pipes:
+                pipe.send_bytes(pickle.dumps((function, arguments, keywords)))
+            while waiting := [pipe for pipe in self._pipes if pipe not in replies]:
+                ready = wait(waiting, deadline - time.monotonic())
+                assert ready, f"ranks {[self._pipes.index(pipe) for pipe in waiting]} hang"
+                for pipe in ready:
+                    error, *replies[pipe] = pickle.loads(pipe.recv_bytes())
+                    assert error is None, f"on rank {self._pipes.index(pipe)}:\n{error}"
+        except BaseException:
+            self.close()  # the others may be stuck in a transfer
+            raise
+        results, self.logs = zip(*(replies[pipe] for pipe in self._pipes), strict=True)
+        if replay:
+            nccl_rules.replay(self.logs)
+        return list(results)
+
+    def close(self):
+        self.closed = True
+        for process in self._processes:
+            process.kill()
+            process.join()
+        self._folder.cleanup()

@@ -1,0 +1,81 @@
+"""Sharding tensors and batches, and putting them together again."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import cases
+from torch.nn.functional import cross_entropy
+
+import cpattn
+from cpattn import Mask
+
+
+def check_unshard(two_groups):
+    cp = cases.context("a2a+p2p", two_groups=two_groups)
+    for seq_len in (0, 3, 23):
+        sharding = cp.sharding(seq_len)
+        whole = torch.arange(2.0 * seq_len * 3).view(2, seq_len, 3)
+        assert torch.equal(sharding.shard(whole, -2), whole[:, sharding.positions])
+        for dtype in (torch.bool, torch.int16, torch.bfloat16):
+            assert torch.equal(sharding.unshard(sharding.shard(whole.to(dtype), 1), -2), whole.to(dtype))
+        for grad, factor in (("sum", sum(range(1, cp.size + 1))), ("slice", cp.rank + 1)):
+            x = sharding.shard(whole, 1).requires_grad_()
+            (sharding.unshard(x, 1, grad=grad) * whole * (cp.rank + 1)).sum().backward()
+            assert torch.equal(x.grad, sharding.shard(whole, 1) * factor)
+
+
+@pytest.mark.parametrize("two_groups", [False, True])
+def test_unshard_and_its_gradients(ranks, two_groups):
+    ranks(4).run(check_unshard, two_groups)
+
+
+def shard_batch(tokens, mask):
+    sharding = cpattn.ContextParallel().sharding(tokens.shape[-1], mask=mask)
+    return [sharding.unshard(x, -1).tolist() for x in sharding.shard_batch(tokens)[:3]]
+
+
+def test_no_label_is_lost_at_a_shard_edge(ranks):
+    tokens = torch.arange(10, 18)
+    assert ranks(2).run(shard_batch, tokens, None)[0] == [
+        tokens.tolist(),
+        [*range(11, 18), -100],
+        [*range(8)],
+    ]
+
+
+def test_documents_and_padding_have_no_label_across_their_ends(ranks):
+    _, labels, positions = ranks(3).run(shard_batch, torch.arange(9)[None], Mask(cu_seqlens=[0, 3, 3, 7]))[0]
+    assert labels == [[1, 2, -100, 4, 5, 6, -100, -100, -100]]
+    assert positions == [0, 1, 2, 0, 1, 2, 3, 0, 1]
+
+
+def check_loss(labelled):
+    torch.manual_seed(0)
+    table, tokens = torch.randn(5, 5, dtype=torch.float64, requires_grad=True), torch.randint(5, (2, 8))
+    labels = torch.full_like(tokens, -1)
+    labels[:, labelled] = tokens[:, labelled]
+    batch = (
+        cpattn.ContextParallel().sharding(8, layout="contiguous").shard_batch(tokens, labels, ignore_index=-1)
+    )
+    loss = (
+        cross_entropy(table[batch.tokens].mT, batch.labels, ignore_index=-1, reduction="sum")
+        * batch.loss_weight
+    )
+    want = cross_entropy(table[tokens[:, :-1]].mT, labels[:, 1:], ignore_index=-1)
+    got = [loss.detach(), *torch.autograd.grad(loss, table)]
+    for x in got:
+        dist.all_reduce(x.div_(dist.get_world_size()))
+    torch.testing.assert_close(got, [want.nan_to_num(), torch.autograd.grad(want, table)[0].nan_to_num()])
+
+
+@pytest.mark.parametrize(
+    "labelled", [[2, 5, 6, 7], [6, 7], []], ids=["1 and 3", "a rank with none", "none at all"]
+)
+def test_the_loss_does_not_depend_on_the_split(ranks, labelled):
+    ranks(2).run(check_loss, labelled)
+
+
+@pytest.mark.parametrize("strategy", cases.STRATEGIES)
+def test_a_lone_process_needs_no_process_group(strategy):
+    cp = cpattn.ContextParallel(strategy=strategy, a2a_size=1 if strategy == "a2a+p2p" else None)
+    cases.assert_matches(cases.Case(), cases.sharded(cases.Case(), cp))
