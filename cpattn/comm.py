@@ -45,6 +45,7 @@ class _State:
     backends: dict[str, str]  # by device type
     hosts: dict[str, list[topology.Host]]  # by device type, once the ranks have met
     fault: str | None = None
+    sent: int = 0
 
 
 _STATES: weakref.WeakKeyDictionary[dist.ProcessGroup, _State] = weakref.WeakKeyDictionary()
@@ -52,6 +53,10 @@ _STATES: weakref.WeakKeyDictionary[dist.ProcessGroup, _State] = weakref.WeakKeyD
 
 def _bytes(x: Tensor) -> Tensor:
     return x.view(-1).view(torch.uint8) if x.numel() else x.new_empty(0, dtype=torch.uint8)
+
+
+def _row_bytes(rows: Tensor) -> int:
+    return rows.shape[1:].numel() * rows.element_size()
 
 
 def process_group(group: Any) -> dist.ProcessGroup | None:
@@ -109,6 +114,15 @@ class Group:
             _STATES[self.process_group] = _State(dict(entry.split(":") for entry in config.split(",")), {})
         return _STATES[self.process_group]
 
+    @property
+    def bytes_sent(self) -> int:
+        """All that this rank has sent to others in the process group."""
+        return self._state.sent
+
+    def _count(self, rows: Tensor, send: dict[int, int]) -> None:
+        rank = self.rank
+        self._state.sent += sum(count for peer, count in send.items() if peer != rank) * _row_bytes(rows)
+
     def meet(self, device: torch.device) -> list[topology.Host]:
         """Check that the group can carry tensors of `device`, and give each rank's host.
 
@@ -136,9 +150,7 @@ class Group:
             yield
         except RuntimeError as error:
             # What is still in flight would pair with a later call and corrupt it.
-            ranks = [
-                dist.get_global_rank(self.process_group, self.members[peer]) for peer in sorted(set(peers))
-            ]
+            ranks = [dist.get_global_rank(self.process_group, self.members[peer]) for peer in sorted(set(peers))]
             self._state.fault = f"{operation} between rank {dist.get_rank()} and ranks {ranks} failed"
             raise RuntimeError(
                 f"{self._state.fault}. Every rank must make the same calls in the same order; "
@@ -174,6 +186,7 @@ class Group:
     def exchange(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
         """Send `send[peer]` of `rows` to each peer in turn, and receive `receive[peer]` likewise."""
         result = rows.new_empty(sum(receive.values()), *rows.shape[1:])
+        self._count(rows, send)
         operations = [
             dist.P2POp(operation, _bytes(part), group=self.process_group, group_peer=self.members[peer])
             for operation, buffer, counts in ((dist.irecv, result, receive), (dist.isend, rows, send))
@@ -191,13 +204,12 @@ class Group:
         """The equally shaped `rows` of every rank of the whole process group, end to end."""
         result = rows.new_empty(self.size * len(rows), *rows.shape[1:])
         buffers = _bytes(result), _bytes(rows)
+        self._count(rows, dict.fromkeys(range(self.size), len(rows)))
 
         def start() -> list[Any]:
             if self.timeout:
                 return [self.process_group._allgather_base(*buffers, self._bounded(c10d.AllgatherOptions()))]
-            gather = (
-                getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            )  # renamed after 2.11
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after 2.11
             return [gather(*buffers, group=self.process_group, async_op=True)]
 
         return self._post("all_gather", range(self.size), start if rows.numel() else list, result, block)
@@ -205,7 +217,8 @@ class Group:
     def all_to_all(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
         """As `exchange`, but as a collective of the whole process group, with peers in ascending order."""
         result = rows.new_empty(sum(receive.values()), *rows.shape[1:])
-        row_bytes = rows.shape[1:].numel() * rows.element_size()
+        self._count(rows, send)
+        row_bytes = _row_bytes(rows)
         splits = [[0] * self.process_group.size() for _ in range(2)]
         for sizes, counts in zip(splits, (receive, send), strict=True):
             for peer, count in counts.items():

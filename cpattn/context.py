@@ -20,7 +20,8 @@ class ContextParallel:
     Args:
         group: A process group, a 1-D `DeviceMesh`, or `[a2a_group, p2p_group]`. `None` is the world, or a
             single rank when `torch.distributed` is not initialised.
-        strategy: `"p2p"`, `"all_gather"`, `"a2a"` or `"a2a+p2p"`.
+        strategy: `"p2p"`, `"all_gather"`, `"a2a"`, `"a2a+p2p"`, or `"auto"`: for each call, the one that a
+            cost model finds fastest. Two groups mean `"a2a+p2p"`.
         a2a_size: For `"a2a+p2p"` on one group, how many consecutive ranks trade heads.
         timeout: Seconds to wait for a peer: in every transfer on gloo, and in the first call on NCCL.
             `None` leaves it to the process group.
@@ -29,7 +30,7 @@ class ContextParallel:
     def __init__(
         self,
         group: Any = None,
-        strategy: str = "p2p",
+        strategy: str = "auto",
         *,
         a2a_size: int | None = None,
         timeout: float | None = None,
@@ -41,13 +42,11 @@ class ContextParallel:
         if a2a_size is not None:
             a2a_size = checks.integer("a2a_size", a2a_size, least=1)
             if strategy != "a2a+p2p":
-                raise ValueError(
-                    f"a2a_size applies to strategy='a2a+p2p' only, not {strategy!r}; drop one of them"
-                )
+                raise ValueError(f"a2a_size applies to strategy='a2a+p2p' only, not {strategy!r}; drop one of them")
 
         if isinstance(group, list | tuple):
             groups = _pair(group, strategy, a2a_size)
-            a2a_size = groups[0].size()
+            strategy, a2a_size = "a2a+p2p", groups[0].size()
         else:
             groups = [] if (only := comm.process_group(group)) is None else [only]
         self._size = math.prod(each.size() for each in groups)
@@ -104,13 +103,11 @@ class ContextParallel:
 def _pair(group: Any, strategy: str, a2a_size: int | None) -> list[Any]:
     if len(group) != 2 or any(each is None for each in group):
         raise ValueError("a list as group must be [a2a_group, p2p_group]")
-    if strategy != "a2a+p2p":
+    if strategy not in ("auto", "a2a+p2p"):
         raise ValueError(f"two groups need strategy='a2a+p2p', not {strategy!r}; pass one group for that")
     groups: list[Any] = [comm.process_group(each) for each in group]
     if a2a_size not in (None, groups[0].size()):
-        raise ValueError(
-            f"a2a_size={a2a_size} differs from the {groups[0].size()} ranks of the a2a group; drop it"
-        )
+        raise ValueError(f"a2a_size={a2a_size} differs from the {groups[0].size()} ranks of the a2a group; drop it")
     if len(shared := comm.shared_ranks(*groups)) != 1:
         raise ValueError(f"the a2a and p2p groups in group may share only this rank, but they share {shared}")
     return groups

@@ -115,13 +115,9 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     if k.shape[:-1] != v.shape[:-1]:
-        raise ValueError(
-            f"k and v may differ only in their last dim, got {tuple(k.shape)} and {tuple(v.shape)}"
-        )
+        raise ValueError(f"k and v may differ only in their last dim, got {tuple(k.shape)} and {tuple(v.shape)}")
     if q.shape[:-3] != k.shape[:-3]:
-        raise ValueError(
-            f"q has batch size {q.shape[0]} but k has {k.shape[0]}; the order is [batch, seq, heads, dim]"
-        )
+        raise ValueError(f"q has batch size {q.shape[0]} but k has {k.shape[0]}; the order is [batch, seq, heads, dim]")
     if q.shape[-1] != k.shape[-1]:
         raise ValueError(f"q and k must have one head dim, got {q.shape[-1]} and {k.shape[-1]}")
     if q.shape[-2] % k.shape[-2]:

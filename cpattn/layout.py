@@ -122,9 +122,7 @@ def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
     rank = (bounds[document] + turn) % ranks
     tokens = (lengths[document] + ranks - 1 - turn) // ranks
     order = np.concatenate([document * 2 * ranks + rank, (document + 1) * 2 * ranks - 1 - rank]).argsort()
-    return _of_runs(
-        np.concatenate([tokens - tokens // 2, tokens // 2])[order], np.tile(rank, 2)[order], ranks
-    )
+    return _of_runs(np.concatenate([tokens - tokens // 2, tokens // 2])[order], np.tile(rank, 2)[order], ranks)
 
 
 @lru_cache(maxsize=16)
@@ -136,11 +134,7 @@ def _balanced(seq_len: int, ranks: int, mask: Mask) -> Layout:
 @lru_cache(maxsize=32)
 def in_blocks(layout: Layout, size: int) -> Layout:
     """The layout of the blocks of `size` consecutive ranks."""
-    return (
-        layout
-        if size == 1
-        else _of_runs(np.diff(layout._bounds), layout._owners // size, layout.ranks // size)
-    )
+    return layout if size == 1 else _of_runs(np.diff(layout._bounds), layout._owners // size, layout.ranks // size)
 
 
 def by_name(name: str, seq_len: int, ranks: int, mask: Mask | None) -> Layout:

@@ -32,9 +32,7 @@ def _boundaries(name: str, value: Integers | None) -> Ints | None:
         return None
     array = checks.integers(name, value)
     if not len(array) or array[0] != 0:
-        raise ValueError(
-            f"{name} must start at 0, as in [0, 3, 8] for lengths 3 and 5; got {array[:4].tolist()}"
-        )
+        raise ValueError(f"{name} must start at 0, as in [0, 3, 8] for lengths 3 and 5; got {array[:4].tolist()}")
     if len(drops := (np.diff(array) < 0).nonzero()[0]):
         raise ValueError(
             f"{name} must not decrease, but {array[drops[0]]} is followed by {array[drops[0] + 1]}. "

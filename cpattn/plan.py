@@ -9,12 +9,12 @@ import numpy as np
 
 from cpattn_kernels.bands import Bands
 from cpattn_kernels.kernel import Block
-from cpattn_kernels.ranges import Ints, Ranges, offsets
+from cpattn_kernels.ranges import Ints, Ranges, ints, offsets
 from cpattn_kernels.rows import Rows
 
 from .layout import Layout
 from .mask import Mask, bands
-from .schedule import Parcels, Schedule
+from .schedule import Parcels, Schedule, top_up
 
 # A model has a few masks per batch, and a pipeline stage a few batches in flight.
 CACHED_PLANS = 32
@@ -85,12 +85,6 @@ def _split(block: Block, work: Ints) -> list[Block]:
     return [block.rows(cuts[i], cuts[i + 1]) for i in range(len(cuts) - 1)]
 
 
-def _top_up(work: Ints, spare: int) -> Ints:
-    """Spread `spare` over rounds that already have `work`, so that the longest is as short as can be."""
-    level = ((np.sort(work).cumsum() + spare) // np.arange(1, len(work) + 1)).min()
-    return np.maximum(level - work, 0)
-
-
 class _Planner:
     def __init__(self, schedule: Schedule, rank: int) -> None:
         self.kv_layout, self.queries = schedule.kv_layout, schedule.layout._ranges(rank)
@@ -111,13 +105,10 @@ class _Planner:
         )
 
     def rounds(self, incoming: Parcels, outgoing: Parcels, numbers: Ints) -> list[Round]:
-        return [
-            self.round(incoming.select(incoming.round == n), outgoing.select(outgoing.round == n))
-            for n in numbers
-        ]
+        return [self.round(incoming.select(incoming.round == n), outgoing.select(outgoing.round == n)) for n in numbers]
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=16)
 def schedule(mask: Mask, layout: Layout, kv_layout: Layout) -> Schedule:
     return Schedule(bands(mask, layout.seq_len, kv_layout.seq_len), layout, kv_layout)
 
@@ -129,22 +120,17 @@ def ring_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Plan:
     planner = _Planner(whole, rank)
     if whole.equal_rounds is None:
         incoming, outgoing = whole.ring_parcels(rank)
-        return Plan(
-            planner.local, planner.rounds(incoming, outgoing, np.union1d(incoming.round, outgoing.round))
-        )
+        return Plan(planner.local, planner.rounds(incoming, outgoing, np.union1d(incoming.round, outgoing.round)))
     parcels, count, first = whole.equal_rounds
     rounds = planner.rounds(
         parcels.select(parcels.receiver == rank), parcels.select(parcels.owner == rank), np.arange(count)
     )
     spare = int(planner.local.bands.pairs().sum()) - first
-    extra = _top_up(np.array([each.remote.bands.pairs().sum() for each in rounds]), spare)
+    extra = top_up(ints([[each.remote.bands.pairs().sum()] for each in rounds]), ints(spare))[:, 0]
     opening, *fills = _split(planner.local, first + offsets(extra)[:-1])
     return Plan(
         opening,
-        [
-            Round(r.send, r.send_counts, r.arrival, r.remote, fill)
-            for r, fill in zip(rounds, fills, strict=True)
-        ],
+        [Round(r.send, r.send_counts, r.arrival, r.remote, fill) for r, fill in zip(rounds, fills, strict=True)],
     )
 
 

@@ -37,6 +37,23 @@ class Parcels(NamedTuple):
         return self.stop - self.start
 
 
+class Load(NamedTuple):
+    """Work is in visible pairs. The tables are `[rounds, ranks]`."""
+
+    own: Ints  # each rank's work on its own keys
+    local: Ints  # the part of that which is in no round
+    work: Ints
+    near: Ints  # the rows received or sent inside the node, whichever are more
+    far: Ints  # the same between nodes
+    rows: int  # all the rows that travel
+
+
+def top_up(work: Ints, spare: Ints) -> Ints:
+    """Spread each rank's `spare` work over its rounds, `[rounds, ranks]`, so that the longest is shortest."""
+    level = ((np.sort(work, axis=0).cumsum(axis=0) + spare) // np.arange(1, len(work) + 1)[:, None]).min(axis=0)
+    return np.maximum(level - work, 0)
+
+
 def _sum_by(group: Ints, values: Ints, groups: int) -> Ints:
     totals = np.zeros(groups, dtype=np.int64)
     np.add.at(totals, group, values)
@@ -66,9 +83,7 @@ class Schedule:
         need, run = overlaps(starts, stops, run_starts, run_stops)
         receiver, owner = self._needer[needs][need], self.kv_layout._owners[held][run]
         start, stop = np.maximum(starts[need], run_starts[run]), np.minimum(stops[need], run_stops[run])
-        return Parcels(receiver, owner, start, stop, (receiver - 1 - owner) % self.ranks).select(
-            receiver != owner
-        )
+        return Parcels(receiver, owner, start, stop, (receiver - 1 - owner) % self.ranks).select(receiver != owner)
 
     def ring_parcels(self, rank: int) -> tuple[Parcels, Parcels]:
         """What `rank` receives and sends in ring order."""
@@ -86,9 +101,25 @@ class Schedule:
         """The visible pairs that each parcel brings. The parcels ascend by receiver and start."""
         starts, stops = (side + parcels.receiver * self._stride for side in (parcels.start, parcels.stop))
         piece, parcel = overlaps(self._pieces.k0, self._pieces.k1, starts, stops)
-        return _sum_by(
-            parcel, self._pieces[piece].clip(k0=starts[parcel], k1=stops[parcel]).pairs(), len(starts)
-        )
+        return _sum_by(parcel, self._pieces[piece].clip(k0=starts[parcel], k1=stops[parcel]).pairs(), len(starts))
+
+    @cached_property
+    def _weighed(self) -> tuple[Parcels, Ints, Ints] | None:
+        """All parcels in ring order, their work, and each rank's work on its own keys.
+
+        `None` where the tokens are so finely dealt, as by per-document zigzag, that listing the parcels
+        would be slow. All pairs of ranks are then alike, and the ring is even.
+        """
+        bounds = self.kv_layout._bounds
+        meetings = (bounds.searchsorted(self._need_stops) - bounds.searchsorted(self._need_starts)).sum()
+        if meetings > max(4 * self.ranks**2, 30_000) and len(bounds) > 16 * self.ranks:
+            return None
+        parcels = self._ring()
+        work = self._work_of(parcels)
+        return parcels, work, self.work - _sum_by(parcels.receiver, work, self.ranks)
+
+    def _per_round(self, rounds: Ints, ranks: Ints, values: Ints, count: int) -> Ints:
+        return _sum_by(rounds * self.ranks + ranks, values, count * self.ranks).reshape(count, self.ranks)
 
     @cached_property
     def equal_rounds(self) -> tuple[Parcels, int, int] | None:
@@ -96,18 +127,36 @@ class Schedule:
 
         Returns the parcels, the number of rounds, and the local work that every rank can do first.
         """
-        bounds = self.kv_layout._bounds
-        meetings = (bounds.searchsorted(self._need_stops) - bounds.searchsorted(self._need_starts)).sum()
-        if meetings > max(4 * self.ranks**2, 30_000):
-            return None  # so finely dealt, as per-document zigzag is, that all pairs of ranks are alike
-        parcels = self._ring()
-        work = self._work_of(parcels)
-        local = self.work - _sum_by(parcels.receiver, work, self.ranks)
-        table = _sum_by(parcels.receiver * self.ranks + parcels.round, work, self.ranks**2)
-        if local.max() + table.reshape(self.ranks, -1).max(axis=0).sum() <= _EVEN * self.work.max():
+        if self._weighed is None:
             return None
-        cut, rounds = self._cut(parcels, work / (self.work - local)[parcels.receiver])
-        return cut, rounds, int(local.min())
+        parcels, work, own = self._weighed
+        table = self._per_round(parcels.round, parcels.receiver, work, self.ranks)
+        if not len(work) or own.max() + table.max(axis=1).sum() <= _EVEN * self.work.max():
+            return None
+        cut, rounds = self._cut(parcels, work / (self.work - own)[parcels.receiver])
+        return cut, rounds, int(own.min())
+
+    def load(self, nodes: Ints) -> Load:
+        """What each round of `p2p` asks of each rank, when rank `r` is on node `nodes[r]`."""
+        rows = int(self.fetched.sum())
+        if self._weighed is None:
+            far = nodes != nodes[np.arange(self.ranks) - np.arange(1, self.ranks)[:, None]]
+            share, each = self.work // self.ranks, self.fetched // (self.ranks - 1)
+            return Load(share, share, np.broadcast_to(share, far.shape), each * ~far, each * far, rows)
+        parcels, work, own = self._weighed
+        count, local = self.ranks, own
+        if self.equal_rounds is not None:
+            parcels, count, first = self.equal_rounds
+            work, local = self._work_of(parcels), np.full_like(own, first)
+        table = self._per_round(parcels.round, parcels.receiver, work, count)
+        table += top_up(table, own - local)
+        far = nodes[parcels.receiver] != nodes[parcels.owner]
+        near_rows, far_rows = (
+            np.maximum(*(self._per_round(parcels.round, end, parcels.rows * kind, count) for end in parcels[:2]))
+            for kind in (~far, far)
+        )
+        busy = table.any(axis=1)
+        return Load(own, local, table[busy], near_rows[busy], far_rows[busy], rows)
 
     def _cut(self, parcels: Parcels, share: np.ndarray) -> tuple[Parcels, int]:
         """Cut each receiver's parcels, in order, into rounds with equal shares of its foreign work."""

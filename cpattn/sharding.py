@@ -24,9 +24,7 @@ class Batch(NamedTuple):
     tokens: Tensor
     labels: Tensor  # each token's successor, or `ignore_index`
     positions: Tensor  # within each token's document, for RoPE; `[local tokens]`, on the tokens' device
-    loss_weight: (
-        Tensor  # times this rank's summed loss; the mean of that over the ranks is the batch's mean loss
-    )
+    loss_weight: Tensor  # times this rank's summed loss; the mean of that over the ranks is the batch's mean loss
 
 
 class Sharding:
@@ -60,11 +58,7 @@ class Sharding:
         if grad not in ("sum", "slice"):
             raise ValueError(f"grad must be 'sum' or 'slice', got {grad!r}")
         _check_length("x", x, dim, len(self.positions), "this rank's part")
-        return (
-            x.clone()
-            if self.layout.ranks == 1
-            else _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
-        )
+        return x.clone() if self.layout.ranks == 1 else _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
 
     def shard_batch(self, tokens: Tensor, labels: Tensor | None = None, *, ignore_index: int = -100) -> Batch:
         """Shift the labels, then shard tokens, labels and positions. It communicates nothing.

@@ -8,6 +8,7 @@ from functools import lru_cache
 
 import torch
 
+from . import cost, machine
 from .comm import Group
 from .strategies import build
 from .strategies.base import Strategy
@@ -47,9 +48,11 @@ class Team:
 
     def build(self, problem: build.Problem, device: torch.device) -> Strategy:
         groups = self.ready(device)
-        if self.strategy == "all_gather":
-            return build.all_gather(problem, groups[0])
         if len(groups) == 2:
             return build.grid(problem, *groups)
-        a2a_size = self.a2a_size or (groups[0].size if self.strategy == "a2a" else 1)
-        return build.grid(problem, *groups[0].split(a2a_size))
+        strategy, a2a_size = self.strategy, self.a2a_size
+        if strategy == "auto":
+            hosts = groups[0].meet(device)
+            nodes = tuple(host.node for host in hosts)
+            strategy, a2a_size = cost.choose(problem, machine.of_hosts(hosts, device.type), nodes)
+        return build.named(strategy, a2a_size, problem, groups[0])

@@ -9,10 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 
 class Host(NamedTuple):
     node: int  # equal for the ranks of one node
     links: int  # the node's active InfiniBand or RoCE ports
+    ranks: int  # how many ranks of the whole job share them
 
 
 def this_host() -> Host:
@@ -22,4 +25,5 @@ def this_host() -> Host:
     for state in Path("/sys/class/infiniband").glob("*/ports/*/state"):
         with suppress(OSError):
             links += "ACTIVE" in state.read_text()
-    return Host(int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big"), links)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.cuda.device_count() or 1)
+    return Host(int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big"), links, ranks)

@@ -71,9 +71,7 @@ def _json_documents(path: Path, text: str, field: str) -> list[str]:
             document = record.get(field) if isinstance(record, dict) else record
             if not isinstance(document, str):
                 found = f"the fields {list(record)}" if isinstance(record, dict) else repr(record)[:40]
-                raise error_at(
-                    start, f"no string under {field!r} in {found}; name the field with --text-field"
-                )
+                raise error_at(start, f"no string under {field!r} in {found}; name the field with --text-field")
             documents.append(_unix_lines(document))
         start = stop
     return documents
@@ -85,9 +83,13 @@ def _file_documents(path: Path, field: str) -> list[str]:
 
 
 def read_documents(path: Path | None, field: str = "text") -> list[str]:
-    """A text file is one document, and JSON Lines one per record. `None` is Python's standard library."""
+    """A text file is one document, and JSON Lines has one per record.
+
+    `None` gives the top-level classes and functions of Python's standard library.
+    """
     if path is None:
-        documents = [_read_text(file) for file in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
+        files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+        documents = [definition for file in files for definition in _read_text(file).split("\n\n\n")]
     elif path.is_dir():
         documents, skipped = [], []
         for file in sorted(path.rglob("*")):

@@ -64,9 +64,7 @@ class Llama(nn.Module):
             if weight.ndim == 2:
                 nn.init.normal_(weight, std=0.02)
 
-    def forward(
-        self, tokens: Tensor, positions: Tensor, mask: cpattn.Mask, sharding: cpattn.Sharding
-    ) -> Tensor:
+    def forward(self, tokens: Tensor, positions: Tensor, mask: cpattn.Mask, sharding: cpattn.Sharding) -> Tensor:
         """Logits `[batch, local tokens, vocab]`."""
         frequencies = 500_000 ** -(torch.arange(0, self.head_dim, 2, device=tokens.device) / self.head_dim)
         angles = positions[:, None, None] * frequencies

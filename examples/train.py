@@ -20,12 +20,12 @@ from typing import TextIO
 
 import torch
 import torch.distributed as dist
-from corpus import START, Corpus, DataError, read_documents
-from model import SHAPES, Llama, Shape
 from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 
 import cpattn
+from corpus import START, Corpus, DataError, read_documents
+from model import SHAPES, Llama, Shape
 
 
 def at_least(least: int) -> Callable[[str], int]:
@@ -38,9 +38,7 @@ def at_least(least: int) -> Callable[[str], int]:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--data", type=Path, help="a text file, a folder or JSON Lines (default: Python's standard library)")
     add("--text-field", default="text", help="the field of a JSON record that holds its text (default: text)")
@@ -51,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
         type=at_least(0),
         help="how many earlier tokens a token sees (default: its whole document)",
     )
-    add("--strategy", choices=["p2p", "all_gather", "a2a", "a2a+p2p"], default="p2p")
+    add("--strategy", choices=["auto", "p2p", "all_gather", "a2a", "a2a+p2p"], default="auto")
     add("--a2a-size", type=at_least(1), help="for a2a+p2p (default: the smallest factor of the ranks)")
     add("--layout", choices=["auto", "contiguous", "zigzag", "balanced"], default="auto")
     add("--model", choices=list(SHAPES), default="tiny", help="the shape that the next flags change")
@@ -78,9 +76,7 @@ def start_ranks(wanted: str | None) -> torch.device:
     if gpus < local_ranks and wanted == "cuda":
         sys.exit(f"--device cuda needs a GPU per rank, but there are {gpus} for {local_ranks} ranks")
     if 0 < gpus < local_ranks and wanted is None:
-        print(
-            f"{gpus} GPUs are too few for {local_ranks} ranks, so training runs on the CPU", file=sys.stderr
-        )
+        print(f"{gpus} GPUs are too few for {local_ranks} ranks, so training runs on the CPU", file=sys.stderr)
     device = torch.device("cpu")
     if gpus >= local_ranks and wanted != "cpu":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -135,10 +131,7 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device, log: T
 
         with torch.autocast(device.type, torch.bfloat16, enabled=dtype == "bfloat16"):
             logits = model(batch.tokens, batch.positions, mask, sharding)
-        loss = (
-            cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), reduction="sum")
-            * batch.loss_weight
-        )
+        loss = cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), reduction="sum") * batch.loss_weight
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from support.pool import Pool
 
 ROOT = Path(__file__).parent.parent

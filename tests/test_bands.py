@@ -4,13 +4,13 @@ import random
 
 import numpy as np
 import pytest
-from support.cases import random_mask
-from support.dense import draw
 
 from cpattn.mask import bands
 from cpattn.reference import dense_mask
 from cpattn_kernels.bands import Bands
 from cpattn_kernels.ranges import Ranges, ints
+from support.cases import random_mask
+from support.dense import draw
 
 
 def random_band(rng, size):
@@ -18,14 +18,7 @@ def random_band(rng, size):
     lo, hi = sorted(rng.randint(-size, size) for _ in "01")
     row, column = np.ogrid[:size, :size]
     q0, q1, k0, k1 = corners
-    dense = (
-        (q0 <= row)
-        & (row < q1)
-        & (k0 <= column)
-        & (column < k1)
-        & (lo <= column - row)
-        & (column - row <= hi)
-    )
+    dense = (q0 <= row) & (row < q1) & (k0 <= column) & (column < k1) & (lo <= column - row) & (column - row <= hi)
     return Bands.of(*corners, lo, hi), dense
 
 
@@ -33,9 +26,7 @@ def random_ranges(rng, size):
     starts = ints([rng.randint(0, size) for _ in range(rng.randint(0, 7))])
     stops = np.minimum(starts + ints([rng.randint(0, 8) for _ in starts]), size)
     ranges = Ranges(starts, stops)
-    assert ranges.positions().tolist() == sorted(
-        {p for a, b in zip(starts, stops, strict=True) for p in range(a, b)}
-    )
+    assert ranges.positions().tolist() == sorted({p for a, b in zip(starts, stops, strict=True) for p in range(a, b)})
     return ranges
 
 

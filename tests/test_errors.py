@@ -5,10 +5,10 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from support import cases, nccl_rules
-from support.nccl_rules import Call
 
 from cpattn import ContextParallel, Layout, Mask, attention
+from support import cases, nccl_rules
+from support.nccl_rules import Call
 
 X = torch.zeros(1, 8, 4, 8)
 ALONE = ContextParallel().sharding(8)

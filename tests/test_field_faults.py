@@ -6,13 +6,13 @@ import pytest
 import torch
 import torch._dynamo.testing
 import torch.distributed as dist
-from support import cases, nccl_rules
-from support.cases import STRATEGIES, Case, check
 from torch.utils.checkpoint import checkpoint
 
 import cpattn
 from cpattn import Mask, plan
 from cpattn.cli.measure import peak_bytes
+from support import cases, nccl_rules
+from support.cases import STRATEGIES, Case, check
 
 every_strategy = pytest.mark.parametrize("strategy", STRATEGIES)
 
@@ -114,9 +114,7 @@ def bf16_errors(strategy):
     results = cases.sharded(case, cases.context(strategy))
     if dist.get_rank() == 0:
         exact, alone = cases.reference(case), cases.local(case)
-        return {
-            name: float((results[name] - x).norm() / (alone[name] - x).norm()) for name, x in exact.items()
-        }
+        return {name: float((results[name] - x).norm() / (alone[name] - x).norm()) for name, x in exact.items()}
 
 
 @every_strategy
@@ -165,10 +163,7 @@ def test_only_a_share_of_q_k_v_out_and_lse_is_saved(ranks, strategy):
 def test_a_window_sends_only_its_own_width(ranks, size):
     pool = ranks(size)
     pool.run(train_step, "p2p", Mask(causal=True, window=(128, 0)), 256, "contiguous")
-    sent = [
-        nccl_rules.bytes_sent([call for call in log if call.kind == "p2p"], r)
-        for r, log in enumerate(pool.logs)
-    ]
+    sent = [nccl_rules.bytes_sent([call for call in log if call.kind == "p2p"], r) for r, log in enumerate(pool.logs)]
     assert max(sent) == 3 * 128 * (2 * 2 * 16 * 4)
 
 
@@ -184,9 +179,7 @@ def compile_many_packings(strategy):
     counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
     attend, cp = torch.compile(cpattn.attention, backend=counter, fullgraph=True), cases.context(strategy)
     for seed in range(2 * plan.CACHED_PLANS // 3):
-        mask = Mask(
-            causal=True, cu_seqlens=cases.random_boundaries(cases.random.Random(seed), 40, 1 + seed % 7)
-        )
+        mask = Mask(causal=True, cu_seqlens=cases.random_boundaries(cases.random.Random(seed), 40, 1 + seed % 7))
         sharding = cp.sharding(40, mask=mask)
         x = sharding.shard(Case(40).inputs()["q"], 1).requires_grad_()
         results = [function(x, x, x, mask, sharding) for function in (attend, cpattn.attention)]

@@ -9,9 +9,6 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from support import cases, flash_models
-from support.cases import Case
-from support.flash_models import modelled
 
 import cpattn
 from cpattn import Layout, Mask, plan
@@ -20,6 +17,9 @@ from cpattn_kernels.backends.torch_flash import TorchFlash
 from cpattn_kernels.bands import Bands
 from cpattn_kernels.kernel import Block
 from cpattn_kernels.ranges import Ranges
+from support import cases, flash_models
+from support.cases import Case
+from support.flash_models import modelled
 
 NAMES = ["torch_flash", "flash_attn_2", "flash_attn_3", "flash_attn_4"]
 CPU = torch.device("cpu")
@@ -75,9 +75,7 @@ def test_strided_and_misaligned_inputs(backend, device):
     fused = torch.randn(2, 20, 4, 3 * 16 + 1).to(device, torch.float16)
     q, k, v = fused[..., 1:].split(16, dim=3)
     got = cpattn.attention(q, k, v, Mask(causal=True), backend=backend)
-    assert torch.equal(
-        got, cpattn.attention(q.clone(), k.clone(), v.clone(), Mask(causal=True), backend=backend)
-    )
+    assert torch.equal(got, cpattn.attention(q.clone(), k.clone(), v.clone(), Mask(causal=True), backend=backend))
 
 
 def check_on_ranks(seeds):
@@ -101,9 +99,7 @@ def shown_by(packs, queries, keys):
         segments = pack.cu_seqlens_q, pack.cu_seqlens_k, pack.max_seqlen_q, pack.max_seqlen_k
         model = flash_models.Packed(q, k, k, *segments, 1.0, pack.causal, *pack.window)
         for a, b in model.segments:
-            counts[np.ix_(rows[a].numpy(), columns[b].numpy())] += (
-                model._segment(a, b)[3][0].isfinite().numpy()
-            )
+            counts[np.ix_(rows[a].numpy(), columns[b].numpy())] += model._segment(a, b)[3][0].isfinite().numpy()
     return counts
 
 
@@ -113,9 +109,7 @@ def test_packed_calls_show_any_bands_exactly():
     rng = random.Random(0)
     for _ in range(600):
         # Side by side, so that they are disjoint but share queries.
-        corners = [
-            (*sorted(rng.sample(range(25), 2)), 12 * i + rng.randint(0, 5), 12 * i + 12) for i in range(3)
-        ]
+        corners = [(*sorted(rng.sample(range(25), 2)), 12 * i + rng.randint(0, 5), 12 * i + 12) for i in range(3)]
         diagonals = [sorted(12 * i + rng.randint(-24, 12) for _ in "01") for i in range(3)]
         bands = Bands.of(*np.array(corners).T, *np.array(diagonals).T)
         if len(bands):
@@ -123,9 +117,7 @@ def test_packed_calls_show_any_bands_exactly():
             assert (shown_by(packs, 24, 36) == draw(bands, 24, 36)[0]).all()
 
 
-@pytest.mark.parametrize(
-    "options", [{"causal": True}, {}, {"causal": True, "window": (40, 0)}, {"window": (40, 9)}]
-)
+@pytest.mark.parametrize("options", [{"causal": True}, {}, {"causal": True, "window": (40, 0)}, {"window": (40, 9)}])
 @pytest.mark.parametrize("layout", ["zigzag", "balanced"])
 @pytest.mark.parametrize("documents", [10, 1000])
 def test_the_number_of_calls_does_not_grow_with_the_documents(options, layout, documents):
@@ -194,9 +186,7 @@ def test_flash_attn_3_fills_the_newer_spelling_of_its_entries():
 
 @pytest.mark.gpu
 def test_a_call_with_a_known_mask_makes_no_sync():
-    q, k, v = (
-        torch.randn(1, 512, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in "qkv"
-    )
+    q, k, v = (torch.randn(1, 512, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in "qkv")
     cpattn.attention(q, k, v)  # the first use checks the backend
     torch.cuda.set_sync_debug_mode("error")
     try:

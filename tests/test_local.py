@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from support import cases
-from support.cases import Case
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,6 +11,8 @@ from cpattn_kernels import dispatch
 from cpattn_kernels.kernel import Grads, Queries
 from cpattn_kernels.merge import Running, merge_
 from cpattn_kernels.scores import Scores
+from support import cases
+from support.cases import Case
 
 BACKENDS = ["cpu", "tiled"]
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
@@ -54,11 +54,7 @@ def test_lengths_that_span_many_tiles(backend, mask):
 def test_any_strides(backend):
     case = Case(batch=2, backend=backend)
     inputs = case.inputs()
-    odd = {
-        name: x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0)
-        for name, x in inputs.items()
-        if x.ndim == 4
-    }
+    odd = {name: x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0) for name, x in inputs.items() if x.ndim == 4}
     case.inputs = lambda: inputs | odd
     cases.assert_matches(case, cases.local(case))
 
@@ -87,9 +83,7 @@ class LargestTensor(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize(
-    "mask", [Mask(causal=True), Mask(window=(1024, 0)), Mask(cu_seqlens=[0, 1000, 3000, 8192])]
-)
+@pytest.mark.parametrize("mask", [Mask(causal=True), Mask(window=(1024, 0)), Mask(cu_seqlens=[0, 1000, 3000, 8192])])
 def test_hidden_blocks_are_skipped_and_nothing_quadratic_is_built(backend, mask):
     x, block = torch.randn(1, 8192, 1, 8), plan.local_block(mask, 8192, 8192)
     with LargestTensor() as seen:

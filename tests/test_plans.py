@@ -6,13 +6,13 @@ import random
 import numpy as np
 import pytest
 import torch
-from support.cases import LAYOUTS, random_mask
-from support.dense import draw
 
 from cpattn import Layout, Mask, plan
 from cpattn.layout import by_name
 from cpattn.reference import dense_mask
 from cpattn.strategies import heads
+from support.cases import LAYOUTS, random_mask
+from support.dense import draw
 
 CPU = torch.device("cpu")
 
@@ -24,9 +24,7 @@ def test_layouts_deal_every_token_once_and_evenly():
         layout = by_name(rng.choice([*LAYOUTS, "auto"]), seq_len, ranks, random_mask(rng, seq_len, None))
         held = [layout.positions(rank) for rank in range(ranks)]
         assert sorted(torch.cat(held).tolist()) == list(range(seq_len))
-        assert [len(x) for x in held] == [
-            seq_len // ranks + (rank < seq_len % ranks) for rank in range(ranks)
-        ]
+        assert [len(x) for x in held] == [seq_len // ranks + (rank < seq_len % ranks) for rank in range(ranks)]
         assert all(x.dtype == torch.int64 and (x.diff() > 0).all() for x in held)
 
 
@@ -71,9 +69,7 @@ def test_plans_compute_each_visible_pair_once_and_move_only_needed_rows(make):
         posted = {(a, b): [] for a in range(ranks) for b in range(ranks)}
         for rank, each in enumerate(plans):
             for step in each.rounds:
-                for peer, rows in messages(
-                    held[rank][step.send.index(CPU).numpy()], step.send_counts
-                ).items():
+                for peer, rows in messages(held[rank][step.send.index(CPU).numpy()], step.send_counts).items():
                     posted[rank, peer].append(rows)
 
         for rank, each in enumerate(plans):
@@ -92,9 +88,7 @@ def test_plans_compute_each_visible_pair_once_and_move_only_needed_rows(make):
                 assert (block.keys.positions() == keys).all()
                 counts[:, :, keys] += draw(block.bands, len(queries), len(keys), len(dense))
             assert (counts == dense[:, queries]).all(), mask
-            assert sorted(fetched) == sorted(
-                set(dense[:, queries].any((0, 1)).nonzero()[0]) - set(held[rank])
-            )
+            assert sorted(fetched) == sorted(set(dense[:, queries].any((0, 1)).nonzero()[0]) - set(held[rank]))
         assert not any(posted.values())
 
 

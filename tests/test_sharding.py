@@ -3,11 +3,11 @@
 import pytest
 import torch
 import torch.distributed as dist
-from support import cases
 from torch.nn.functional import cross_entropy
 
 import cpattn
 from cpattn import Mask
+from support import cases
 
 
 def check_unshard(two_groups):
@@ -54,13 +54,8 @@ def check_loss(labelled):
     table, tokens = torch.randn(5, 5, dtype=torch.float64, requires_grad=True), torch.randint(5, (2, 8))
     labels = torch.full_like(tokens, -1)
     labels[:, labelled] = tokens[:, labelled]
-    batch = (
-        cpattn.ContextParallel().sharding(8, layout="contiguous").shard_batch(tokens, labels, ignore_index=-1)
-    )
-    loss = (
-        cross_entropy(table[batch.tokens].mT, batch.labels, ignore_index=-1, reduction="sum")
-        * batch.loss_weight
-    )
+    batch = cpattn.ContextParallel().sharding(8, layout="contiguous").shard_batch(tokens, labels, ignore_index=-1)
+    loss = cross_entropy(table[batch.tokens].mT, batch.labels, ignore_index=-1, reduction="sum") * batch.loss_weight
     want = cross_entropy(table[tokens[:, :-1]].mT, labels[:, 1:], ignore_index=-1)
     got = [loss.detach(), *torch.autograd.grad(loss, table)]
     for x in got:
@@ -68,9 +63,7 @@ def check_loss(labelled):
     torch.testing.assert_close(got, [want.nan_to_num(), torch.autograd.grad(want, table)[0].nan_to_num()])
 
 
-@pytest.mark.parametrize(
-    "labelled", [[2, 5, 6, 7], [6, 7], []], ids=["1 and 3", "a rank with none", "none at all"]
-)
+@pytest.mark.parametrize("labelled", [[2, 5, 6, 7], [6, 7], []], ids=["1 and 3", "a rank with none", "none at all"])
 def test_the_loss_does_not_depend_on_the_split(ranks, labelled):
     ranks(2).run(check_loss, labelled)
 

@@ -6,11 +6,11 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from support import cases
-from support.cases import STRATEGIES, Case, check
 
 from cpattn import Mask
 from cpattn.strategies import build
+from support import cases
+from support.cases import STRATEGIES, Case, check
 
 MASKS = {
     "full": Mask(),

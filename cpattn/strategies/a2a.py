@@ -18,11 +18,7 @@ from cpattn_kernels.merge import wide
 from ..comm import Group, Pending
 from ..plan import Arrival
 from .base import Strategy
-from .heads import Stage
-
-
-def _width(heads: slice) -> int:
-    return heads.stop - heads.start
+from .heads import Stage, width
 
 
 @dataclass(frozen=True)
@@ -35,12 +31,8 @@ class Trade:
     def _sizes(self, x: Tensor, heads: list[slice]) -> tuple[dict[int, int], dict[int, int]]:
         """Elements per peer on the side split by rows, and on the side split by heads."""
         cell, rank = len(x) * x.shape[3], self.group.rank
-        by_rows = {
-            peer: self.arrival.counts.get(rank, 0) * _width(part) * cell for peer, part in enumerate(heads)
-        }
-        return by_rows, {
-            peer: rows * _width(heads[rank]) * cell for peer, rows in self.arrival.counts.items()
-        }
+        by_rows = {peer: self.arrival.counts.get(rank, 0) * width(part) * cell for peer, part in enumerate(heads)}
+        return by_rows, {peer: rows * width(heads[rank]) * cell for peer, rows in self.arrival.counts.items()}
 
     @staticmethod
     def _parts(flat: Tensor, x: Tensor, heads: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -54,7 +46,7 @@ class Trade:
         flat = x.new_empty(sum(send.values()))
         for part, place in self._parts(flat, x, heads):
             place.copy_(part)
-        shape = len(self.arrival.positions), len(x), _width(heads[self.group.rank]), x.shape[3]
+        shape = len(self.arrival.positions), len(x), width(heads[self.group.rank]), x.shape[3]
         message = self.group.all_to_all(flat, send, receive)
         return message.then(lambda rows: self.arrival.sort.take(rows.view(shape).transpose(0, 1)))
 
@@ -90,7 +82,7 @@ class AllToAll:
         """Bring each stage's tensors and call `run`, which returns the transfers of its results."""
 
         def fetch(stage: Stage) -> tuple[list[Pending[Tensor]], list[Pending[Tensor]]]:
-            keys = [self.keys.to_heads(x, stage.new_kv) for x in key_side if any(map(_width, stage.new_kv))]
+            keys = [self.keys.to_heads(x, stage.new_kv) for x in key_side if any(map(width, stage.new_kv))]
             return [self.queries.to_heads(x, stage.q) for x in query_side], keys
 
         ahead = int(self.pipelined)
@@ -101,7 +93,7 @@ class AllToAll:
             with record_function(f"cpattn.a2a.{name}.round{number}"):
                 incoming += [fetch(later) for later in self.stages[number + ahead : number + ahead + 1]]
                 queries, new_keys = ([each.wait() for each in side] for side in incoming.pop(0))
-                keys = new_keys if _width(stage.new_kv[self.queries.group.rank]) else keys
+                keys = new_keys if width(stage.new_kv[self.queries.group.rank]) else keys
                 returning.append(run(stage, queries, keys))
                 while len(returning) > (ahead if number + 1 < len(self.stages) else 0):
                     for each in returning.pop(0):
@@ -113,7 +105,7 @@ class AllToAll:
         def run(stage: Stage, queries: list[Tensor], keys: list[Tensor]) -> list[Pending[None]]:
             mine = stage.q[self.queries.group.rank]
             results = self._nothing(self.queries, out, lse)
-            if _width(mine):
+            if width(mine):
                 results = self.inner.forward(kernel.for_heads(mine), queries[0], *keys)
             return [
                 self.queries.to_rows(x, stage.q, into, Tensor.copy_)
@@ -123,33 +115,26 @@ class AllToAll:
         self._pipeline("forward", [q], [k, v], run)
         return out, lse
 
-    def backward(
-        self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rank = self.queries.group.rank
-        repeated = sum(_width(part) for stage in self.stages for part in stage.done_kv) > k.shape[2]
+        repeated = sum(width(part) for stage in self.stages for part in stage.done_kv) > k.shape[2]
         dq = queries.q.new_empty(queries.q.shape)
-        dk, dv = (
-            x.new_zeros(x.shape, dtype=wide(x.dtype)) if repeated else x.new_empty(x.shape) for x in (k, v)
-        )
+        dk, dv = (x.new_zeros(x.shape, dtype=wide(x.dtype)) if repeated else x.new_empty(x.shape) for x in (k, v))
         unsent: list[list[Tensor]] = []  # the gradients of key heads that later stages add to
 
         def run(stage: Stage, arrived: list[Tensor], keys: list[Tensor]) -> list[Pending[None]]:
             (part_dq,), key_grads = self._nothing(self.queries, dq), self._nothing(self.keys, k, v)
-            if _width(stage.q[rank]):
-                part_dq, *partial = self.inner.backward(
-                    kernel.for_heads(stage.q[rank]), Queries(*arrived), *keys
-                )
+            if width(stage.q[rank]):
+                part_dq, *partial = self.inner.backward(kernel.for_heads(stage.q[rank]), Queries(*arrived), *keys)
                 unsent.append(partial)
-            if _width(stage.done_kv[rank]):
+            if width(stage.done_kv[rank]):
                 key_grads = tuple(_total(parts) for parts in zip(*unsent, strict=True))
                 unsent.clear()
             transfers = [self.queries.to_rows(part_dq, stage.q, dq, Tensor.copy_)]
-            if any(map(_width, stage.done_kv)):
+            if any(map(width, stage.done_kv)):
                 put = Tensor.add_ if repeated else Tensor.copy_
                 transfers += [
-                    self.keys.to_rows(x, stage.done_kv, into, put)
-                    for x, into in zip(key_grads, (dk, dv), strict=True)
+                    self.keys.to_rows(x, stage.done_kv, into, put) for x, into in zip(key_grads, (dk, dv), strict=True)
                 ]
             return transfers
 

@@ -31,18 +31,14 @@ class AllGather:
 
     def _gather(self, k: Tensor, v: Tensor, heads: slice) -> Pending[tuple[Tensor, Tensor]]:
         batch, rows, _, qk_dim = k.shape
-        shard = k.new_empty(
-            int(self.kv_layout._counts.max()), batch, heads.stop - heads.start, qk_dim + v.shape[3]
-        )
+        shard = k.new_empty(int(self.kv_layout._counts.max()), batch, heads.stop - heads.start, qk_dim + v.shape[3])
         for target, source in zip(unpack(shard[:rows], qk_dim), (k, v), strict=True):
             target.copy_(source[:, :, heads])
         shard[rows:].zero_()
         needed = self.plan.rounds[0].arrival.sort_gathered(self.kv_layout)
         return self.group.all_gather(shard).then(lambda gathered: unpack(gathered, qk_dim, needed))
 
-    def _stages(
-        self, q: Tensor, k: Tensor, v: Tensor
-    ) -> Iterator[tuple[Heads, Pending[tuple[Tensor, Tensor]]]]:
+    def _stages(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Heads, Pending[tuple[Tensor, Tensor]]]]:
         # As many groups as ranks keeps a gathered buffer at the size of one shard.
         groups = whole_groups(0, k.shape[2], q.shape[2] // k.shape[2], self.group.size)
         incoming = [self._gather(k, v, groups[0].kv)]
@@ -67,9 +63,7 @@ class AllGather:
         message = self.group.all_to_all(partial, step.arrival.counts, step.send_counts)
         return message.then(lambda rows: add_returned(rows, step.send, grads))
 
-    def backward(
-        self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         step, totals = self.plan.rounds[0], []
         returning: Pending[None] = Pending(lambda: None)
         for number, (heads, incoming) in enumerate(self._stages(queries.q, k, v)):

@@ -19,9 +19,7 @@ class Strategy(Protocol):
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """`out` and `lse`."""
 
-    def backward(
-        self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`dq`, `dk` and `dv`."""
 
 
@@ -34,9 +32,7 @@ class Local:
         kernel.forward(q, k, v, self.block, running)
         return running.result()
 
-    def backward(
-        self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grads = Grads.like(queries.q, k, v)
         kernel.backward(queries, k, v, self.block, grads)
         return grads.result()

@@ -14,7 +14,7 @@ from .all_gather import AllGather
 from .base import Local, Strategy
 from .p2p import Ring
 
-NAMES = ("p2p", "all_gather", "a2a", "a2a+p2p")
+NAMES = ("auto", "p2p", "all_gather", "a2a", "a2a+p2p")
 _MOST_STAGES = 4
 # The query rows times heads that a stage needs to run at full speed: 512 tiles fill a GPU.
 _STAGE_ROWS = {"cpu": 4096, "cuda": 65_536}
@@ -44,7 +44,9 @@ def a2a_stages(problem: Problem, a2a_size: int) -> list[heads.Stage]:
     return heads.stages(problem.heads, problem.kv_heads, a2a_size, wanted)
 
 
-def all_gather(problem: Problem, group: Group) -> Strategy:
+def named(strategy: str, a2a_size: int | None, problem: Problem, group: Group) -> Strategy:
+    if strategy != "all_gather":
+        return grid(problem, *group.split(a2a_size or (group.size if strategy == "a2a" else 1)))
     gather = plan.gather_plan(problem.mask, problem.layout, problem.kv_layout, group.rank)
     return AllGather(gather, problem.kv_layout, group) if gather.rounds else Local(gather.local)
 
@@ -56,12 +58,8 @@ def grid(problem: Problem, a2a: Group, p2p: Group) -> Strategy:
     if p2p.size == 1:
         inner = Local(plan.local_block(problem.mask, *(layout.seq_len for layout in layouts)))
     else:
-        inner = Ring(
-            plan.ring_plan(problem.mask, *(in_blocks(layout, a2a.size) for layout in layouts), p2p.rank), p2p
-        )
+        inner = Ring(plan.ring_plan(problem.mask, *(in_blocks(layout, a2a.size) for layout in layouts), p2p.rank), p2p)
     if a2a.size == 1:
         return inner
-    queries, keys = (
-        Trade(a2a, plan.block_arrival(layout, p2p.rank * a2a.size, a2a.size)) for layout in layouts
-    )
+    queries, keys = (Trade(a2a, plan.block_arrival(layout, p2p.rank * a2a.size, a2a.size)) for layout in layouts)
     return AllToAll(a2a_stages(problem, a2a.size), queries, keys, inner, pipelined=p2p.size == 1)

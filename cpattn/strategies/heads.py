@@ -24,13 +24,13 @@ class Stage(NamedTuple):
     done_kv: list[slice]  # key heads that the next stage does not need
 
 
+def width(heads: slice) -> int:
+    return heads.stop - heads.start
+
+
 def _even(start: int, stop: int, parts: int) -> list[tuple[int, int]]:
     parts = min(parts, stop - start)
-    return (
-        list(pairwise(start + (stop - start) * part // parts for part in range(parts + 1)))
-        if parts > 0
-        else []
-    )
+    return list(pairwise(start + (stop - start) * part // parts for part in range(parts + 1))) if parts > 0 else []
 
 
 def whole_groups(kv_start: int, kv_stop: int, group: int, parts: int) -> list[Heads]:
@@ -61,8 +61,7 @@ def _pieces(start: int, stop: int, group: int, wanted: int) -> list[Heads]:
 def stages(heads: int, kv_heads: int, ranks: int, wanted: int) -> list[Stage]:
     """Query heads go to the ranks as evenly as they can. A key head goes to every rank that needs it."""
     per_rank = [
-        _pieces(heads * rank // ranks, heads * (rank + 1) // ranks, heads // kv_heads, wanted)
-        for rank in range(ranks)
+        _pieces(heads * rank // ranks, heads * (rank + 1) // ranks, heads // kv_heads, wanted) for rank in range(ranks)
     ]
     idle = [Heads(NONE, NONE)] * ranks
     table = [idle, *zip_longest(*per_rank, fillvalue=idle[0]), idle]

@@ -54,9 +54,7 @@ class Ring:
                 kernel.forward(q, *incoming.pop(0).wait(), step.remote, running)
         return running.result()
 
-    def backward(
-        self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         grads = Grads.like(queries.q, k, v)
         opening, closing = self.plan.local_halves
         incoming = self._fetch(0, k, v)

@@ -51,9 +51,7 @@ def choose(request: Request, forced: str | None = None) -> Backend:
         if forced not in BACKENDS:
             raise ValueError(f"backend={forced!r} is unknown; pass None or one of {', '.join(BACKENDS)}")
         if reason := refusal(forced, request):
-            raise ValueError(
-                f"backend={forced!r} cannot run this call: {reason}. Pass None to pick one that can."
-            )
+            raise ValueError(f"backend={forced!r} cannot run this call: {reason}. Pass None to pick one that can.")
         return BACKENDS[forced]
     passed_over = []
     for name, backend in BACKENDS.items():

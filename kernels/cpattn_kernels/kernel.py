@@ -43,9 +43,7 @@ class Block:
 
     def rows(self, start: int, stop: int) -> Block:
         """The work of some query rows, on the same buffers."""
-        return Block(
-            self.bands.clip(start, stop) if start < stop else self.bands[:0], self.queries, self.keys
-        )
+        return Block(self.bands.clip(start, stop) if start < stop else self.bands[:0], self.queries, self.keys)
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         """A backend's table for this block, built once and dropped with the plan that holds the block."""
@@ -114,9 +112,7 @@ class Backend(ABC):
         """Merge the attention over `block` into `into`."""
 
     @abstractmethod
-    def backward(
-        self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads
-    ) -> None:
+    def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         """Add the share of `block` to the gradients."""
 
     def beside_transfers(self) -> Backend:

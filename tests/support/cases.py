@@ -10,7 +10,7 @@ import torch.distributed as dist
 import cpattn
 from cpattn import Mask
 
-STRATEGIES = ["p2p", "all_gather", "a2a", "a2a+p2p"]
+STRATEGIES = ["p2p", "all_gather", "a2a", "a2a+p2p", "auto"]
 LAYOUTS = ["contiguous", "zigzag", "balanced"]
 
 
@@ -43,10 +43,7 @@ class Case:
             "dout": (self.batch, self.seq_len, self.heads, v_dim),
             "dlse": (self.batch, self.heads, self.seq_len),
         }
-        inputs = {
-            name: torch.randn(shape, generator=generator, dtype=torch.float64)
-            for name, shape in shapes.items()
-        }
+        inputs = {name: torch.randn(shape, generator=generator, dtype=torch.float64) for name, shape in shapes.items()}
         if self.edit:
             self.edit(inputs)
         return {name: x.to(self.dtype).to(self.device) for name, x in inputs.items()}
@@ -83,9 +80,7 @@ def shardings(case, cp):
     sharding = cp.sharding(case.seq_len, layout=case.layout, mask=case.mask)
     if case.kv_len is None:
         return sharding, sharding
-    return sharding, cp.sharding(
-        case.kv_len, layout="contiguous" if case.layout == "contiguous" else "zigzag"
-    )
+    return sharding, cp.sharding(case.kv_len, layout="contiguous" if case.layout == "contiguous" else "zigzag")
 
 
 def sharded(case, cp):
@@ -114,9 +109,7 @@ def assert_matches(case, results):
     for name, want in exact.items():
         got, finite = results[name], want.isfinite()
         assert (got.shape, got.dtype) == (want.shape, plain[name].dtype), f"{name} of {case}"
-        assert not want.isnan().any() and torch.equal(got[~finite].double(), want[~finite]), (
-            f"{name} of {case}"
-        )
+        assert not want.isnan().any() and torch.equal(got[~finite].double(), want[~finite]), f"{name} of {case}"
         size = max(_largest(want[finite]), 1.0, cancelled if name in ("dq", "dk") else 0.0)
         allowed = 1e-10 * size
         if case.dtype != torch.float64:
@@ -158,9 +151,7 @@ def random_mask(rng, q_len, kv_len):
     """A mask of any kind. `kv_len` is `None` for self attention."""
     options = {"causal": rng.random() < 0.5, "bottom_right": rng.random() < 0.4}
     if rng.random() < 0.5:
-        options["window"] = tuple(
-            rng.choice([-1, 0, 1, rng.randint(0, 6), rng.randint(0, q_len + 2)]) for _ in "lr"
-        )
+        options["window"] = tuple(rng.choice([-1, 0, 1, rng.randint(0, 6), rng.randint(0, q_len + 2)]) for _ in "lr")
     if rng.random() < 0.6:
         documents = rng.randint(1, 6)
         options["cu_seqlens"] = random_boundaries(rng, q_len, documents)

@@ -32,14 +32,12 @@ CALLS = []  # the window of each forward call
 class Packed:
     def __init__(self, q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, version=2):
         assert q.dtype in (torch.float16, torch.bfloat16) and q.dtype == k.dtype == v.dtype
-        assert (
-            q.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
-        )
+        assert q.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
         assert q.shape[2] % 8 == 0 and q.shape[2] <= 256
         self.check_layout(q, k, v)
         for cu, rows, longest in ((cu_q, q, max_q), (cu_k, k, max_k)):
             assert cu.dtype == torch.int32 and cu.is_contiguous() and 2 <= len(cu) == len(cu_q) <= 65536
-            assert cu[0] == 0 and cu[-1] == len(rows) and 0 < cu.diff().min() and cu.diff().max() <= longest
+            assert cu[0] == 0 and cu[-1] == len(rows) and cu.diff().min() > 0 and cu.diff().max() <= longest
         assert type(max_q) is type(max_k) is type(left) is type(right) is int
         right = 0 if causal else right
         if version == 2:
@@ -56,9 +54,7 @@ class Packed:
     @staticmethod
     def check_layout(*tensors):
         for x in tensors:  # the kernels load 16 bytes at a time
-            assert (
-                x.stride(2) == 1 and x.data_ptr() % 16 == 0 and x.stride(0) % 8 == 0 and x.stride(1) % 8 == 0
-            )
+            assert x.stride(2) == 1 and x.data_ptr() % 16 == 0 and x.stride(0) % 8 == 0 and x.stride(1) % 8 == 0
 
     def _segment(self, rows, keys):
         q = self.q[rows].transpose(0, 1).float()
@@ -78,9 +74,7 @@ class Packed:
 
     def backward(self, dout, out, lse, grads=None):
         assert dout.shape == out.shape == self.q.shape and dout.dtype == out.dtype == self.q.dtype
-        assert (
-            lse.shape == (self.q.shape[1], len(self.q)) and lse.dtype == torch.float32 and lse.is_contiguous()
-        )
+        assert lse.shape == (self.q.shape[1], len(self.q)) and lse.dtype == torch.float32 and lse.is_contiguous()
         dq, dk, dv = grads or [torch.empty_like(x) for x in (self.q, self.k, self.v)]
         assert (dq.shape, dk.shape, dv.shape) == (self.q.shape, self.k.shape, self.v.shape)
         self.check_layout(dout, out, dq, dk, dv)
@@ -121,9 +115,7 @@ def _torch_flash(stack):
             q.new_empty(0),
         )
 
-    def backward(
-        dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, state, _, *, scale, **window
-    ):
+    def backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, state, _, *, scale, **window):
         assert not dropout and state.dtype == torch.uint64 and state.shape == (2,)
         window = window["window_size_left"], window["window_size_right"]
         return Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, *window).backward(dout, out, lse)
@@ -142,9 +134,7 @@ def _load(name):
 
 
 def _flash_attn_2(stack, loaded=[]):  # noqa: B006 (its operators can be registered only once)
-    def forward(
-        q, k, v, out, cu_q, cu_k, used, pad, pages, slopes, max_q, max_k, dropout, scale, zero, *rest
-    ):
+    def forward(q, k, v, out, cu_q, cu_k, used, pad, pages, slopes, max_q, max_k, dropout, scale, zero, *rest):
         causal, left, right, softcap, debug, _ = rest
         assert out is used is pad is pages is slopes is None and not (dropout or debug or softcap)
         return (
@@ -153,9 +143,7 @@ def _flash_attn_2(stack, loaded=[]):  # noqa: B006 (its operators can be registe
             torch.empty(2),
         )
 
-    def backward(
-        dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, slopes, max_q, max_k, dropout, scale, zero, *rest
-    ):
+    def backward(dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, slopes, max_q, max_k, dropout, scale, zero, *rest):
         causal, left, right, softcap, _, _, _ = rest
         assert slopes is None and not (dropout or softcap)
         model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right)
@@ -208,17 +196,13 @@ def _flash_attn_4(stack):
             sides = [given.pop(f"window_size_{side}") for side in ("left", "right")]
             assert all(side is None or side >= 0 for side in sides)
             order = "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k softmax_scale causal"
-            model = Packed(
-                *map(given.pop, order.split()), *(-1 if side is None else side for side in sides), 4
-            )
+            model = Packed(*map(given.pop, order.split()), *(-1 if side is None else side for side in sides), 4)
             return run(model, **given)
 
         return call
 
     return types.SimpleNamespace(
-        _flash_attn_fwd=entry(
-            "_flash_attn_fwd", lambda model, return_lse: (*model.forward(), None, None, None)
-        ),
+        _flash_attn_fwd=entry("_flash_attn_fwd", lambda model, return_lse: (*model.forward(), None, None, None)),
         _flash_attn_bwd=entry(
             "_flash_attn_bwd", lambda model, out, dout, lse, deterministic: model.backward(dout, out, lse)
         ),

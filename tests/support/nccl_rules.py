@@ -73,9 +73,7 @@ def record():
         return _Work(call, [gather(output, source, group=group, async_op=async_op)], [source])
 
     def logged_all_to_all(output, source, *splits, group, async_op):
-        receives, sends = (
-            [(peer, n * source.element_size()) for peer, n in enumerate(side)] for side in splits
-        )
+        receives, sends = ([(peer, n * source.element_size()) for peer, n in enumerate(side)] for side in splits)
         call = _log("all_to_all", group, sends, receives, [output, source])
         return _Work(call, [all_to_all(output, source, *splits, group=group, async_op=async_op)], [source])
 
@@ -130,9 +128,7 @@ def replay(logs):
                 if other is None or (other.kind, other.group) != (call.kind, call.group):
                     continue
                 if receive := next((each for each in other.receives if each[0] == rank), None):
-                    assert receive[1] == size, (
-                        f"rank {rank} sends {size} bytes, rank {peer} expects {receive[1]}"
-                    )
+                    assert receive[1] == size, f"rank {rank} sends {size} bytes, rank {peer} expects {receive[1]}"
                     call.sends.remove((peer, size))
                     other.receives.remove(receive)
                     moved = True

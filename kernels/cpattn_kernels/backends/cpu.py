@@ -42,17 +42,13 @@ class Cpu(Fused[Tile]):
         mask = None if tile.is_full or tile.is_causal else tile.additive_mask(q)
         return {"dropout_p": 0.0, "is_causal": tile.is_causal, "attn_mask": mask, "scale": scores.scale}
 
-    def call_forward(
-        self, q: Tensor, k: Tensor, v: Tensor, call: Tile, scores: Scores
-    ) -> tuple[Tensor, Tensor]:
+    def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **self._options(call, q, scores)
         )
         return out.transpose(1, 2), lse.transpose(1, 2).unsqueeze(3)
 
-    def call_backward(
-        self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores
-    ) -> Sequence[Tensor]:
+    def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> Sequence[Tensor]:
         q, out, lse, dout, _ = queries
         grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
             *(x.transpose(1, 2) for x in (dout, q, k, v, out, lse.squeeze(3))),

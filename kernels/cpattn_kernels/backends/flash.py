@@ -57,15 +57,11 @@ class Flash(Fused[Pack]):
     def calls(self, block: Block, batch: int, device: torch.device) -> Sequence[Pack]:
         return packs(block, batch, device)
 
-    def call_forward(
-        self, q: Tensor, k: Tensor, v: Tensor, call: Pack, scores: Scores
-    ) -> tuple[Tensor, Tensor]:
+    def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Pack, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self.packed_forward(q[0], k[0], v[0], call, scores)
         return out[None], lse.T[None, :, :, None]
 
-    def call_backward(
-        self, queries: Queries, k: Tensor, v: Tensor, call: Pack, scores: Scores
-    ) -> Sequence[Tensor]:
+    def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Pack, scores: Scores) -> Sequence[Tensor]:
         q, out, lse, dout, _ = queries
         saved = dout[0], q[0], k[0], v[0], out[0], lse[0, :, :, 0].T.contiguous()
         return [grad[None] for grad in self.packed_backward(saved, call, scores)]

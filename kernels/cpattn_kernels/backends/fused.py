@@ -42,9 +42,7 @@ class Fused(Backend, Generic[C]):
         """`out` and `lse` of one call."""
 
     @abstractmethod
-    def call_backward(
-        self, queries: Queries, k: Tensor, v: Tensor, call: C, scores: Scores
-    ) -> Sequence[Tensor]:
+    def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: C, scores: Scores) -> Sequence[Tensor]:
         """`dq`, `dk` and `dv` of one call. `queries.dlse` is `None`."""
 
     def widths(self, qk_dim: int, v_dim: int) -> tuple[int, int]:
@@ -71,9 +69,7 @@ class Fused(Backend, Generic[C]):
             out, lse = self.call_forward(self._fit(call.queries.take(q), qk_width), *keys, call, scores)
             into.merge(call.queries, out[..., : v.shape[3]], lse)
 
-    def backward(
-        self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads
-    ) -> None:
+    def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         qk_dim, v_dim = k.shape[3], v.shape[3]
         if queries.dlse is not None:
             # No operator takes the gradient of lse. It enters each score's gradient as `dout . v` does,
@@ -83,9 +79,7 @@ class Fused(Backend, Generic[C]):
         qk_width, v_width = self.widths(qk_dim, v.shape[3])
         for call in self._calls(block, queries.q):
             q, out, lse, dout, _ = queries.map(call.queries.take)
-            fitted = Queries(
-                self._fit(q, qk_width), self._fit(out, v_width), lse, self._fit(dout, v_width), None
-            )
+            fitted = Queries(self._fit(q, qk_width), self._fit(out, v_width), lse, self._fit(dout, v_width), None)
             keys = self._fit(call.keys.take(k), qk_width), self._fit(call.keys.take(v), v_width)
             dq, dk, dv = self.call_backward(fitted, *keys, call, scores)
             into.dq.add(call.queries, dq[..., :qk_dim])

@@ -52,9 +52,7 @@ def _reach(bands: Bands) -> tuple[Ints, Ints]:
 def _fits(bands: Bands, window: Window) -> Bools:
     left, right = (
         (reach == size) | ((corner == 0) & ((size < 0) | (size > reach)))
-        for reach, corner, size in zip(
-            _reach(bands), (bands.lower_corner, bands.upper_corner), window, strict=True
-        )
+        for reach, corner, size in zip(_reach(bands), (bands.lower_corner, bands.upper_corner), window, strict=True)
     )
     return left & right
 

@@ -50,13 +50,9 @@ class Tiled(Backend):
             top = logits.amax(3, keepdim=True)
             weights = logits.sub_(top).exp_()
             total = weights.sum(3, keepdim=True)
-            into.merge(
-                tile.queries, _unfold(weights @ tile_v / total, heads), _unfold(top + total.log(), heads)
-            )
+            into.merge(tile.queries, _unfold(weights @ tile_v / total, heads), _unfold(top + total.log(), heads))
 
-    def backward(
-        self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads
-    ) -> None:
+    def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         heads, kv_heads = queries.q.shape[2], k.shape[2]
         for tile in _tiles(block, k.device):
             q, out, lse, dout, dlse = queries.map(tile.queries.take).map(lambda x: _fold(x, kv_heads))

@@ -41,7 +41,5 @@ def as_tiles(bands: Bands) -> list[Tile]:
     tiles = []
     for band in bands:
         batch = slice(band.b0, band.b1)
-        tiles.append(
-            Tile(Rows([band.q0], [band.q1], batch=batch), Rows([band.k0], [band.k1], batch=batch), band)
-        )
+        tiles.append(Tile(Rows([band.q0], [band.q1], batch=batch), Rows([band.k0], [band.k1], batch=batch), band))
     return tiles

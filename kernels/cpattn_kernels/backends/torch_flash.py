@@ -32,9 +32,7 @@ class TorchFlash(Flash):
     name = "torch_flash"
 
     def missing(self) -> str | None:
-        return (
-            None if torch.backends.cuda.is_flash_attention_available() else "this torch was built without it"
-        )
+        return None if torch.backends.cuda.is_flash_attention_available() else "this torch was built without it"
 
     def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         return torch.ops.aten._flash_attention_forward.default(

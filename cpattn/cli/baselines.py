@@ -1,0 +1,78 @@
+"""What the benchmark compares cpattn with. Each function gives one rank's forward and backward step."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from .workload import Workload
+
+Step = Callable[[], object]
+
+
+def random_inputs(load: Workload, device: torch.device, rows: int, heads: int, kv_heads: int) -> list[Tensor]:
+    """`q`, `k`, `v` and the gradient of `out`, each `[batch, rows, heads, dim]`."""
+    shapes = [(load.batch, rows, count, load.dim) for count in (heads, kv_heads, kv_heads, heads)]
+    return [torch.randn(shape, dtype=load.dtype, device=device) for shape in shapes]
+
+
+def differentiate(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, dout: Tensor) -> tuple[Tensor, ...]:
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = attend(*leaves)
+    return out.detach(), *torch.autograd.grad(out, leaves, dout)
+
+
+def limit(load: Workload, pairs: int, ranks: int, device: torch.device) -> tuple[Step, float]:
+    """PyTorch's fused kernel on one rank's share of the heads, and the factor from its time to the limit.
+
+    That kernel has no window and no documents. There the limit is its speed on an unmasked square of as
+    many pairs as the mask shows.
+    """
+    heads = -(-load.heads // ranks)
+    kv_heads = heads // math.gcd(heads, load.heads // load.kv_heads)
+    side = load.seq_len if load.name in ("causal", "full") else math.isqrt(pairs)
+    inputs = [x.transpose(1, 2) for x in random_inputs(load, device, side, heads, kv_heads)]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scaled_dot_product_attention(q, k, v, is_causal=load.name == "causal", enable_gqa=heads > kv_heads)
+
+    factor = load.heads / ranks / heads * (1 if load.name == "causal" else pairs / side**2)
+    return lambda: differentiate(attend, *inputs), factor
+
+
+def pytorch_ring(load: Workload, device: torch.device) -> Step | None:
+    """PyTorch's own ring around its fused kernel, with its default options, where it takes the workload."""
+    ranks, aten = dist.get_world_size(), torch.ops.aten
+    half = load.dtype in (torch.bfloat16, torch.float16)
+    if load.name != "causal" or ranks == 1 or load.seq_len % (2 * ranks) or (device.type == "cuda" and not half):
+        return None
+    try:
+        from torch.distributed.tensor.experimental._context_parallel._attention import (
+            _templated_ring_attention as forward,
+        )
+        from torch.distributed.tensor.experimental._context_parallel._attention import (
+            _templated_ring_attention_backward as backward,
+        )
+    except ImportError:  # it is private, and may move
+        return None
+    inputs = random_inputs(load, device, load.seq_len // ranks, load.heads, load.kv_heads)
+    q, k, v, dout = (x.transpose(1, 2) for x in inputs)
+    name = "_scaled_dot_product_flash_attention" + "_for_cpu" * (device.type == "cpu")
+    group, kernel, kernel_backward = (
+        dist.distributed_c10d._get_default_group(),
+        getattr(aten, name),
+        getattr(aten, f"{name}_backward"),
+    )
+
+    def step() -> object:
+        out, lse, *rest = forward(group, 2, kernel, q, k, v, is_causal=True)
+        names = ("cum_seq_q", "cum_seq_k", "max_q", "max_k", "philox_seed", "philox_offset")
+        more = dict(zip(names, rest, strict=False))  # only the CUDA kernel has these
+        return backward(group, 2, kernel_backward, dout, "grad_out", q, k, v, out, lse, True, dropout_p=0.0, **more)
+
+    return step

@@ -1,0 +1,93 @@
+"""Model each strategy's balance, traffic, memory and time, with no GPU and no process group."""
+
+from __future__ import annotations
+
+import argparse
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from .. import cost, plan
+from ..machine import MACHINES, Machine
+from . import report, workload
+from .workload import above
+
+MOST_RANKS = 1024
+_COLUMNS: report.Columns = {
+    "name": ("strategy", str),
+    "balance": ("busiest/mean", "{:.3f}".format),
+    "sent_bytes": ("sent MiB", report.mebibytes),
+    "peak_bytes": ("peak MiB", report.mebibytes),
+    "modelled_seconds": ("modelled ms", report.milliseconds),
+    "of_ideal": ("of ideal", "{:.0%}".format),
+    "auto": ("", lambda chosen: "<- auto" * chosen),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ranks", type=above(0), default=8, help=f"2 to {MOST_RANKS} (default: 8)")
+    parser.add_argument(
+        "--plot", type=Path, nargs="?", const="plan.png", metavar="FILE", help="draw the mask and timelines"
+    )
+    report.add_argument(parser)
+    workload.add_arguments(parser, several_masks=False)
+    add = parser.add_argument_group("machine").add_argument
+    add(
+        "--machine",
+        choices=MACHINES,
+        default="h100",
+        help="the machine that the next flags change (default: h100)",
+    )
+    add("--ranks-per-node", type=above(0))
+    add("--links", type=above(0, float), help="network links per node")
+    add("--link-gbits", type=above(0, float), help="the attained speed of one link")
+    add("--tflops", type=above(0, float), help="the attained speed of attention on one rank")
+
+
+def _machine(args: argparse.Namespace) -> Machine:
+    changes = {
+        "ranks_per_node": args.ranks_per_node,
+        "links": args.links,
+        "link_bandwidth": args.link_gbits and args.link_gbits * 1e9 / 8,
+        "flops": args.tflops and args.tflops * 1e12,
+    }
+    return replace(MACHINES[args.machine], **{name: value for name, value in changes.items() if value})
+
+
+def run(args: argparse.Namespace) -> None:
+    if not 2 <= args.ranks <= MOST_RANKS:
+        raise ValueError(f"--ranks must be 2 to {MOST_RANKS}, got {args.ranks}")
+    machine, device_type = _machine(args), "cpu" if args.machine == "cpu" else "cuda"
+    (load,) = workload.from_arguments(args, device_type)
+    problem = load.problem(args.ranks, device_type)
+    estimates = cost.estimates(problem, machine, tuple(rank // machine.ranks_per_node for rank in range(args.ranks)))
+    pairs = plan.schedule(problem.mask, problem.layout, problem.layout).work.mean()
+    ideal = float(pairs) * load.batch * load.heads * load.dim * 14 / machine.flops
+    rows = [
+        {
+            "name": each.name,
+            "strategy": each.strategy,
+            "a2a_size": each.a2a_size,
+            "balance": each.balance,
+            "sent_bytes": round(each.sent),
+            "peak_bytes": round(each.memory),
+            "modelled_seconds": each.seconds,
+            "of_ideal": ideal / each.seconds,
+            "auto": each is cost.best(estimates),
+        }
+        for each in estimates
+    ]
+    title = f"{load}, {args.ranks} ranks"
+    if args.json != "-":
+        print(f"{title}; forward and backward of one layer, per rank")
+        print(
+            f"Modelled, not measured: {machine.name}, at {machine.flops / 1e12:g} TFLOP/s; per node "
+            f"{machine.ranks_per_node} ranks and {machine.links:g} links at {machine.link_bandwidth * 8 / 1e9:g} Gbit/s\n"
+        )
+        print(report.table(_COLUMNS, rows))
+    report.write_json(args.json, {"workload": str(load), "ranks": args.ranks, "machine": asdict(machine), "rows": rows})
+    if args.plot:
+        try:
+            from .plot import draw
+        except ImportError as error:
+            raise ValueError(f"--plot needs matplotlib ({error}); install it, or cpattn's `plot` extra") from None
+        draw(problem, estimates, f"{title}\ntimes modelled for {machine.name}", args.plot)

@@ -1,0 +1,118 @@
+"""The flags that describe an attention problem, shared by the commands."""
+
+from __future__ import annotations
+
+import argparse
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from .. import layout
+from ..mask import Mask
+from ..strategies.build import Problem
+
+MASKS = ("causal", "full", "window", "packed")
+DTYPES = {
+    **dict.fromkeys(("fp64", "float64"), torch.float64),
+    **dict.fromkeys(("fp32", "float32"), torch.float32),
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16"), torch.float16),
+}
+_DEFAULTS = {
+    "cpu": {"seq_len": 4096, "heads": 8, "kv_heads": 2, "dim": 64, "dtype": "fp32"},
+    "cuda": {"seq_len": 32_768, "heads": 32, "kv_heads": 8, "dim": 128, "dtype": "bf16"},
+}
+
+
+def above(bound: float, kind: type = int) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not bound < kind(text) < math.inf:
+            raise argparse.ArgumentTypeError(f"must be above {bound}, got {text}")
+        return kind(text)
+
+    return number
+
+
+def add_arguments(parser: argparse.ArgumentParser, several_masks: bool) -> None:
+    group = parser.add_argument_group("workload", "Where two defaults are given, they are for CPUs and for GPUs.")
+    add = group.add_argument
+    for name, default in _DEFAULTS["cpu"].items():
+        flag, help_ = f"--{name.replace('_', '-')}", f"default: {default} or {_DEFAULTS['cuda'][name]}"
+        if name == "dtype":
+            add(flag, choices=DTYPES, help=help_)
+        else:
+            add(flag, type=above(0), help=help_)
+    add("--batch", type=above(0), default=1)
+    add(
+        "--mask",
+        choices=MASKS,
+        nargs="+" if several_masks else 1,
+        help="default: causal, or what the next flags imply",
+    )
+    add("--window", type=above(-1), help="earlier tokens seen under the window mask (default: 1024)")
+    add("--median", type=above(0), help="the median length of the packed, log-normal documents (default: 700)")
+    add("--sigma", type=above(0, float), help="the deviation of the logarithm of their lengths (default: 1)")
+    add("--seed", type=int, default=0)
+    add("--layout", choices=layout.NAMES, default="auto")
+
+
+def packed_boundaries(seq_len: int, median: float, sigma: float, seed: int) -> list[int]:
+    rng, boundaries = random.Random(seed), [0]
+    while boundaries[-1] < seq_len:
+        boundaries.append(min(boundaries[-1] + math.ceil(rng.lognormvariate(math.log(median), sigma)), seq_len))
+    return boundaries
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    mask: Mask
+    layout: str
+    batch: int
+    seq_len: int
+    heads: int
+    kv_heads: int
+    dim: int
+    dtype: torch.dtype
+
+    def problem(self, ranks: int, device_type: str) -> Problem:
+        split = layout.by_name(self.layout, self.seq_len, ranks, self.mask)
+        shape = self.batch, self.heads, self.kv_heads, self.dim, self.dim, self.dtype.itemsize
+        return Problem(self.mask, split, split, *shape, device_type)
+
+    def __str__(self) -> str:
+        mask = self.name
+        if self.mask.window:
+            mask += f" of {self.mask.window[0]:,}"
+        if self.mask.cu_seqlens:
+            mask += f", {len(self.mask.cu_seqlens) - 1:,} documents"
+        return (
+            f"{mask}, {self.batch} x {self.seq_len:,} tokens, {self.heads}/{self.kv_heads} heads of {self.dim}, "
+            f"{str(self.dtype).removeprefix('torch.')}, {self.layout} layout"
+        )
+
+
+def from_arguments(args: argparse.Namespace, device_type: str) -> list[Workload]:
+    shape = {name: getattr(args, name) or default for name, default in _DEFAULTS[device_type].items()}
+    if shape["heads"] % shape["kv_heads"]:
+        raise ValueError(f"--heads {shape['heads']} must be a multiple of --kv-heads {shape['kv_heads']}")
+    implied = {"window": args.window is not None, "packed": bool(args.median or args.sigma)}
+    names = args.mask or [name for name, given in implied.items() if given] or ["causal"]
+    for name, flags in (("window", "--window"), ("packed", "--median and --sigma")):
+        if implied[name] and name not in names:
+            raise ValueError(f"{flags} would have no effect without --mask {name}")
+    shape["dtype"] = DTYPES[shape["dtype"]]
+
+    def mask(name: str) -> Mask:
+        window = (1024 if args.window is None else args.window, 0) if name == "window" else None
+        cu = (
+            packed_boundaries(shape["seq_len"], args.median or 700, args.sigma or 1, args.seed)
+            if name == "packed"
+            else None
+        )
+        return Mask(causal=name != "full", window=window, cu_seqlens=cu)
+
+    return [Workload(name, mask(name), args.layout, args.batch, **shape) for name in names]
