@@ -15,7 +15,7 @@ from __future__ import annotations
 import numpy as np
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.ranges import Ints, expand, offsets, runs
+from cpattn_kernels.ranges import Ints, offsets, runs
 
 _SLACK = 1.005  # a rank may exceed the mean work by this factor to avoid cutting a document
 
@@ -32,11 +32,16 @@ def _document_bounds(bands: Bands, seq_len: int) -> Ints:
     return np.unique(np.concatenate([[0, seq_len], starts, stops]))
 
 
-def _leading(sizes: Ints, count: int) -> tuple[Ints, Ints]:
-    """How much of each of the first documents in a line `count` tokens take, and the running total."""
-    total = np.minimum(sizes.cumsum(), count)
-    total = total[: total.searchsorted(count) + 1]
-    return np.diff(total, prepend=0), total
+def _leading(sizes: Ints, count: int) -> Ints:
+    """Where each of the first documents of a line begins among its first `count` tokens, and then `count`."""
+    begins = offsets(sizes)
+    return np.minimum(begins[: begins.searchsorted(count) + 1], count)
+
+
+def _shares(begins: Ints, count: int) -> Ints:
+    """How many of the first `count` tokens lie in each of those documents."""
+    begins = np.minimum(begins, count)
+    return begins[1:] - begins[:-1]
 
 
 def balance(bands: Bands, counts: Ints) -> tuple[Ints, Ints]:
@@ -59,24 +64,24 @@ def balance(bands: Bands, counts: Ints) -> tuple[Ints, Ints]:
         start, stop = start[start < stop], stop[start < stop]
         order = ((before[stop] - before[start]) / (stop - start)).argsort(kind="stable")
         start, stop = start[order], stop[order]
-        light, light_ends = _leading(stop - start, count)
-        heavy, heavy_ends = _leading((stop - start)[::-1], count)
-        light_places = expand(start[: len(light)], start[: len(light)] + light)[1]
-        heavy_places = -expand(1 - stop[::-1][: len(heavy)], 1 - stop[::-1][: len(heavy)] + heavy)[1]
+        light, heavy = _leading(stop - start, count), _leading((stop - start)[::-1], count)
+        light_starts, heavy_stops, steps = start[: len(light) - 1], stop[::-1][: len(heavy) - 1], np.arange(count)
+        light_places = (light_starts - light[:-1]).repeat(_shares(light, count)) + steps
+        heavy_places = (heavy_stops - 1 + heavy[:-1]).repeat(_shares(heavy, count)) - steps
 
         # The rank's work for each number of heavy tokens, and what that leaves for each later rank.
         load = offsets(work[heavy_places]) + offsets(work[light_places])[::-1]
         later = ranks - 1 - rank
         miss = np.abs(load - remaining / (later + 1))
-        clean = np.concatenate([[0, count], heavy_ends, count - light_ends])  # these spare a cut
+        clean = np.concatenate([heavy, count - light])  # these spare a cut
         clean = clean[(load[clean] <= allowed) & (remaining - load[clean] <= allowed * later)]
         taken = int(clean[miss[clean].argmin()] if len(clean) else count - miss[::-1].argmin())
 
         places = np.concatenate([heavy_places[:taken], light_places[: count - taken]])
         owner[token[places]], anchor[rank] = rank, token[places[0]]
         remaining -= int(load[taken])
-        start[: len(light)] += np.diff(np.minimum(light_ends, count - taken), prepend=0)
-        stop[::-1][: len(heavy)] -= np.diff(np.minimum(heavy_ends, taken), prepend=0)
+        light_starts += _shares(light, count - taken)
+        heavy_stops -= _shares(heavy, taken)
 
     # Ranks that share a document become neighbours, and so tend to share a node.
     renamed = np.lexsort((anchor, -counts)).argsort()

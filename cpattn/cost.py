@@ -17,11 +17,13 @@ from cpattn_kernels.ranges import ints
 from . import plan
 from .layout import in_blocks
 from .machine import Machine
+from .mask import bands
 from .strategies import heads
 from .strategies.build import Problem, a2a_stages
 
 _BACKWARD = 2.5  # five matrix products to forward's two
 _QUERY_PASSES = 3, 5  # over a round's query rows in fp32, to merge in forward and to sum in backward
+_TILE = 128  # along a diagonal, kernels compute tiles this tall, half of them hidden
 _COPIES = 4  # passes over the bytes that travel: packing and sorting, each a read and a write
 
 
@@ -64,7 +66,9 @@ class _Model:
         self.wide = max(problem.element_size, 4) / problem.element_size
         # Per head: the bytes in a row of q and out, or of k and v, and the forward seconds per visible pair.
         self.row = problem.batch * (problem.qk_dim + problem.v_dim) * problem.element_size
-        self.pair = problem.batch * 2 * (problem.qk_dim + problem.v_dim) / machine.flops
+        whole = bands(problem.mask, problem.layout.seq_len, problem.kv_layout.seq_len)
+        waste = _TILE / 2 * float((whole.lower_corner + whole.upper_corner).sum()) / max(int(whole.pairs().sum()), 1)
+        self.pair = problem.batch * 2 * (problem.qk_dim + problem.v_dim) * (1 + waste) / machine.flops
         self.q_bytes = self.shard * problem.heads * self.row / 2
         self.kv_bytes = self.kv_shard * problem.kv_heads * self.row
 

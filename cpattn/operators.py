@@ -53,7 +53,7 @@ def _prepare(
         if layouts[0].ranks > 1:
             bands(the_mask, layouts[0].seq_len, layouts[1].seq_len)
             shape = len(q), q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.element_size(), q.device.type
-            strategy = ranks.build(Problem(the_mask, *layouts, *shape), q.device)
+            strategy = ranks.build(Problem(the_mask, layouts[0], layouts[1], *shape), q.device)
             return strategy, Kernel(chosen.beside_transfers(), Scores(scale))
     return Local(plan.local_block(the_mask, q.shape[1], k.shape[1])), Kernel(chosen, Scores(scale))
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -82,30 +83,37 @@ def _split(block: Block, work: Ints) -> list[Block]:
     """Cut `block` between query rows, where the work so far reaches each of `work`."""
     done = offsets(block.bands.pairs_per_query(len(block.queries)))
     cuts = [0, *done.searchsorted(work).tolist(), len(block.queries)]
-    return [block.rows(cuts[i], cuts[i + 1]) for i in range(len(cuts) - 1)]
+    return [block.rows(start, stop) for start, stop in pairwise(cuts)]
 
 
 class _Planner:
     def __init__(self, schedule: Schedule, rank: int) -> None:
         self.kv_layout, self.queries = schedule.kv_layout, schedule.layout._ranges(rank)
         whole = schedule.bands
-        self.bands: Bands = whole[self.queries.below(whole.q1) > self.queries.below(whole.q0)]
+        self.bands = whole[self.queries.below(whole.q1) > self.queries.below(whole.q0)]
         self.local = Block.between(self.bands, self.queries, self.kv_layout._ranges(rank))
 
-    def round(self, incoming: Parcels, outgoing: Parcels) -> Round:
-        outgoing = outgoing.select(np.lexsort((outgoing.start, outgoing.receiver)))
-        first_rows = self.kv_layout._rows(outgoing.start)
-        arrival = Arrival(incoming.owner, incoming.start, incoming.stop)
-        return Round(
-            send=Rows(first_rows, first_rows + outgoing.rows),
-            send_counts=_counts(outgoing.receiver, outgoing.rows),
-            arrival=arrival,
-            remote=Block.between(self.bands, self.queries, arrival.positions),
-            local=self.local.rows(0, 0),
-        )
+    def _remote_bands(self, incoming: Parcels, numbers: Ints) -> list[Bands]:
+        """The bands of all rounds at once: each round gets its own copy of the key axis."""
+        stride = self.kv_layout.seq_len + 1
+        keys = Ranges(incoming.start + incoming.round * stride, incoming.stop + incoming.round * stride)
+        copy, band = np.divmod(np.arange(len(numbers) * len(self.bands)), max(len(self.bands), 1))
+        together = self.bands[band].shift(0, numbers[copy] * stride).localize(self.queries, keys)
+        first_rows = keys.below(numbers * stride)
+        copy = first_rows.searchsorted(together.k0, "right") - 1
+        together = together.shift(0, -first_rows[copy])
+        return [together[a:b] for a, b in pairwise(copy.searchsorted(np.arange(len(numbers) + 1)).tolist())]
 
     def rounds(self, incoming: Parcels, outgoing: Parcels, numbers: Ints) -> list[Round]:
-        return [self.round(incoming.select(incoming.round == n), outgoing.select(outgoing.round == n)) for n in numbers]
+        outgoing = outgoing.select(np.lexsort((outgoing.start, outgoing.receiver)))
+        first_rows, rows = self.kv_layout._rows(outgoing.start), outgoing.rows
+        rounds, nothing = [], self.local.rows(0, 0)
+        for number, remote in zip(numbers, self._remote_bands(incoming, numbers), strict=True):
+            came, sent = incoming.select(incoming.round == number), outgoing.round == number
+            arrival = Arrival(came.owner, came.start, came.stop)
+            send = Rows(first_rows[sent], first_rows[sent] + rows[sent]), _counts(outgoing.receiver[sent], rows[sent])
+            rounds.append(Round(*send, arrival, Block(remote, self.queries, arrival.positions), nothing))
+        return rounds
 
 
 @lru_cache(maxsize=16)
@@ -130,7 +138,7 @@ def ring_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Plan:
     opening, *fills = _split(planner.local, first + offsets(extra)[:-1])
     return Plan(
         opening,
-        [Round(r.send, r.send_counts, r.arrival, r.remote, fill) for r, fill in zip(rounds, fills, strict=True)],
+        [replace(each, local=fill) for each, fill in zip(rounds, fills, strict=True)],
     )
 
 
@@ -139,7 +147,8 @@ def gather_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Pla
     """The plan of `all_gather`: one round that every rank takes part in, or none if no rank needs it."""
     whole = schedule(mask, layout, kv_layout)
     planner = _Planner(whole, rank)
-    return Plan(planner.local, [planner.round(*whole.ring_parcels(rank))] if whole.fetched.any() else [])
+    incoming, outgoing = (side._replace(round=np.zeros_like(side.round)) for side in whole.ring_parcels(rank))
+    return Plan(planner.local, planner.rounds(incoming, outgoing, np.arange(int(whole.fetched.any()))))
 
 
 @lru_cache(maxsize=CACHED_PLANS)

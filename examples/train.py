@@ -37,7 +37,7 @@ def at_least(least: int) -> Callable[[str], int]:
     return integer
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--data", type=Path, help="a text file, a folder or JSON Lines (default: Python's standard library)")
@@ -61,7 +61,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on cuda, float32 on cpu")
     # torchrun takes --log for a short form of its own options, unless `--` stands before the script.
     add("--log", "--log-file", type=Path, metavar="FILE", help="write one line of JSON per step")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     changes = {field.name: size for field in fields(Shape) if (size := getattr(args, field.name))}
     args.shape = shape = replace(SHAPES[args.model], **changes)
     if shape.dim % (2 * shape.heads) or shape.heads % shape.kv_heads:
@@ -118,9 +118,7 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device, log: T
     window = None if args.window is None else (args.window, 0)
     if cp.rank == 0:
         size = sum(weight.numel() for weight in model.parameters())
-        print(
-            f"{size:,} parameters, {len(corpus.stream):,} tokens of text, {ranks} x {device.type}, {dtype}, {cp.strategy}"
-        )
+        print(f"{size:,} parameters, {len(corpus.stream):,} tokens of text, {ranks} x {device.type} in {dtype}")
 
     for step in range(1, args.steps + 1):
         began = time.perf_counter()

@@ -71,9 +71,12 @@ def test_exact(ranks, strategy, fault):
 def check_overflow_in_fp32(strategy):
     case = Case(edit=scores_of_0_and_200, scale=1.0, dtype=torch.float32)  # exp(200) is no fp32 number
     results = cases.sharded(case, cases.context(strategy))
+    # An fp32 lse near 200 fixes the weights to 200 eps. Each result is a sum of weights times these.
+    largest = {name: x.norm(dim=-1).max() for name, x in case.inputs().items()}
+    products = largest["dout"] * largest["v"]
+    terms = {"out": largest["v"], "dv": largest["dout"], "dq": products * largest["k"], "dk": products * largest["q"]}
     for name, want in cases.reference(case).items():
-        # An fp32 lse near 200 fixes the weights to 200 eps, and they meet keys as large as 20.
-        assert (results[name] - want).abs().max() <= 200 * torch.finfo().eps * max(20, want.abs().max()), name
+        assert (results[name] - want).abs().max() <= 200 * torch.finfo().eps * terms[name], name
 
 
 @every_strategy
@@ -167,7 +170,10 @@ def test_a_window_sends_only_its_own_width(ranks, size):
     assert max(sent) == 3 * 128 * (2 * 2 * 16 * 4)
 
 
-@pytest.mark.parametrize("strategy, kinds", [("p2p", "p2p"), ("all_gather", "all_gather all_to_all"), ("a2a", "all_to_all"), ("a2a+p2p", "all_to_all p2p")])  # fmt: skip
+@pytest.mark.parametrize(
+    "strategy, kinds",
+    [("p2p", "p2p"), ("all_gather", "all_gather all_to_all"), ("a2a", "all_to_all"), ("a2a+p2p", "all_to_all p2p")],
+)
 def test_each_strategy_uses_the_operation_it_is_named_for(ranks, strategy, kinds):
     for _ in range(2):  # the first call on a group also introduces the ranks
         ranks(4).run(train_step, strategy, Mask(causal=True), 16)

@@ -85,14 +85,14 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("mask", [Mask(causal=True), Mask(window=(1024, 0)), Mask(cu_seqlens=[0, 1000, 3000, 8192])])
 def test_hidden_blocks_are_skipped_and_nothing_quadratic_is_built(backend, mask):
-    x, block = torch.randn(1, 8192, 1, 8), plan.local_block(mask, 8192, 8192)
+    x, block = torch.randn(1, 8192, 4, 2), plan.local_block(mask, 8192, 8192)
     with LargestTensor() as seen:
-        running = Running(x, 8)
+        running = Running(x, 2)
         dispatch.BACKENDS[backend].forward(x, x, x, block, Scores(1.0), running)
         dispatch.BACKENDS[backend].backward(
             Queries(x, *running.result(), x), x, x, block, Scores(1.0), Grads.like(x, x, x)
         )
-    assert seen.elements <= 20 * 8192
+    assert seen.elements <= 256 * 2048  # one tile's mask
     assert seen.pairs <= 1.15 * block.bands.pairs().sum()
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 import platform
-import socket
 from dataclasses import replace
 from functools import partial
 from statistics import median
@@ -174,28 +173,6 @@ class _Bench:
         return rows
 
 
-def _start_ranks(ranks: int, argv: list[str]) -> None:
-    """Run this command again under torchrun, listening on loopback only."""
-    from torch.distributed.run import main as torchrun
-
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if platform.system() == "Darwin" else "lo")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-    listener = socket.create_server(("127.0.0.1", 0))
-    port = listener.getsockname()[1]
-    store = dist.TCPStore("127.0.0.1", port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
-    torchrun(
-        [
-            f"--nproc-per-node={ranks}",
-            "--master-addr=127.0.0.1",
-            f"--master-port={port}",
-            "-m",
-            "cpattn",
-            *argv,
-        ]
-    )
-    del store  # held until now, so that torchrun shares its socket
-
-
 def _check(args: argparse.Namespace, launched: int | None) -> int:
     """The number of processes, after refusing flags that cannot be honoured."""
     gpus = torch.cuda.device_count()
@@ -215,7 +192,9 @@ def run(args: argparse.Namespace) -> None:
     launched = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else None
     processes, loads = _check(args, launched), workload.from_arguments(args, args.device)
     if not launched and processes > 1:
-        return _start_ranks(processes, args.argv)
+        from .launch import start_ranks
+
+        return start_ranks(processes, ["-m", "--", "cpattn", *args.argv])
     torch.set_num_threads(args.threads)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory is talkative
     device, hardware = torch.device("cpu"), f"{platform.machine()} CPU, {args.threads} thread each"

@@ -80,8 +80,9 @@ def run(args: argparse.Namespace) -> None:
     if args.json != "-":
         print(f"{title}; forward and backward of one layer, per rank")
         print(
-            f"Modelled, not measured: {machine.name}, at {machine.flops / 1e12:g} TFLOP/s; per node "
-            f"{machine.ranks_per_node} ranks and {machine.links:g} links at {machine.link_bandwidth * 8 / 1e9:g} Gbit/s\n"
+            f"Modelled, not measured: {machine.name}. Attained: {machine.flops / 1e12:g} TFLOP/s; per node "
+            f"{machine.ranks_per_node} ranks and "
+            f"{machine.links:g} links of {machine.link_bandwidth * 8 / 1e9:g} Gbit/s\n"
         )
         print(report.table(_COLUMNS, rows))
     report.write_json(args.json, {"workload": str(load), "ranks": args.ranks, "machine": asdict(machine), "rows": rows})

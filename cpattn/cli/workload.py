@@ -7,6 +7,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -21,7 +22,7 @@ DTYPES = {
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
     **dict.fromkeys(("fp16", "float16"), torch.float16),
 }
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "cpu": {"seq_len": 4096, "heads": 8, "kv_heads": 2, "dim": 64, "dtype": "fp32"},
     "cuda": {"seq_len": 32_768, "heads": 32, "kv_heads": 8, "dim": 128, "dtype": "bf16"},
 }

@@ -17,7 +17,7 @@ from .p2p import Ring
 NAMES = ("auto", "p2p", "all_gather", "a2a", "a2a+p2p")
 _MOST_STAGES = 4
 # The query rows times heads that a stage needs to run at full speed: 512 tiles fill a GPU.
-_STAGE_ROWS = {"cpu": 4096, "cuda": 65_536}
+_STAGE_ROWS = {"cpu": 8192, "cuda": 65_536}
 
 
 @dataclass(frozen=True)

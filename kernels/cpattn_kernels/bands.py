@@ -92,13 +92,13 @@ class Bands:
         """The same bands with queries and keys exchanged."""
         return Bands(np.stack([self.k0, self.k1, self.q0, self.q1, -self.hi, -self.lo, self.b0, self.b1]))
 
-    def split_queries(self, most: Column) -> Bands:
-        """Cut each band into the fewest slabs of nearly equal height that have at most `most` queries."""
-        height = self.q1 - self.q0
-        count = -(-height // most)
+    def split_queries(self, height: Column) -> Bands:
+        """Cut each band into slabs of `height` queries. Its last slab may have fewer."""
+        count = -((self.q0 - self.q1) // height)
         which, slab = expand(np.zeros_like(count), count)
-        q0, height, count = self.q0[which], height[which], count[which]
-        return self[which].clip(q0 + slab * height // count, q0 + (slab + 1) * height // count)
+        height = np.broadcast_to(height, count.shape)[which]
+        q0 = self.q0[which] + slab * height
+        return self[which].clip(q0, q0 + height)
 
     @property
     def lower_corner(self) -> Ints:

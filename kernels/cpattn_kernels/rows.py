@@ -33,11 +33,11 @@ class Rows:
         starts: Ints | Sequence[int],
         stops: Ints | Sequence[int],
         *,
-        batch: slice = slice(None),
+        batch: slice | None = None,
         packed: bool = False,
         backwards: Bools | None = None,
     ) -> None:
-        self._starts, self._stops, self.batch, self._packed = starts, stops, batch, packed
+        self._starts, self._stops, self._batch, self._packed = starts, stops, batch, packed
         self._backwards = backwards if backwards is not None and backwards.any() else None
         self._uploaded: dict[torch.device, Tensor] = {}
 
@@ -72,10 +72,12 @@ class Rows:
     def covers(self, batch: int, rows: int) -> bool:
         """Whether this selects all of a `[batch, rows, ...]` tensor, in order."""
         whole = slice(0, batch * rows if self._packed else rows)
-        return self._slices == [whole] and len(range(batch)[self.batch]) == batch
+        return self._slices == [whole] and (self._batch is None or len(range(batch)[self._batch]) == batch)
 
     def _frame(self, x: Tensor) -> Tensor:
-        return x.flatten(0, 1).unsqueeze(0) if self._packed else x[self.batch]
+        if self._packed:
+            return x.flatten(0, 1).unsqueeze(0)
+        return x if self._batch is None else x[self._batch]
 
     def take(self, x: Tensor) -> Tensor:
         x = self._frame(x)
@@ -94,6 +96,6 @@ class Rows:
         if self._slices is None:
             x.index_add_(1, self.index(x.device), part.to(x.dtype))
             return
-        pieces = part.split([run.stop - run.start for run in self._slices], dim=1)
+        pieces = [part] if self.is_view else part.split([run.stop - run.start for run in self._slices], dim=1)
         for run, piece in zip(self._slices, pieces, strict=True):
             x[:, run].add_(piece)

@@ -104,16 +104,18 @@ def assert_matches(case, results):
     exact = reference(case)
     plain = exact if case.dtype == torch.float64 else reference(case, case.dtype)
     assert results.keys() == exact.keys()
-    # Any fused backward subtracts `dout . out`, rounded, where plain softmax can cancel exactly.
-    cancelled = _largest((case.inputs()["dout"] * exact["out"]).sum(-1))
+    # Any fused backward subtracts `dout . out`, summed in fp32, where plain softmax can cancel exactly.
+    cancelled = 2 * torch.finfo(torch.float32).eps * _largest((case.inputs()["dout"] * exact["out"]).abs().sum(-1))
     for name, want in exact.items():
         got, finite = results[name], want.isfinite()
         assert (got.shape, got.dtype) == (want.shape, plain[name].dtype), f"{name} of {case}"
         assert not want.isnan().any() and torch.equal(got[~finite].double(), want[~finite]), f"{name} of {case}"
-        size = max(_largest(want[finite]), 1.0, cancelled if name in ("dq", "dk") else 0.0)
+        size = max(_largest(want[finite]), 1.0)
         allowed = 1e-10 * size
         if case.dtype != torch.float64:
             allowed = 2 * _largest((plain[name] - want)[finite]) + 2 * torch.finfo(case.dtype).eps * size
+            # PyTorch's fused CPU kernel has an exponential that is good to 20 units in the last place of fp32.
+            allowed += 20 * torch.finfo(torch.float32).eps * size + cancelled * (name in ("dq", "dk"))
         error = _largest((got - want)[finite])
         assert error <= allowed, f"{name} is off by {error:.3g}, more than {allowed:.3g}, in {case}"
 

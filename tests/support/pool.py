@@ -15,7 +15,7 @@ import torch.distributed as dist
 from . import nccl_rules
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
 
 
 def _serve(rank, size, device, store, pipe):

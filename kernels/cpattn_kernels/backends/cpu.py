@@ -14,11 +14,25 @@ from ..scores import Scores
 from .fused import Fused
 from .tiles import Tile, as_tiles
 
-# The kernel skips nothing under an explicit mask, and under `is_causal` only in steps of 512 keys. So
-# bands are cut here: tall slabs give unmasked rectangles, where it is fastest, and what is left along
-# the diagonals goes in short tiles, which waste little.
 _SLAB_ROWS = 1024
-_EDGE_ROWS = 128
+_CORE_KEYS = 512
+
+
+def _cut(bands: Bands, edge_rows: int) -> list[Tile]:
+    """The kernel skips nothing under an explicit mask, and under `is_causal` only in steps of 512 keys.
+
+    So tall slabs of each band give unmasked rectangles, and what is left along the diagonals goes in short
+    tiles, which waste little.
+    """
+    full = (bands.lower_corner == 0) & (bands.upper_corner == 0)
+    slabs = bands[~full].split_queries(_SLAB_ROWS)
+    # One key more than needed goes to each edge, which keeps the widths multiples of the vector size.
+    start = slabs.k0 + slabs.lower_corner + (slabs.lower_corner > 0)
+    stop = slabs.k1 - slabs.upper_corner - (slabs.upper_corner > 0)
+    has_core = stop - start >= _CORE_KEYS
+    wide, start, stop = slabs[has_core], start[has_core], stop[has_core]
+    edges = Bands.join([slabs[~has_core], wide.clip(k1=start), wide.clip(k0=stop)]).split_queries(edge_rows)
+    return as_tiles(Bands.join([bands[full], wide.clip(k0=start, k1=stop), edges]))
 
 
 class Cpu(Fused[Tile]):
@@ -27,15 +41,10 @@ class Cpu(Fused[Tile]):
     def refusal(self, request: Request) -> str | None:
         return None if request.device.type == "cpu" else "it needs CPU tensors"
 
-    def calls(self, block: Block, batch: int, device: torch.device) -> Sequence[Tile]:
-        bands = block.bands
-        full = (bands.lower_corner == 0) & (bands.upper_corner == 0)
-        slabs = bands[~full].split_queries(_SLAB_ROWS)
-        has_core = slabs.k1 - slabs.upper_corner - (slabs.k0 + slabs.lower_corner) >= 2 * _EDGE_ROWS
-        wide, narrow = slabs[has_core], slabs[~has_core]
-        start, stop = wide.k0 + wide.lower_corner, wide.k1 - wide.upper_corner
-        edges = Bands.join([narrow, wide.clip(k1=start), wide.clip(k0=stop)]).split_queries(_EDGE_ROWS)
-        return as_tiles(Bands.join([bands[full], wide.clip(k0=start, k1=stop), edges]))
+    def calls(self, block: Block, q: Tensor) -> Sequence[Tile]:
+        # With few heads per thread, a call's overhead outweighs what a taller tile wastes.
+        edge_rows = 128 if len(q) * q.shape[2] > 2 * torch.get_num_threads() else 256
+        return block.derive((self.name, edge_rows), lambda: _cut(block.bands, edge_rows))
 
     @staticmethod
     def _options(tile: Tile, q: Tensor, scores: Scores) -> dict[str, Any]:

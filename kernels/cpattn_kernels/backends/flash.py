@@ -54,8 +54,8 @@ class Flash(Fused[Pack]):
             return f"it takes head sizes up to {self.largest_head(major)}" + ", less one for lse" * spare
         return self.missing()
 
-    def calls(self, block: Block, batch: int, device: torch.device) -> Sequence[Pack]:
-        return packs(block, batch, device)
+    def calls(self, block: Block, q: Tensor) -> Sequence[Pack]:
+        return block.derive((Pack, len(q), q.device), lambda: packs(block, len(q), q.device))
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Pack, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self.packed_forward(q[0], k[0], v[0], call, scores)

@@ -6,6 +6,7 @@ those shapes; this class gathers each call's rows, fits their width, and accumul
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,12 +31,16 @@ class Call:
 C = TypeVar("C", bound=Call)
 
 
+def _trim(x: Tensor, width: int) -> Tensor:
+    return x if x.shape[3] == width else x[..., :width]
+
+
 class Fused(Backend, Generic[C]):
     alignment = 1  # the operator needs head sizes, strides and offsets that are multiples of this
 
     @abstractmethod
-    def calls(self, block: Block, batch: int, device: torch.device) -> Sequence[C]:
-        """Cut `block` into calls of the operator."""
+    def calls(self, block: Block, q: Tensor) -> Sequence[C]:
+        """`block` as calls of the operator, kept with `Block.derive`."""
 
     @abstractmethod
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: C, scores: Scores) -> tuple[Tensor, Tensor]:
@@ -54,20 +59,17 @@ class Fused(Backend, Generic[C]):
         if x.shape[3] != width:
             x = pad(x, (0, width - x.shape[3]))
         # The operators do not all check this: the CPU's silently misreads other strides.
-        steps = (x.storage_offset(), *x.stride()[:3])
-        if x.stride(3) == 1 and all(x.stride()) and not any(step % self.alignment for step in steps):
+        *steps, last = x.stride()
+        if last == 1 and all(steps) and math.gcd(x.storage_offset(), *steps) % self.alignment == 0:
             return x
         return x.clone(memory_format=torch.contiguous_format)
 
-    def _calls(self, block: Block, q: Tensor) -> Sequence[C]:
-        return block.derive((self.name, len(q), q.device), lambda: self.calls(block, len(q), q.device))
-
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
         qk_width, v_width = self.widths(q.shape[3], v.shape[3])
-        for call in self._calls(block, q):
+        for call in self.calls(block, q):
             keys = self._fit(call.keys.take(k), qk_width), self._fit(call.keys.take(v), v_width)
             out, lse = self.call_forward(self._fit(call.queries.take(q), qk_width), *keys, call, scores)
-            into.merge(call.queries, out[..., : v.shape[3]], lse)
+            into.merge(call.queries, _trim(out, v.shape[3]), lse)
 
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         qk_dim, v_dim = k.shape[3], v.shape[3]
@@ -77,11 +79,11 @@ class Fused(Backend, Generic[C]):
             dout = torch.cat([queries.dout, queries.dlse.to(v.dtype)], dim=3)
             queries, v = queries._replace(dout=dout, dlse=None), pad(v, (0, 1), value=1.0)
         qk_width, v_width = self.widths(qk_dim, v.shape[3])
-        for call in self._calls(block, queries.q):
+        for call in self.calls(block, queries.q):
             q, out, lse, dout, _ = queries.map(call.queries.take)
             fitted = Queries(self._fit(q, qk_width), self._fit(out, v_width), lse, self._fit(dout, v_width), None)
             keys = self._fit(call.keys.take(k), qk_width), self._fit(call.keys.take(v), v_width)
             dq, dk, dv = self.call_backward(fitted, *keys, call, scores)
-            into.dq.add(call.queries, dq[..., :qk_dim])
-            into.dk.add(call.keys, dk[..., :qk_dim])
-            into.dv.add(call.keys, dv[..., :v_dim])
+            into.dq.add(call.queries, _trim(dq, qk_dim))
+            into.dk.add(call.keys, _trim(dk, qk_dim))
+            into.dv.add(call.keys, _trim(dv, v_dim))

@@ -1,0 +1,54 @@
+"""The example's reader, on files as people save them."""
+
+import pytest
+
+from corpus import START, Corpus, DataError, read_documents
+
+LINES = '{"text": "één\\r\\ntwo"}\n\n  \n{"id": 2, "text": "three\u2028four"}'
+DOCUMENTS = ["één\ntwo", "three\u2028four"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_marks_and_line_ends_change_nothing(tmp_path, encoding, newline):
+    (tmp_path / "a.JSONL").write_bytes(LINES.replace("\n", newline).encode(encoding))
+    (tmp_path / "b.txt").write_bytes("één\n\ntwo".replace("\n", newline).encode(encoding))
+    assert read_documents(tmp_path / "a.JSONL") == DOCUMENTS
+    assert read_documents(tmp_path) == [*DOCUMENTS, "één\n\ntwo"]
+
+
+def test_arrays_strings_and_other_fields(tmp_path):
+    (tmp_path / "a.json").write_text('[\n {"body": "a"},\n "b"\n]\n\ufeff{"body": "c"}', encoding="utf-8")
+    assert read_documents(tmp_path / "a.json", "body") == ["a", "b", "c"]
+
+
+def test_a_folder_skips_hidden_files_and_names_binary_ones(tmp_path, capsys):
+    (tmp_path / ".git").mkdir()
+    for name, content in {".git/HEAD": b"ref", "image.png": b"\x89PNG\0", "a.md": b"a", "empty.txt": b""}.items():
+        (tmp_path / name).write_bytes(content)
+    assert read_documents(tmp_path) == ["a"]
+    assert "image.png" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "name, content, message",
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"text": "b', "line 3: not valid JSON"),
+        ("a.jsonl", b'{"content": "a"}', r"line 1.*\['content'\].*--text-field"),
+        ("a.jsonl", b'{"text": null}', "line 1: no string"),
+        ("a.txt", b"a\ncaf\xe9", "line 2.*save the file as UTF-8"),
+        ("a.gz", b"\x1f\x8b\x08\0", "not text"),
+        ("a.txt", b" \n", "no text"),
+        ("missing.txt", None, "cannot read"),
+    ],
+)
+def test_bad_files_are_named_with_the_cure(tmp_path, name, content, message):
+    if content is not None:
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(DataError, match=message):
+        read_documents(tmp_path / name)
+
+
+def test_a_short_corpus_loops_and_marks_its_documents():
+    tokens, boundaries = Corpus(["ab"], seed=0).sequence(step=1, seq_len=7)
+    assert tokens.tolist() == [[97, 98, START, 97, 98, START, 97]] and boundaries == [0, 2, 5, 7]
