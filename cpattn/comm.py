@@ -76,8 +76,26 @@ def process_group(group: Any) -> dist.ProcessGroup | None:
     return group
 
 
+def global_ranks(group: dist.ProcessGroup) -> list[int]:
+    return dist.get_process_group_ranks(group)
+
+
+def own_global_rank() -> int:
+    return dist.get_rank()
+
+
+def rank_and_size(group: Any) -> tuple[int, int]:
+    resolved = process_group(group)
+    return (0, 1) if resolved is None else (resolved.rank(), resolved.size())
+
+
+def first_rank(groups: Sequence[dist.ProcessGroup]) -> int:
+    """The global rank at the origin of the mesh that these groups span."""
+    return sum(min(global_ranks(group)) for group in groups) - (len(groups) - 1) * dist.get_rank() if groups else 0
+
+
 def shared_ranks(first: dist.ProcessGroup, second: dist.ProcessGroup) -> list[int]:
-    return sorted(set(dist.get_process_group_ranks(first)) & set(dist.get_process_group_ranks(second)))
+    return sorted(set(global_ranks(first)) & set(global_ranks(second)))
 
 
 @dataclass(frozen=True)

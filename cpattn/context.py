@@ -7,8 +7,9 @@ from numbers import Real
 from typing import Any
 
 from . import checks, comm
+from .geometry import documents
 from .layout import Layout, by_name
-from .mask import Mask, documents
+from .mask import Mask
 from .sharding import Sharding
 from .strategies.build import NAMES
 from .team import Team
@@ -58,7 +59,9 @@ class ContextParallel:
         if a2a_size is not None and self._size % a2a_size:
             raise ValueError(f"a2a_size={a2a_size} must divide the group's {self._size} ranks")
         names = tuple(each.group_name for each in groups)
-        self._team = Team(names, strategy, a2a_size, None if timeout is None else float(timeout))
+        self._team = Team(
+            names, strategy, a2a_size, None if timeout is None else float(timeout), comm.first_rank(groups)
+        )
 
     @property
     def rank(self) -> int:

@@ -15,9 +15,9 @@ import numpy as np
 from cpattn_kernels.ranges import ints
 
 from . import plan
+from .geometry import bands
 from .layout import in_blocks
 from .machine import Machine
-from .mask import bands
 from .strategies import heads
 from .strategies.build import Problem, a2a_stages
 
@@ -205,5 +205,8 @@ def best(candidates: list[Estimate]) -> Estimate:
 
 @lru_cache(maxsize=plan.CACHED_PLANS)
 def choose(problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> tuple[str, int]:
-    chosen = best(estimates(problem, machine, nodes))
+    # Options of a value per pair would have to follow their queries through a head trade.
+    chosen = best(
+        [each for each in estimates(problem, machine, nodes) if each.a2a_size == 1 or not problem.dense_options]
+    )
     return chosen.strategy, chosen.a2a_size

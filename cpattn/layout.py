@@ -14,7 +14,8 @@ from cpattn_kernels.ranges import Ints, Ranges, expand, offsets, runs
 from . import checks
 from .balance import balance
 from .encoding import Encoded
-from .mask import Mask, bands, documents
+from .geometry import bands, documents, likely_keys
+from .mask import Mask
 
 
 def _token_counts(seq_len: int, ranks: int) -> Ints:
@@ -115,7 +116,10 @@ def _of_runs(lengths: Ints, owners: Ints, ranks: int) -> Layout:
 
 @lru_cache(maxsize=16)
 def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
-    bounds = np.append(documents(mask, seq_len), seq_len)  # padding is split like one more document
+    # A gap goes with the document before it, and what follows `cu_seqlens` is like one more document.
+    starts, stops, _, rows = documents(mask, seq_len)
+    cuts = [] if rows else [starts] if mask._array("cu_seqlens") is None else [stops]
+    bounds = np.unique(np.concatenate([[0, seq_len], *cuts]))
     lengths = np.diff(bounds)
     # A document's spare tokens go to the ranks in turn, starting where the last one's stopped.
     document, turn = expand(np.zeros_like(lengths), np.minimum(lengths, ranks))
@@ -127,8 +131,7 @@ def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
 
 @lru_cache(maxsize=16)
 def _balanced(seq_len: int, ranks: int, mask: Mask) -> Layout:
-    kv_len = mask.cu_seqlens_kv[-1] if mask.cu_seqlens_kv else seq_len
-    return _of_runs(*balance(bands(mask, seq_len, kv_len), _token_counts(seq_len, ranks)), ranks)
+    return _of_runs(*balance(bands(mask, seq_len, likely_keys(mask, seq_len)), _token_counts(seq_len, ranks)), ranks)
 
 
 @lru_cache(maxsize=32)

@@ -13,8 +13,9 @@ from cpattn_kernels.kernel import Block
 from cpattn_kernels.ranges import Ints, Ranges, ints, offsets
 from cpattn_kernels.rows import Rows
 
+from .geometry import bands
 from .layout import Layout
-from .mask import Mask, bands
+from .mask import Mask
 from .schedule import Parcels, Schedule, top_up
 
 # A model has a few masks per batch, and a pipeline stage a few batches in flight.
@@ -51,6 +52,9 @@ class Arrival:
         if self._gathered is None:
             self._gathered = self._picks(self._owners * layout._counts.max() + layout._rows(self._starts))
         return self._gathered
+
+    def owner_of_each_row(self) -> Ints:
+        return self._owners[self._ascending].repeat(self._rows[self._ascending])
 
     @cached_property
     def unsort(self) -> Rows:

@@ -1,11 +1,12 @@
-"""The oracle: plain two-pass attention. It shares no code with the bands or the planner."""
+"""The oracle: plain two-pass attention. It shares no code with the bands, the planner or the backends."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,26 +17,81 @@ from .mask import Mask
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
+def _spans(documents: Any, boundaries: Any) -> Any:
+    """For each batch row, or once for all, the `(start, stop)` of each document."""
+    if documents is None:
+        return boundaries and [list(pairwise(boundaries))]
+    return [documents] if all(len(each) and isinstance(each[0], int) for each in documents) else documents
+
+
+def _documents(mask: Mask, q_len: int, kv_len: int) -> tuple[int, Iterator[tuple[int, slice, slice, Tensor]]]:
+    """The mask's batch rows, and each document's row, queries, keys, and the key on each query's diagonal."""
+    queries = _spans(mask.documents, mask.cu_seqlens)
+    keys = _spans(mask.documents_kv, mask.cu_seqlens_kv) or queries or [[(0, kv_len)]]
+    queries = queries or [[(0, q_len)]]
+
+    def walk() -> Iterator[tuple[int, slice, slice, Tensor]]:
+        for row, spans in enumerate(zip(queries, keys, strict=True)):
+            for (q0, q1), (k0, k1) in zip(*spans, strict=True):
+                if q1 > q_len or k1 > kv_len:
+                    raise ValueError(f"the mask's documents reach past the {q_len} queries or the {kv_len} keys")
+                offset = (k1 - k0) - (q1 - q0) if mask.bottom_right else 0
+                yield row, slice(q0, q1), slice(k0, k1), torch.arange(q1 - q0).unsqueeze(1) + offset
+
+    return len(queries), walk()
+
+
 def dense_mask(mask: Mask, q_len: int, kv_len: int) -> Tensor:
     """`mask` as a boolean `[batch or 1, 1, q_len, kv_len]`, True where visible."""
-    cu_q = mask.cu_seqlens or (0, q_len)
-    cu_kv = mask.cu_seqlens_kv or mask.cu_seqlens or (0, kv_len)
-    if cu_q[-1] > q_len or cu_kv[-1] > kv_len:
-        raise ValueError(f"cu_seqlens reach past the {q_len} queries or the {kv_len} keys")
+    rows, documents = _documents(mask, q_len, kv_len)
     left, right = mask.window or (-1, -1)
-    visible = torch.zeros(1, 1, q_len, kv_len, dtype=torch.bool)
-    for (q0, q1), (k0, k1) in zip(pairwise(cu_q), pairwise(cu_kv), strict=True):
-        diagonal = torch.arange(q1 - q0).unsqueeze(1) + ((k1 - k0) - (q1 - q0) if mask.bottom_right else 0)
-        ahead = torch.arange(k1 - k0) - diagonal
-        sees = torch.ones_like(ahead, dtype=torch.bool)
+    visible = torch.zeros(rows, 1, q_len, kv_len, dtype=torch.bool)
+    for number, (row, queries, keys, diagonal) in enumerate(documents):
+        key = torch.arange(keys.stop - keys.start)
+        sees = torch.ones(len(diagonal), len(key), dtype=torch.bool)
         if mask.causal:
-            sees &= ahead <= 0
+            prefix = mask.prefix[number] if isinstance(mask.prefix, tuple) else mask.prefix or 0
+            sees &= (key <= diagonal) | (key < prefix)
         if left >= 0:
-            sees &= ahead >= -left
+            sees &= key >= diagonal - left
         if right >= 0:
-            sees &= ahead <= right
-        visible[:, :, q0:q1, k0:k1] = sees
+            sees &= key <= diagonal + right
+        if mask.chunk:
+            sees &= key // mask.chunk == diagonal // mask.chunk
+        visible[row, :, queries, keys] = sees
+    if mask.bands is not None:
+        ahead, shown = torch.arange(kv_len) - torch.arange(q_len).unsqueeze(1), torch.zeros(q_len, kv_len).bool()
+        for q0, q1, k0, k1, lo, hi in mask.bands:
+            shown[q0:q1, k0:k1] |= ((lo <= ahead) & (ahead <= hi))[q0:q1, k0:k1]
+        visible &= shown
     return visible
+
+
+def _distances(mask: Mask, q_len: int, kv_len: int) -> Tensor:
+    """How far each key is from the query's diagonal, `[batch or 1, 1, q_len, kv_len]`."""
+    rows, documents = _documents(mask, q_len, kv_len)
+    distances = torch.zeros(rows, 1, q_len, kv_len, dtype=torch.int64)
+    for row, queries, keys, diagonal in documents:
+        distances[row, :, queries, keys] = (torch.arange(keys.stop - keys.start) - diagonal).abs()
+    return distances
+
+
+def dropout_pattern(seed: int, p: float, shape: tuple[int, ...]) -> Tensor:
+    """Which of `[batch, heads, queries, keys]` survive, by the function in docs/options.md."""
+
+    def scramble(x: Any) -> Any:
+        x = x * np.uint32(0x7FEB352D)
+        return (x ^ x >> 15) * np.uint32(0x846CA68B)
+
+    def absorb(state: Any, index: Any) -> Any:
+        x = state + np.asarray(index).astype(np.uint32)
+        x = scramble(x ^ x >> 16)
+        return x ^ x >> 16
+
+    batch, head, query, key = np.ix_(*map(np.arange, shape))
+    state = absorb(absorb(np.ones(1, dtype=np.uint32), seed % 2**32), (seed >> 32) % 2**32)
+    draw = scramble(absorb(absorb(absorb(state, batch), head), query) ^ absorb(~state, key))
+    return torch.from_numpy(draw.view(np.int32).astype(np.int64) + 2**31 >= int(p * 2**32))
 
 
 def reference_attention(
@@ -45,13 +101,21 @@ def reference_attention(
     mask: Mask | Tensor | MaskFunction | None = None,
     *,
     scale: float | None = None,
+    dropout_p: float = 0.0,
+    seed: int | Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    visible: Tensor | None = None,
     return_lse: bool = False,
+    return_max_logit: bool = False,
 ) -> Any:
     """Attention as textbooks write it, on whole sequences, in quadratic memory and the inputs' precision.
 
     The arguments are those of `attention`. `mask` may also be a boolean tensor that broadcasts to
     `[batch, heads, queries, keys]`, or a function of such broadcast indices `(batch, head, query, key)`;
-    True is visible. Ragged lengths are a `Mask` with `cu_seqlens`.
+    True is visible. Ragged lengths are a `Mask` with `cu_seqlens` or `documents`.
     """
     if q.ndim not in (3, 4) or not q.ndim == k.ndim == v.ndim or q.shape[-2] % k.shape[-2]:
         raise ValueError(
@@ -62,12 +126,23 @@ def reference_attention(
     if packed:
         q, k, v = q[None], k[None], v[None]
     shape = len(q), q.shape[2], q.shape[1], k.shape[1]
+    structure = mask if isinstance(mask, Mask) else Mask()
     if mask is None or isinstance(mask, Mask):
-        mask = dense_mask(mask or Mask(), *shape[2:])
+        mask = dense_mask(structure, *shape[2:])
     elif callable(mask):
         mask = mask(*(torch.arange(n, device=q.device).view(-1, *[1] * (3 - i)) for i, n in enumerate(shape)))
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         raise TypeError("mask must be a Mask, a boolean tensor, or a function that returns one")
-    out, lse = dense_attention(q, k, v, mask.to(q.device), q.shape[3] ** -0.5 if scale is None else scale)
-    out, lse = (out[0], lse[0]) if packed else (out, lse)
-    return (out, lse) if return_lse else out
+    shown = mask.to(q.device) if visible is None else mask.to(q.device) & visible
+
+    precise, dropout = torch.promote_types(q.dtype, torch.float32), None
+    if alibi_slopes is not None:
+        penalty = alibi_slopes[..., None, None].to(precise) * _distances(structure, *shape[2:]).to(q.device)
+        bias = -penalty if bias is None else bias - penalty
+    if dropout_p:
+        seed = torch.randint(2**62, (), device=q.device) if seed is None else seed
+        dropout = dropout_pattern(int(seed), dropout_p, shape).to(q.device, precise) / (1 - dropout_p)
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    out, lse, largest = dense_attention(q, k, v, shown, scale, softcap=softcap, bias=bias, sinks=sinks, dropout=dropout)
+    results = [out[0] if packed else out, *[lse[0] if packed else lse] * return_lse, *[largest] * return_max_logit]
+    return results[0] if len(results) == 1 else tuple(results)

@@ -12,9 +12,9 @@ from torch import Tensor
 from cpattn_kernels.merge import wide
 from cpattn_kernels.rows import Rows, upload
 
-from . import checks
+from . import checks, geometry
 from .layout import Layout
-from .mask import Mask, documents
+from .mask import Mask
 from .team import Team
 
 
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
     tokens: Tensor
     labels: Tensor  # each token's successor, or `ignore_index`
-    positions: Tensor  # within each token's document, for RoPE; `[local tokens]`, on the tokens' device
+    positions: Tensor  # within the document, for RoPE: `[local tokens]`, or `[batch, ...]` where rows differ
     loss_weight: Tensor  # times this rank's summed loss; the mean of that over the ranks is the batch's mean loss
 
 
@@ -38,7 +38,7 @@ class Sharding:
     def __init__(self, team: Team, rank: int, layout: Layout, mask: Mask | None) -> None:
         self.layout, self.positions = layout, layout.positions(rank)
         self._team, self._encoded_team, self._mask = team, team.encode(), mask
-        self._ranges = layout._ranges(rank)
+        self._ranges, self._some_rank_has_one = layout._ranges(rank), bool((layout._counts == 1).any())
         self._own_rows = Rows(self._ranges.starts, self._ranges.stops)
 
     def __repr__(self) -> str:
@@ -87,12 +87,15 @@ class Sharding:
             )
         if labels.is_floating_point():
             raise TypeError(f"tokens and labels must hold integers, got {labels.dtype}")
-        bounds = np.append(documents(self._mask or Mask(), seq_len), seq_len)
-        lengths, position = np.diff(bounds), np.arange(seq_len)
-        has_next = (position + 1 < bounds[1:].repeat(lengths)) & (position < bounds[-2])
-        shifted = labels.long().roll(-1, -1).where(upload(has_next, labels.device), ignore_index)
+        mask = self._mask or Mask()
+        geometry.check_batch(mask, len(tokens) if tokens.ndim > 1 else 1)
+        spans, position = geometry.documents(mask, seq_len), np.arange(seq_len)
+        start, stop = spans.fill(seq_len, spans.start, seq_len), spans.fill(seq_len, spans.stop, 0)
+        if spans.rows is None or tokens.ndim == 1:
+            start, stop = start[0], stop[0]
+        shifted = labels.long().roll(-1, -1).where(upload(position + 1 < stop, labels.device), ignore_index)
         count = (shifted != ignore_index).sum().clamp_min(1)
-        within = (position - bounds[:-1].repeat(lengths))[self._ranges.positions()]
+        within = np.maximum(position - start, 0).take(self._ranges.positions(), axis=-1)
         weight = self.layout.ranks / count.double()
         return Batch(self.shard(tokens, -1), self.shard(shifted, -1), upload(within, tokens.device), weight)
 

@@ -20,6 +20,7 @@ class Team:
     strategy: str
     a2a_size: int | None
     timeout: float | None
+    first_rank: int  # global; it tells this team from the others of the job
 
     def encode(self) -> str:
         return json.dumps(astuple(self))

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from cpattn.mask import bands
+from cpattn.geometry import bands
 from cpattn.reference import dense_mask
 from cpattn_kernels.bands import Bands
 from cpattn_kernels.ranges import Ranges, ints

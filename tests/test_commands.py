@@ -15,6 +15,7 @@ import corpus
 import train
 from conftest import ROOT
 from cpattn.cli import main
+from cpattn.cli.options import NAMES
 
 SMALL = ["--seq-len", "256", "--heads", "4", "--kv-heads", "2", "--dim", "16", "--repeats", "1", "--device", "cpu"]
 
@@ -27,9 +28,12 @@ def run(*arguments, **keywords):
 
 
 def test_bench_starts_its_own_ranks():
-    results = json.loads(run("-m", "cpattn", "bench", *SMALL, "--mask", "causal", "packed", "--median", 30, "--json"))
+    results = json.loads(
+        run("-m", "cpattn", "bench", *SMALL, "--mask", "causal", "packed", "--median", 30, "--json", "--option", *NAMES)
+    )
     causal, packed = ({row["name"]: row for row in each["rows"]} for each in results["results"])
-    assert list(causal) == ["limit", "pytorch_ring", "p2p", "all_gather", "a2a", "auto"]
+    assert all(packed[f"p2p with {option}"]["over_plain"] > 0 for option in NAMES)
+    assert [name for name in causal if " " not in name] == ["limit", "pytorch_ring", "p2p", "all_gather", "a2a", "auto"]
     for rows in (causal, packed):
         assert rows["p2p"]["sent_over_needed"] == rows["p2p"]["saved_over_share"] == rows["limit"]["of_limit"] == 1
         assert all(row["seconds"] > 0 for row in rows.values())
@@ -118,9 +122,8 @@ def test_the_wheel_runs_the_example_outside_the_checkout(tmp_path, alone):
     roots = (ROOT, "cpattn"), (ROOT / "kernels", "cpattn_kernels")
     assert packed == {path.relative_to(root).as_posix() for root, name in roots for path in (root / name).rglob("*.py")}
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    assert str(tmp_path / "site") in run(
-        "-c", "from importlib.util import find_spec; print(find_spec('cpattn').origin)", **outside
-    )
+    where = "from importlib.util import find_spec; print(find_spec('cpattn').origin)"
+    assert str(tmp_path / "site") in run("-c", where, **outside)
     command = "-m", "cpattn.cli.launch", 2, "--", source / "examples" / "train.py", *FLAGS, "--device", "cpu"
     assert "tokens/s" in run(*command, "--log", "logs/losses.jsonl", **outside)
     assert losses((tmp_path / "logs" / "losses.jsonl").read_text()) == pytest.approx(alone, abs=1e-4)

@@ -71,6 +71,13 @@ def test_random_problems(backend, device):
         cases.assert_matches(case, cases.local(case))
 
 
+def test_options_that_the_operator_can_express(backend, device):
+    for seed in range(10):
+        options = {} if backend == "torch_flash" else {"softcap": 2.0}
+        case = cases.random_case(seed, dtype=torch.float16, backend=backend, device=device, sinks=True, options=options)
+        cases.assert_matches(case, cases.local(case))
+
+
 def test_strided_and_misaligned_inputs(backend, device):
     fused = torch.randn(2, 20, 4, 3 * 16 + 1).to(device, torch.float16)
     q, k, v = fused[..., 1:].split(16, dim=3)

@@ -46,7 +46,7 @@ def test_no_label_is_lost_at_a_shard_edge(ranks):
 def test_documents_and_padding_have_no_label_across_their_ends(ranks):
     _, labels, positions = ranks(3).run(shard_batch, torch.arange(9)[None], Mask(cu_seqlens=[0, 3, 3, 7]))[0]
     assert labels == [[1, 2, -100, 4, 5, 6, -100, -100, -100]]
-    assert positions == [0, 1, 2, 0, 1, 2, 3, 0, 1]
+    assert positions == [0, 1, 2, 0, 1, 2, 3, 0, 0]
 
 
 def check_loss(labelled):

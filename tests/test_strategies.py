@@ -44,7 +44,9 @@ def check_random(seeds, **fixed):
         }
         # Tiny inputs would not be worth pipelining.
         with mock.patch.dict(build._STAGE_ROWS, cpu=rng.choice([1, 20, 4096])):
-            case = cases.random_case(seed, **{"backend": rng.choice([None, None, "tiled"])} | fixed)
+            case = cases.random_case(
+                seed, **{"backend": rng.choice([None, None, "tiled"])} | fixed, with_options=seed % 3 > 0
+            )
             check(case, rng.choice([*STRATEGIES, "a2a+p2p"]), **grid)
 
 

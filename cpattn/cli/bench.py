@@ -22,7 +22,7 @@ from ..functional import attention
 from ..mask import Mask
 from ..reference import reference_attention
 from ..strategies.build import NAMES
-from . import baselines, measure, replay, report, workload
+from . import baselines, measure, options, replay, report, workload
 from .baselines import Step, differentiate, random_inputs
 from .workload import Workload, above
 
@@ -32,6 +32,7 @@ _COLUMNS: report.Columns = {
     "seconds": ("ms", report.milliseconds),
     "spread": ("spread", "{:.0%}".format),
     "of_limit": ("of limit", "{:.1%}".format),
+    "over_plain": ("time/plain", "{:.2f}".format),
     "modelled_seconds": ("modelled ms", report.milliseconds),
     "sent_bytes": ("sent MiB", report.mebibytes),
     "sent_over_needed": ("sent/needed", "{:.2f}".format),
@@ -54,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--strategy", choices=NAMES, nargs="+", help="default: all that differ at this number of ranks")
     add("--a2a-size", type=above(0), help="for a2a+p2p (default: the smallest factor of the ranks)")
+    add("--option", choices=options.NAMES, nargs="+", default=[], help="also time each strategy with these")
     add("--backend", choices=dispatch.BACKENDS)
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--threads", type=above(0), default=1, help="CPU threads per rank (default: 1)")
@@ -96,6 +98,14 @@ class _Bench:
         attend, sharding = self.attend(strategy, load)
         inputs = random_inputs(load, self.device, len(sharding.positions), load.heads, load.kv_heads)
         return partial(differentiate, attend, *inputs)
+
+    def option_step(self, strategy: str, option: str) -> Step:
+        load, v_dim, keywords = options.variant(option, self.load, self.device)
+        attend, sharding = self.attend(strategy, load)
+        q, k, v, dout = random_inputs(load, self.device, len(sharding.positions), load.heads, load.kv_heads)
+        return partial(
+            differentiate, partial(attend, **keywords), q, k, v[..., :v_dim].clone(), dout[..., :v_dim].clone()
+        )
 
     def error_ratio(self, strategy: str) -> float:
         """The largest ratio, over `out` and the gradients, of the error on all ranks to that on one."""
@@ -151,7 +161,9 @@ class _Bench:
         steps = {"limit": limit_step}
         if not self.args.replay and (ring := baselines.pytorch_ring(self.load, self.device)):
             steps["pytorch_ring"] = ring
-        steps |= {strategy: self.step(strategy) for strategy in self.strategies()}
+        for strategy in self.strategies():
+            steps[strategy] = self.step(strategy)
+            steps |= {f"{strategy} with {option}": self.option_step(strategy, option) for option in self.args.option}
         times = dict(zip(steps, measure.seconds(list(steps.values()), self.args.repeats, self.device), strict=True))
         times["limit"] = [each * factor for each in times["limit"]]
         modelled = self.calibrated(median(times["limit"])) if dist.get_world_size() > 1 else None
@@ -163,7 +175,10 @@ class _Bench:
                 "spread": (max(taken) - min(taken)) / median(taken),
             }
             row["of_limit"] = median(limit / each for limit, each in zip(times["limit"], taken, strict=True))
-            if name in NAMES:
+            if " with " in name:
+                plain = times[name.split()[0]]
+                row["over_plain"] = median(each / base for each, base in zip(taken, plain, strict=True))
+            elif name in NAMES:
                 row["strategy"], row["a2a_size"] = self.resolve(name)
                 row |= self.footprint(name, steps[name])
                 if modelled:
@@ -179,8 +194,8 @@ def _check(args: argparse.Namespace, launched: int | None) -> int:
     processes = launched or args.ranks or (1 if args.replay else gpus if args.device == "cuda" else 2)
     if args.ranks not in (None, processes):
         raise ValueError(f"--ranks {args.ranks} differs from the {processes} ranks that torchrun started; drop it")
-    if args.replay and (processes > 1 or args.wire):
-        raise ValueError("--replay runs in one process and sends nothing; drop --ranks, --wire and torchrun")
+    if args.replay and (processes > 1 or args.wire or args.option):
+        raise ValueError("--replay runs in one process and sends nothing; drop --ranks, --wire, --option and torchrun")
     if args.device == "cuda" and not 0 < int(os.environ.get("LOCAL_WORLD_SIZE", processes)) <= gpus:
         raise ValueError(f"each rank needs a GPU, and this node has {gpus}; pass --device cpu or --replay")
     if args.a2a_size and ((args.replay or processes) % args.a2a_size or "a2a+p2p" not in (args.strategy or NAMES)):

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
+from cpattn_kernels.backends import tiles
+
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
     """The most tensor memory that `step` holds at once, beyond what was held before it."""
@@ -22,6 +24,7 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
+    tiles.additive_mask.cache_clear()  # the profiler cannot account for blocks that predate it
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step()
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]

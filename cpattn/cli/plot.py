@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from ..cost import Estimate, best
-from ..mask import bands
+from ..geometry import bands
 from ..strategies.build import Problem
 
 _PIXELS = 800

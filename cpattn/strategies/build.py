@@ -34,11 +34,12 @@ class Problem:
     v_dim: int
     element_size: int
     device_type: str
+    dense_options: bool = False  # whether options with a value per pair belong to the queries
 
 
 def a2a_stages(problem: Problem, a2a_size: int) -> list[heads.Stage]:
     wanted = 1
-    if a2a_size == problem.layout.ranks:
+    if a2a_size == problem.layout.ranks and not problem.dense_options:  # those would travel once per stage
         rows = problem.batch * problem.layout.seq_len * problem.heads // a2a_size
         wanted = min(max(rows // _STAGE_ROWS.get(problem.device_type, _STAGE_ROWS["cuda"]), 1), _MOST_STAGES)
     return heads.stages(problem.heads, problem.kv_heads, a2a_size, wanted)

@@ -84,6 +84,12 @@ class Bands:
         keys = np.maximum(self.k0, k0), np.minimum(self.k1, k1)
         return Bands.of(*queries, *keys, self.lo, self.hi, self.b0, self.b1)
 
+    def intersect(self, other: Bands) -> Bands:
+        """Each band cut to its counterpart in `other`."""
+        bounds = np.maximum(self.table, other.table)
+        bounds[1::2] = np.minimum(self.table[1::2], other.table[1::2])
+        return Bands.of(*bounds)
+
     def shift(self, dq: Column, dk: Column) -> Bands:
         diagonals = self.lo + dk - dq, self.hi + dk - dq
         return Bands.of(self.q0 + dq, self.q1 + dq, self.k0 + dk, self.k1 + dk, *diagonals, self.b0, self.b1)

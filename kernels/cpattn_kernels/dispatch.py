@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from functools import lru_cache
 
+import torch
+
 from . import selfcheck
 from .backends.cpu import Cpu
 from .backends.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
@@ -24,6 +26,7 @@ BACKENDS: dict[str, Backend] = {
         Tiled(),  # takes everything, unfused
     )
 }
+_WARNED: set[torch.device] = set()
 
 
 @lru_cache(maxsize=256)
@@ -36,17 +39,23 @@ def _failed_check(name: str, request: Request) -> str | None:
     return reason
 
 
-def refusal(name: str, request: Request) -> str | None:
+def refusal(name: str, request: Request, switched_off: str = "") -> str | None:
     """Why the named backend will not serve `request`, or `None` if it will."""
     backend = BACKENDS[name]
-    reason = backend.refusal(request)
-    if reason is None and backend.needs_check:
-        return _failed_check(name, request._replace(features=frozenset()))
-    return reason
+    if name in switched_off.split():
+        return "an NVTE_*_ATTN variable switches it off"
+    if reason := backend.refusal(request):
+        return reason
+    if lacking := request.features - backend.features:
+        return f"it has no {', '.join(sorted(lacking))}"
+    return (
+        _failed_check(name, request._replace(features=request.features & {"softcap"})) if backend.needs_check else None
+    )
 
 
 @lru_cache(maxsize=256)
-def choose(request: Request, forced: str | None = None) -> Backend:
+def choose(request: Request, forced: str | None = None, switched_off: str = "") -> Backend:
+    """The first backend that can serve `request`."""
     if forced is not None:
         if forced not in BACKENDS:
             raise ValueError(f"backend={forced!r} is unknown; pass None or one of {', '.join(BACKENDS)}")
@@ -55,15 +64,13 @@ def choose(request: Request, forced: str | None = None) -> Backend:
         return BACKENDS[forced]
     passed_over = []
     for name, backend in BACKENDS.items():
-        reason = refusal(name, request)
+        reason = refusal(name, request, switched_off)
         if reason is not None:
             passed_over.append(f"{name}: {reason}")
             continue
-        if isinstance(backend, Tiled) and request.device.type != "cpu":
-            warnings.warn(
-                f"cpattn is using its slow tiled backend on {request.device}. " + "; ".join(passed_over),
-                RuntimeWarning,
-                stacklevel=2,
-            )
+        if isinstance(backend, Tiled) and request.device.type != "cpu" and request.device not in _WARNED:
+            _WARNED.add(request.device)
+            message = f"cpattn is using its slow tiled backend on {request.device}. " + "; ".join(passed_over)
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return backend
     raise ValueError("no backend can run this call. " + "; ".join(passed_over))

@@ -18,9 +18,10 @@ from .bands import Bands
 from .merge import Running, Sum
 from .ranges import Ranges
 from .rows import Rows
-from .scores import Scores
+from .scores import Dense, Scores
 
 T = TypeVar("T")
+FEATURES = frozenset(["softcap", "alibi", "bias", "visible", "dropout", "max logit", "bias gradient", "lse gradient"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +53,9 @@ class Block:
         return self._derived[key]
 
     @cached_property
-    def _positions(self) -> tuple[Rows, Rows]:
+    def positions(self) -> tuple[Rows, Rows]:
+        """Their `index` is the global position of each query row and each key row."""
         return Rows(self.queries.starts, self.queries.stops), Rows(self.keys.starts, self.keys.stops)
-
-    def positions(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """The global position of each query row and each key row."""
-        return self._positions[0].index(device), self._positions[1].index(device)
 
 
 class Queries(NamedTuple):
@@ -90,7 +88,7 @@ class Grads(NamedTuple):
 
 
 class Request(NamedTuple):
-    """What decides whether a backend can serve a call. It is the same in forward and backward."""
+    """What decides whether a backend can serve a call. Forward and backward may get different backends."""
 
     device: torch.device
     dtype: torch.dtype
@@ -101,11 +99,12 @@ class Request(NamedTuple):
 
 class Backend(ABC):
     name: str
+    features: frozenset[str]  # those of `FEATURES` that it has
     needs_check = False  # whether to try it against the reference before trusting it on a device
 
     @abstractmethod
     def refusal(self, request: Request) -> str | None:
-        """Why this backend cannot serve `request`, or `None` if it can."""
+        """Why this backend cannot serve `request`, features aside, or `None` if it can."""
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
@@ -135,6 +134,7 @@ class Kernel:
         if len(block.bands) and queries.q.numel():
             self.backend.backward(queries, k, v, block, self.scores, into)
 
-    def for_heads(self, heads: slice) -> Kernel:
-        """The kernel for tensors that hold only these query heads."""
-        return replace(self, scores=self.scores.for_heads(heads))
+    def for_heads(self, heads: slice, **moved: Dense) -> Kernel:
+        """The kernel for tensors that hold only these query heads. `moved` are options for other query rows."""
+        changes: dict[str, Any] = moved
+        return replace(self, scores=replace(self.scores.for_heads(heads), **changes))

@@ -1,14 +1,51 @@
-"""The options that shape attention scores."""
+"""The options that shape attention scores.
+
+Every tensor option has the axes of `q`, `[batch, query rows, heads, ...]`, with 1 where it broadcasts.
+So a strategy slices and moves them all alike, without knowing what they mean.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class Dense(NamedTuple):
+    """A value per query and key: `[batch, query rows, heads, all keys in natural order]`."""
+
+    values: Tensor
+    grad: Tensor | None = None  # like `values`; backward adds to it
+    rows: Tensor | None = None  # each query's row in `values`, where runs of queries share one
+
+
+def _heads(x: Any, heads: slice) -> Any:
+    return x if x is None or x.shape[2] == 1 else x[:, :, heads]
 
 
 @dataclass(frozen=True)
 class Scores:
+    """A score is `scale * q.k`, then capped, then less ALiBi's penalty, plus the bias."""
+
     scale: float
+    softcap: float | None = None
+    slopes: Tensor | None = None  # ALiBi's, `[batch, 1, heads, 1]`
+    diagonal: Tensor | None = None  # the key from which ALiBi measures, `[batch, all queries]`; None is the query
+    bias: Dense | None = None
+    visible: Dense | None = None
+    dropout_p: float = 0.0
+    seed: Tensor | None = None
     first_head: int = 0  # the global index of the tensors' head 0
+    max_logit: Tensor | None = None  # `[1, 1, heads, 1]`; forward raises it to the largest score
+
+    @property
+    def dense(self) -> dict[str, Dense]:
+        """The options that belong to the query rows, and go where those go."""
+        return {name: option for name, option in vars(self).items() if isinstance(option, Dense)}
 
     def for_heads(self, heads: slice) -> Scores:
-        return replace(self, first_head=self.first_head + heads.start)
+        changes: dict[str, Any] = {name: _heads(getattr(self, name), heads) for name in ("slopes", "max_logit")}
+        for name, (values, grad, rows) in self.dense.items():
+            changes[name] = Dense(_heads(values, heads), _heads(grad, heads), rows)
+        return replace(self, first_head=self.first_head + heads.start, **changes)

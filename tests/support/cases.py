@@ -31,6 +31,12 @@ class Case:
     backend: str | None = None
     device: str = "cpu"
     seed: int = 0
+    options: dict = field(default_factory=dict)  # plain keywords of attention
+    sinks: bool = False
+    alibi: tuple | None = None  # the shapes of these tensors, with True for a full axis and False for 1
+    bias: tuple | None = None
+    visible: tuple | None = None
+    bias_grad: bool = True
     edit: object = None  # changes the dict of inputs in place
 
     def inputs(self):
@@ -43,32 +49,43 @@ class Case:
             "dout": (self.batch, self.seq_len, self.heads, v_dim),
             "dlse": (self.batch, self.heads, self.seq_len),
         }
+        full = {"alibi": (self.batch, self.heads), "bias": (self.batch, self.heads, self.seq_len, kv_len)}
+        for name, sizes in (full | {"visible": full["bias"]}).items():
+            if axes := getattr(self, name):
+                shapes[name] = [size if axis else 1 for size, axis in zip(sizes[-len(axes) :], axes, strict=True)]
+        shapes |= {"sinks": [self.heads]} if self.sinks else {}
         inputs = {name: torch.randn(shape, generator=generator, dtype=torch.float64) for name, shape in shapes.items()}
         if self.edit:
             self.edit(inputs)
-        return {name: x.to(self.dtype).to(self.device) for name, x in inputs.items()}
+        inputs = {name: x.to(self.dtype).to(self.device) for name, x in inputs.items()}
+        if self.alibi:
+            inputs["alibi_slopes"] = inputs.pop("alibi").abs() / 8
+        return inputs | ({"visible": inputs["visible"] > -0.3} if self.visible else {})
 
-
-# The sequence axis of each tensor, and whether it runs over keys.
-AXES = {"q": (1, 0), "k": (1, 1), "v": (1, 1), "out": (1, 0), "lse": (2, 0)}
-
-
-def _axis(name):
-    return AXES.get(name) or AXES[name[1:]]
+    def split(self, name):
+        """The axis along which a tensor or its gradient is sharded, and whether that runs over the keys."""
+        name = name.removeprefix("d")
+        if name in ("bias", "visible"):
+            return (-2, 0) if getattr(self, name)[-2:-1] == (True,) else None
+        return {"q": (1, 0), "k": (1, 1), "v": (1, 1), "out": (1, 0), "lse": (2, 0)}.get(name)
 
 
 def _differentiate(function, case, inputs):
-    leaves = {name: inputs[name].detach().requires_grad_() for name in ("q", "k", "v")}
-    result = function(**leaves, mask=case.mask, scale=case.scale, return_lse=case.lse)
-    results = dict(zip(("out", "lse"), result, strict=True)) if case.lse else {"out": result}
-    seeds = [inputs[f"d{name}"].to(x.dtype) for name, x in results.items()]
-    grads = torch.autograd.grad(list(results.values()), list(leaves.values()), seeds)
+    given = {name: x.detach() for name, x in inputs.items() if name not in ("dout", "dlse")}
+    wanted = ["q", "k", "v", "sinks", *["bias"] * case.bias_grad]
+    leaves = {name: given[name].requires_grad_() for name in wanted if name in given}
+    result = function(**given, **case.options, mask=case.mask, scale=case.scale, return_lse=case.lse)
+    names = ["out", *["lse"] * case.lse, *["max_logit"] * case.options.get("return_max_logit", False)]
+    results = dict(zip(names, result if len(names) > 1 else [result], strict=True))
+    outputs = names[: 1 + case.lse]
+    seeds = [inputs[f"d{name}"].to(results[name].dtype) for name in outputs]
+    grads = torch.autograd.grad([results[name] for name in outputs], list(leaves.values()), seeds)
     results |= {f"d{name}": grad for name, grad in zip(leaves, grads, strict=True)}
     return {name: x.detach() for name, x in results.items()}
 
 
 def reference(case, dtype=torch.float64):
-    inputs = {name: x.to(dtype) for name, x in case.inputs().items()}
+    inputs = {name: x.to(dtype) if x.is_floating_point() else x for name, x in case.inputs().items()}
     return _differentiate(cpattn.reference_attention, case, inputs)
 
 
@@ -86,13 +103,21 @@ def shardings(case, cp):
 def sharded(case, cp):
     """This rank's results, put together again on every rank."""
     sides = shardings(case, cp)
-    inputs = {name: sides[_axis(name)[1]].shard(x, _axis(name)[0]) for name, x in case.inputs().items()}
+
+    def shard(name, x):
+        return sides[axis[1]].shard(x, axis[0]) if (axis := case.split(name)) else x
 
     def attend(**keywords):
         return cpattn.attention(**keywords, sharding=sides[0], kv_sharding=sides[1], backend=case.backend)
 
-    results = _differentiate(attend, case, inputs)
-    return {name: sides[_axis(name)[1]].unshard(x, _axis(name)[0]) for name, x in results.items()}
+    def whole(name, x):
+        if axis := case.split(name):
+            return sides[axis[1]].unshard(x, axis[0])
+        # Every rank has all of the largest logits, and a share of a replicated input's gradient.
+        return x if name == "max_logit" else cp.sharding(cp.size).unshard(x[None], 0).sum(0)
+
+    results = _differentiate(attend, case, {name: shard(name, x) for name, x in case.inputs().items()})
+    return {name: whole(name, x) for name, x in results.items()}
 
 
 def _largest(x):
@@ -121,7 +146,7 @@ def assert_matches(case, results):
 
 
 @cache
-def _grid(a2a_size):
+def grid(a2a_size):
     size = dist.get_world_size()
     a2a, _ = dist.new_subgroups(a2a_size)
     p2p, _ = dist.new_subgroups_by_enumeration([list(range(i, size, a2a_size)) for i in range(a2a_size)])
@@ -133,13 +158,13 @@ def context(strategy, a2a_size=None, two_groups=False):
         return cpattn.ContextParallel(strategy=strategy)
     a2a_size = a2a_size or (2 if dist.get_world_size() % 2 == 0 else 1)
     if two_groups:
-        return cpattn.ContextParallel(_grid(a2a_size), strategy)
+        return cpattn.ContextParallel(grid(a2a_size), strategy)
     return cpattn.ContextParallel(None, strategy, a2a_size=a2a_size)
 
 
-def check(case, strategy, **grid):
+def check(case, strategy, **groups):
     """On a rank of a pool: run `case` under `strategy` and compare it with the reference."""
-    results = sharded(case, context(strategy, **grid))
+    results = sharded(case, context(strategy, **groups))
     if dist.get_rank() == case.seed % dist.get_world_size():
         assert_matches(case, results)
 
@@ -149,29 +174,57 @@ def random_boundaries(rng, length, documents):
     return [0, *cuts[:-1], rng.choice([length, cuts[-1]])]
 
 
-def random_mask(rng, q_len, kv_len):
+def random_spans(rng, length, documents):
+    cuts = sorted(rng.randint(0, length) for _ in range(2 * documents))
+    return list(zip(cuts[::2], cuts[1::2], strict=True))
+
+
+def random_mask(rng, q_len, kv_len, batch=2):
     """A mask of any kind. `kv_len` is `None` for self attention."""
     options = {"causal": rng.random() < 0.5, "bottom_right": rng.random() < 0.4}
     if rng.random() < 0.5:
         options["window"] = tuple(rng.choice([-1, 0, 1, rng.randint(0, 6), rng.randint(0, q_len + 2)]) for _ in "lr")
-    if rng.random() < 0.6:
-        documents = rng.randint(1, 6)
-        options["cu_seqlens"] = random_boundaries(rng, q_len, documents)
-        if kv_len is not None:
-            options["cu_seqlens_kv"] = random_boundaries(rng, kv_len, documents)
+    sides = {"": q_len} | ({} if kv_len is None else {"_kv": kv_len})
+    kind, counts = rng.choice(["one", "one", "packed", "packed", "gaps", "rows"]), [1]
+    if kind != "one":
+        counts = [rng.randint(0, 3) for _ in range(batch)] if kind == "rows" else [rng.randint(1, 6)]
+        for side, length in sides.items():
+            rows = [(random_boundaries if kind == "packed" else random_spans)(rng, length, n) for n in counts]
+            options[("cu_seqlens" if kind == "packed" else "documents") + side] = rows if kind == "rows" else rows[0]
+    if options["causal"] and rng.random() < 0.25:
+        options["prefix"] = rng.choice([rng.randint(0, 9), [rng.randint(0, 9) for _ in range(sum(counts))]])
+    if rng.random() < 0.15:
+        options["chunk"] = rng.randint(1, 12)
+    if rng.random() < 0.15:
+        # Side by side, so that they are disjoint but share queries.
+        keys = random_boundaries(rng, q_len if kv_len is None else kv_len, 3)
+        diagonals = [rng.choice([[], sorted(rng.randint(-q_len, q_len) for _ in "01")]) for _ in range(3)]
+        options["bands"] = [(*random_spans(rng, q_len, 1)[0], *keys[i : i + 2], *diagonals[i]) for i in range(3)]
     return Mask(**options)
 
 
-def random_case(seed, longest=48, **fixed):
+def random_options(rng):
+    def axes():
+        return tuple(rng.random() < 0.6 for _ in range(rng.choice([1, 2, 3, 4, 4, 4])))
+
+    plain = [{"softcap": 1.5}, {"dropout_p": 0.3, "seed": rng.randint(-(2**63), 2**64 - 1)}, {"return_max_logit": True}]
+    drawn = {"sinks": True, "alibi": rng.choice([(True,), (True, True)]), "bias": axes(), "visible": axes()}
+    return {name: value for name, value in drawn.items() if rng.random() < 0.35} | {
+        "options": {name: value for each in plain if rng.random() < 0.25 for name, value in each.items()},
+        "bias_grad": rng.random() < 0.6,
+    }
+
+
+def random_case(seed, longest=48, with_options=False, **fixed):
     rng = random.Random(seed)
     seq_len = rng.choice([rng.randint(0, 6), rng.randint(1, longest), rng.randint(longest // 2, longest)])
     kv_len = rng.randint(0, longest) if rng.random() < 0.3 else None
-    kv_heads = rng.choice([1, 1, 2, 3, 4])
+    batch, kv_heads = rng.choice([1, 1, 2, 3]), rng.choice([1, 1, 2, 3, 4])
     drawn = {
         "seq_len": seq_len,
         "kv_len": kv_len,
-        "mask": random_mask(rng, seq_len, kv_len),
-        "batch": rng.choice([1, 1, 2, 3]),
+        "mask": random_mask(rng, seq_len, kv_len, batch),
+        "batch": batch,
         "heads": kv_heads * rng.choice([1, 2, 3, 4, 7]),
         "kv_heads": kv_heads,
         "dim": rng.choice([1, 4, 8, 13]),
@@ -180,5 +233,5 @@ def random_case(seed, longest=48, **fixed):
         "scale": rng.choice([None, 0.7]),
         "lse": rng.random() < 0.3,
         "seed": seed,
-    }
+    } | (random_options(rng) if with_options else {})
     return Case(**drawn | fixed)

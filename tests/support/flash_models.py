@@ -30,7 +30,7 @@ CALLS = []  # the window of each forward call
 
 
 class Packed:
-    def __init__(self, q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, version=2):
+    def __init__(self, q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap=0.0, version=2):
         assert q.dtype in (torch.float16, torch.bfloat16) and q.dtype == k.dtype == v.dtype
         assert q.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
         assert q.shape[2] % 8 == 0 and q.shape[2] <= 256
@@ -45,7 +45,7 @@ class Packed:
             left, right = (-1 if size >= max_k else size for size in (left, right))
             right = max_k if left >= 0 and right < 0 else right
         self.window, self.scale, self.group = (left, right), scale, q.shape[1] // k.shape[1]
-        self.q, self.k, self.v = q, k, v
+        self.q, self.k, self.v, self.softcap = q, k, v, softcap
         self.segments = [
             (slice(*rows), slice(*keys))
             for rows, keys in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True)
@@ -61,7 +61,9 @@ class Packed:
         k, v = (x[keys].transpose(0, 1).float().repeat_interleave(self.group, 0) for x in (self.k, self.v))
         ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1]).unsqueeze(1) - (k.shape[1] - q.shape[1])
         left, right = (math.inf if size < 0 else size for size in self.window)
-        return q, k, v, (q @ k.mT * self.scale).masked_fill((ahead < -left) | (ahead > right), -math.inf)
+        scores = q @ k.mT * self.scale
+        scores = self.softcap * (scores / self.softcap).tanh() if self.softcap else scores
+        return q, k, v, scores.masked_fill((ahead < -left) | (ahead > right), -math.inf)
 
     def forward(self):
         CALLS.append(self.window)
@@ -83,6 +85,8 @@ class Packed:
             upstream, final = (x[rows].transpose(0, 1).float() for x in (dout, out))
             weights = (scores - lse[:, rows, None]).exp()
             dscores = weights * (upstream @ v.mT - (upstream * final).sum(2, keepdim=True)) * self.scale
+            if self.softcap:
+                dscores *= 1 - (scores / self.softcap).clamp_min(-1).square()
             dq[rows] = (dscores @ k).transpose(0, 1)
             for into, grad in ((dk, dscores.mT @ q), (dv, weights.mT @ upstream)):
                 into[keys] = grad.unflatten(0, (-1, self.group)).sum(1).transpose(0, 1)
@@ -136,17 +140,17 @@ def _load(name):
 def _flash_attn_2(stack, loaded=[]):  # noqa: B006 (its operators can be registered only once)
     def forward(q, k, v, out, cu_q, cu_k, used, pad, pages, slopes, max_q, max_k, dropout, scale, zero, *rest):
         causal, left, right, softcap, debug, _ = rest
-        assert out is used is pad is pages is slopes is None and not (dropout or debug or softcap)
+        assert out is used is pad is pages is slopes is None and not (dropout or debug)
         return (
-            *Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right).forward(),
+            *Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap).forward(),
             q.new_empty(0),
             torch.empty(2),
         )
 
     def backward(dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, slopes, max_q, max_k, dropout, scale, zero, *rest):
         causal, left, right, softcap, _, _, _ = rest
-        assert slopes is None and not (dropout or softcap)
-        model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right)
+        assert slopes is None and not dropout
+        model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap)
         return *model.backward(dout, out, lse, (dq, dk, dv)), torch.empty(0)
 
     if not loaded:
@@ -162,13 +166,13 @@ def _flash_attn_3(stack):
     def forward(q, k, v, k_new, v_new, qv, out, cu_q, cu_k, cu_new, used_q, used_k, max_q, max_k, *rest):
         *unused, scale, causal, left, right, chunk, softcap, _, metadata, splits, _, _ = rest
         assert all(x is None for x in (k_new, v_new, qv, out, cu_new, used_q, used_k, metadata, *unused))
-        assert len(unused) == 9 and not (chunk or softcap) and splits == 1
-        return *Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, 3).forward(), None, None
+        assert len(unused) == 9 and not chunk and splits == 1
+        return *Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap, 3).forward(), None, None
 
     def backward(dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_k, max_q, max_k, *rest):
         scale, causal, left, right, softcap, _, _ = rest
-        assert used_q is used_k is None and not softcap
-        model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, 3)
+        assert used_q is used_k is None
+        model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap, 3)
         return *model.backward(dout, out, lse, (dq, dk, dv)), None
 
     names = ["flash_attn_3", "flash_attn_3._C"]
@@ -196,7 +200,12 @@ def _flash_attn_4(stack):
             sides = [given.pop(f"window_size_{side}") for side in ("left", "right")]
             assert all(side is None or side >= 0 for side in sides)
             order = "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k softmax_scale causal"
-            model = Packed(*map(given.pop, order.split()), *(-1 if side is None else side for side in sides), 4)
+            model = Packed(
+                *map(given.pop, order.split()),
+                *(-1 if side is None else side for side in sides),
+                given.pop("softcap"),
+                4,
+            )
             return run(model, **given)
 
         return call
@@ -215,6 +224,7 @@ def available(name):
 
 def forget_choices():
     dispatch.choose.cache_clear()
+    dispatch._WARNED.clear()
     dispatch._failed_check.cache_clear()
 
 

@@ -68,6 +68,8 @@ def record():
         return [_Work(call, batch(operations), [each.tensor for each in sent])]  # one work for all, as NCCL
 
     def logged_gather(output, source, group, async_op):
+        if not async_op:  # FSDP's, not cpattn's
+            return gather(output, source, group=group)
         sizes = [(peer, source.nbytes) for peer in range(group.size())]
         call = _log("all_gather", group, sizes, sizes, [output, source])
         return _Work(call, [gather(output, source, group=group, async_op=async_op)], [source])

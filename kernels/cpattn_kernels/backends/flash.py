@@ -22,6 +22,7 @@ def capability(device: torch.device) -> int | None:
 
 
 class Flash(Fused[Pack]):
+    features = frozenset(["lse gradient"])
     needs_check = True
     alignment = 8
     capabilities = range(8, 100)
@@ -49,12 +50,12 @@ class Flash(Fused[Pack]):
             return f"it does not run on compute capability {major}"
         if request.dtype not in (torch.float16, torch.bfloat16):
             return f"it needs bfloat16 or float16, not {request.dtype}"
-        spare = "lse" in request.features  # the gradient of lse takes a column of v
+        spare = "lse gradient" in request.features  # the gradient of lse takes a column of v
         if max(request.qk_dim, request.v_dim + spare) > self.largest_head(major):
             return f"it takes head sizes up to {self.largest_head(major)}" + ", less one for lse" * spare
         return self.missing()
 
-    def calls(self, block: Block, q: Tensor) -> Sequence[Pack]:
+    def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Pack]:
         return block.derive((Pack, len(q), q.device), lambda: packs(block, len(q), q.device))
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Pack, scores: Scores) -> tuple[Tensor, Tensor]:

@@ -29,6 +29,7 @@ def _packed(pack: Pack, scores: Scores) -> dict[str, Any]:
         "max_seqlen_q": pack.max_seqlen_q,
         "max_seqlen_k": pack.max_seqlen_k,
         "softmax_scale": scores.scale,
+        "softcap": scores.softcap or 0.0,
         "causal": pack.causal,
         "window_size_left": pack.window[0],
         "window_size_right": pack.window[1],
@@ -40,6 +41,7 @@ def _empty_grads(saved: Sequence[Tensor]) -> dict[str, Tensor]:
 
 
 class _FlashAttn(Flash):
+    features = Flash.features | {"softcap"}
     distribution: str
     versions: str
     module_name: str
@@ -75,7 +77,6 @@ class FlashAttn2(_FlashAttn):
             *saved,
             *grads.values(),
             dropout_p=0.0,
-            softcap=0.0,
             alibi_slopes=None,
             deterministic=torch.are_deterministic_algorithms_enabled(),
             **_packed(pack, scores),

@@ -39,7 +39,7 @@ class Fused(Backend, Generic[C]):
     alignment = 1  # the operator needs head sizes, strides and offsets that are multiples of this
 
     @abstractmethod
-    def calls(self, block: Block, q: Tensor) -> Sequence[C]:
+    def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[C]:
         """`block` as calls of the operator, kept with `Block.derive`."""
 
     @abstractmethod
@@ -66,7 +66,7 @@ class Fused(Backend, Generic[C]):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
         qk_width, v_width = self.widths(q.shape[3], v.shape[3])
-        for call in self.calls(block, q):
+        for call in self.calls(block, q, scores):
             keys = self._fit(call.keys.take(k), qk_width), self._fit(call.keys.take(v), v_width)
             out, lse = self.call_forward(self._fit(call.queries.take(q), qk_width), *keys, call, scores)
             into.merge(call.queries, _trim(out, v.shape[3]), lse)
@@ -79,7 +79,7 @@ class Fused(Backend, Generic[C]):
             dout = torch.cat([queries.dout, queries.dlse.to(v.dtype)], dim=3)
             queries, v = queries._replace(dout=dout, dlse=None), pad(v, (0, 1), value=1.0)
         qk_width, v_width = self.widths(qk_dim, v.shape[3])
-        for call in self.calls(block, queries.q):
+        for call in self.calls(block, queries.q, scores):
             q, out, lse, dout, _ = queries.map(call.queries.take)
             fitted = Queries(self._fit(q, qk_width), self._fit(out, v_width), lse, self._fit(dout, v_width), None)
             keys = self._fit(call.keys.take(k), qk_width), self._fit(call.keys.take(v), v_width)

@@ -1,23 +1,19 @@
-"""Attention tile by tile in plain PyTorch: any device and dtype, in memory linear in the length."""
+"""Attention tile by tile in plain PyTorch: any device, dtype and option, in memory linear in the length."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from ..kernel import Backend, Block, Grads, Queries, Request
+from ..kernel import FEATURES, Backend, Block, Grads, Queries, Request
 from ..merge import Running, wide
 from ..scores import Scores
-from .tiles import Tile, as_tiles
+from .tiles import Tile, grid
 
 
 def _tiles(block: Block, device: torch.device) -> list[Tile]:
     # A CPU wants its scores in cache; a GPU wants few launches.
-    rows, keys = (128, 512) if device.type == "cpu" else (1024, 1024)
-    return block.derive(
-        ("tiled", rows),
-        lambda: as_tiles(block.bands.split_queries(rows).transpose().split_queries(keys).transpose()),
-    )
+    return grid(block, 128, 512) if device.type == "cpu" else grid(block, 1024, 1024)
 
 
 def _fold(x: Tensor, kv_heads: int) -> Tensor:
@@ -25,19 +21,39 @@ def _fold(x: Tensor, kv_heads: int) -> Tensor:
     return x.transpose(1, 2).reshape(len(x), kv_heads, -1, x.shape[3]).to(wide(x.dtype))
 
 
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    return x.view(len(x), heads, -1, x.shape[3])
+
+
 def _unfold(x: Tensor, heads: int) -> Tensor:
-    return x.view(len(x), heads, -1, x.shape[3]).transpose(1, 2)
+    return _by_head(x, heads).transpose(1, 2)
 
 
-def _logits(q: Tensor, k: Tensor, heads: int, tile: Tile) -> Tensor:
-    logits = q @ k.mT
-    if not tile.is_full:
-        logits.view(len(q), heads, -1, k.shape[2]).add_(tile.additive_mask(logits))
-    return logits
+def _logits(q: Tensor, k: Tensor, heads: int, tile: Tile, scores: Scores) -> tuple[Tensor, Tensor | None]:
+    """The folded scores from a scaled `q`, and the tanh that capped them."""
+    logits, tanh = q @ k.mT, None
+    if scores.softcap is not None:
+        tanh = logits.div_(scores.softcap).tanh_()
+        logits = tanh * scores.softcap
+    if (additive := tile.additive(scores, q)) is not None:
+        _by_head(logits, heads).add_(additive)
+    return logits, tanh
+
+
+def _dropout(weights: Tensor, heads: int, tile: Tile, scores: Scores) -> Tensor:
+    """The factor on each weight."""
+    kept = tile.kept(scores, len(weights), heads).view(weights.shape)
+    return kept.to(weights.dtype).div_(1 - scores.dropout_p)
+
+
+def _finite(x: Tensor) -> Tensor:
+    """A stand-in for `-inf`, so that a row that `visible` or the bias hides has weights of 0, not NaN."""
+    return x.clamp_min(torch.finfo(x.dtype).min)
 
 
 class Tiled(Backend):
     name = "tiled"
+    features = FEATURES
 
     def refusal(self, request: Request) -> str | None:
         return None
@@ -46,10 +62,14 @@ class Tiled(Backend):
         heads, kv_heads = q.shape[2], k.shape[2]
         for tile in _tiles(block, q.device):
             tile_k, tile_v = (_fold(tile.keys.take(x), kv_heads) for x in (k, v))
-            logits = _logits(_fold(tile.queries.take(q), kv_heads) * scores.scale, tile_k, heads, tile)
+            logits, _ = _logits(_fold(tile.queries.take(q), kv_heads) * scores.scale, tile_k, heads, tile, scores)
             top = logits.amax(3, keepdim=True)
-            weights = logits.sub_(top).exp_()
-            total = weights.sum(3, keepdim=True)
+            if scores.max_logit is not None:
+                scores.max_logit.clamp_min_(_unfold(top, heads).amax((0, 1), keepdim=True))
+            weights = logits.sub_(_finite(top)).exp_()
+            total = weights.sum(3, keepdim=True).clamp_min_(1)  # less only where the row is hidden
+            if scores.dropout_p:
+                weights.mul_(_dropout(weights, heads, tile, scores))
             into.merge(tile.queries, _unfold(weights @ tile_v / total, heads), _unfold(top + total.log(), heads))
 
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
@@ -58,9 +78,19 @@ class Tiled(Backend):
             q, out, lse, dout, dlse = queries.map(tile.queries.take).map(lambda x: _fold(x, kv_heads))
             tile_k, tile_v = (_fold(tile.keys.take(x), kv_heads) for x in (k, v))
             q = q * scores.scale
+            logits, tanh = _logits(q, tile_k, heads, tile, scores)
+            applied = weights = logits.sub_(_finite(lse)).exp_()
+            dweights = dout @ tile_v.mT
+            if scores.dropout_p:
+                factor = _dropout(weights, heads, tile, scores)
+                dweights.mul_(factor)
+                applied = factor.mul_(weights)
             delta = (out * dout).sum(3, keepdim=True) - (0 if dlse is None else dlse)
-            weights = _logits(q, tile_k, heads, tile).sub_(lse).exp_()
-            dlogits = (dout @ tile_v.mT).sub_(delta).mul_(weights)
+            dlogits = dweights.sub_(delta).mul_(weights)
+            if scores.bias is not None and scores.bias.grad is not None:
+                tile.add_gradient(scores.bias, _by_head(dlogits, heads))
+            if tanh is not None:
+                dlogits.addcmul_(dlogits, tanh.square_(), value=-1)
             into.dq.add(tile.queries, _unfold(dlogits @ tile_k * scores.scale, heads))
             into.dk.add(tile.keys, _unfold(dlogits.mT @ q, kv_heads))
-            into.dv.add(tile.keys, _unfold(weights.mT @ dout, kv_heads))
+            into.dv.add(tile.keys, _unfold(applied.mT @ dout, kv_heads))

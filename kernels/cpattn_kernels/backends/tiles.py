@@ -1,4 +1,4 @@
-"""Bands as rectangular tiles with a small dense mask, for the backends that work tile by tile."""
+"""Bands as rectangular tiles, and the score options on one tile, for the backends that work tile by tile."""
 
 from __future__ import annotations
 
@@ -9,14 +9,29 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from .. import dropout
 from ..bands import FAR, Band, Bands
+from ..kernel import Block
+from ..merge import wide
 from ..rows import Rows
+from ..scores import Dense, Scores
 from .fused import Call
+
+
+@lru_cache(maxsize=1)  # the tiles along a window are all alike
+def additive_mask(rows: int, keys: int, first: int, last: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Every row is a piece of one strip of diagonals, counted from the bottom left corner.
+    strip = torch.full((rows + keys - 1,), -math.inf, dtype=dtype, device=device)
+    strip[first : last + 1] = 0
+    return strip.unfold(0, keys, 1).index_select(0, torch.arange(rows - 1, -1, -1, device=device))
 
 
 @dataclass(frozen=True)
 class Tile(Call):
+    """Tensors of a tile broadcast to `[batch, heads, queries, keys]`."""
+
     band: Band
+    positions: tuple[Rows, Rows]  # of the block's queries and keys
 
     @property
     def is_full(self) -> bool:
@@ -29,24 +44,80 @@ class Tile(Call):
         q0, q1, k0, _, lo, hi, _, _ = self.band
         return lo == k0 - q1 + 1 and hi == k0 - q0
 
-    def additive_mask(self, like: Tensor) -> Tensor:
-        """`[queries, keys]`: 0 where visible, `-inf` elsewhere."""
+    def _query_positions(self, device: torch.device) -> Tensor:
+        return self.positions[0].index(device)[self.band.q0 : self.band.q1]
+
+    def _key_positions(self, device: torch.device) -> Tensor:
+        return self.positions[1].index(device)[self.band.k0 : self.band.k1]
+
+    def _batch_rows(self, x: Tensor) -> Tensor:
+        return x if len(x) == 1 else x[self.band.b0 : self.band.b1]
+
+    def _take(self, option: Dense) -> Tensor:
+        x, queries = self._batch_rows(option.values), slice(self.band.q0, self.band.q1)
+        if option.rows is None and x.shape[1] > 1:
+            x = x[:, queries]
+        if x.shape[3] > 1:
+            x = x.index_select(3, self._key_positions(x.device))
+        return (x if option.rows is None else x.index_select(1, option.rows[queries])).transpose(1, 2)
+
+    def add_gradient(self, option: Dense, dscores: Tensor) -> None:
+        """Undo `_take` into `option.grad`, summing where the option broadcasts."""
+        assert option.grad is not None
+        grad, part, queries = self._batch_rows(option.grad), dscores.transpose(1, 2), slice(self.band.q0, self.band.q1)
+        if shared := [axis for axis in range(4) if grad.shape[axis] == 1]:
+            part = part.sum(shared, keepdim=True)
+        if grad.shape[1] > 1 and option.rows is None:
+            grad = grad[:, queries]
+        elif grad.shape[1] > 1 and option.rows is not None:
+            part = part.new_zeros(*grad.shape[:3], part.shape[3]).index_add_(1, option.rows[queries], part)
+        if grad.shape[3] > 1:
+            grad.index_add_(3, self._key_positions(grad.device), part.to(grad.dtype))
+        else:
+            grad.add_(part)
+
+    def additive(self, scores: Scores, q: Tensor) -> Tensor | None:
+        """What is added to the capped scores: ALiBi, the bias, and `-inf` where a pair is hidden."""
         q0, q1, k0, k1, lo, hi, _, _ = self.band
-        corner = k0 - q1 + 1
-        return _additive_mask(q1 - q0, k1 - k0, lo - corner, hi - corner, like.dtype, like.device)
+        corner, dtype, terms = k0 - q1 + 1, wide(q.dtype), []
+        if not self.is_full:
+            terms.append(additive_mask(q1 - q0, k1 - k0, lo - corner, hi - corner, dtype, q.device))
+        if scores.slopes is not None:
+            origin = self._query_positions(q.device)
+            if scores.diagonal is not None:
+                origin = self._batch_rows(scores.diagonal)[:, None, origin]
+            distance = (self._key_positions(q.device) - origin[..., None]).abs_().to(dtype)
+            terms.append(distance * -self._batch_rows(scores.slopes).transpose(1, 2).to(dtype))
+        if scores.bias is not None:
+            terms.append(self._take(scores.bias).to(dtype))
+        if scores.visible is not None:
+            visible = self._take(scores.visible)
+            terms.append(torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf))
+        return sum(terms[1:], terms[0]) if terms else None
+
+    def kept(self, scores: Scores, batch: int, heads: int) -> Tensor:
+        """Which pairs survive dropout."""
+        assert scores.seed is not None
+        device = scores.seed.device
+        row = torch.arange(self.band.b0, self.band.b0 + batch, device=device).view(-1, 1, 1, 1)
+        head = torch.arange(scores.first_head, scores.first_head + heads, device=device).view(-1, 1, 1)
+        query, key = self._query_positions(device)[:, None], self._key_positions(device)
+        return dropout.kept(scores.seed, scores.dropout_p, row, head, query, key)
 
 
-@lru_cache(maxsize=8)  # the tiles along a window are all alike
-def _additive_mask(rows: int, keys: int, first: int, last: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    # Every row is a piece of one strip of diagonals, counted from the bottom left corner.
-    strip = torch.full((rows + keys - 1,), -math.inf, dtype=dtype, device=device)
-    strip[first : last + 1] = 0
-    return strip.unfold(0, keys, 1).index_select(0, torch.arange(rows - 1, -1, -1, device=device))
-
-
-def as_tiles(bands: Bands) -> list[Tile]:
+def as_tiles(bands: Bands, block: Block) -> list[Tile]:
     tiles = []
     for band in bands:
         batch = None if (band.b0, band.b1) == (0, FAR) else slice(band.b0, band.b1)
-        tiles.append(Tile(Rows([band.q0], [band.q1], batch=batch), Rows([band.k0], [band.k1], batch=batch), band))
+        rows = Rows([band.q0], [band.q1], batch=batch), Rows([band.k0], [band.k1], batch=batch)
+        tiles.append(Tile(*rows, band, block.positions))
     return tiles
+
+
+def grid(block: Block, rows: int, keys: int) -> list[Tile]:
+    """Tiles of bounded size, for work that builds a tensor of scores."""
+
+    def cut() -> list[Tile]:
+        return as_tiles(block.bands.split_queries(rows).transpose().split_queries(keys).transpose(), block)
+
+    return block.derive((grid, rows, keys), cut)

@@ -1,0 +1,169 @@
+"""From the arguments of `attention` to those of its operator: the checks, the defaults and the axes.
+
+Everything here can be traced by `torch.compile`. Checks that depend on the packing are in the operator.
+"""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import checks
+from .mask import Mask
+from .operators import Arguments
+from .sharding import Sharding
+
+_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def prepare(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Mask | None = None,
+    sharding: Sharding | None = None,
+    *,
+    kv_sharding: Sharding | None = None,
+    scale: float | None = None,
+    dropout_p: float = 0.0,
+    seed: int | Tensor | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    visible: Tensor | None = None,
+    return_lse: bool = False,
+    return_max_logit: bool = False,
+    backend: str | None = None,
+) -> Arguments:
+    q, k, v = _check_tensors(q, k, v)
+    if q.ndim == 3:
+        q, k, v = q[None], k[None], v[None]
+    batch, _, heads, dim = q.shape
+    if mask is not None:
+        checks.instance("mask", mask, Mask, "Describe it with cpattn.Mask, or pass a boolean tensor as visible=.")
+    if scale is not None and (not isinstance(scale, Real) or not -math.inf < scale < math.inf):
+        raise ValueError(f"scale must be a finite number, got {scale!r}")
+    if softcap is not None and (not isinstance(softcap, Real) or not 0 < softcap < math.inf):
+        raise ValueError(f"softcap must be a positive number, or None for no cap; got {softcap!r}")
+    if not isinstance(dropout_p, Real) or not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p!r}")
+    if sinks is not None and _on_device("sinks", sinks, q).shape != (heads,):
+        raise ValueError(f"sinks must be [heads], here ({heads},); got {tuple(sinks.shape)}")
+    if alibi_slopes is not None:
+        if _on_device("alibi_slopes", alibi_slopes, q).shape not in ((heads,), (1, heads), (batch, heads)):
+            raise ValueError(f"alibi_slopes must be [{heads}] or [{batch}, {heads}], got {tuple(alibi_slopes.shape)}")
+        if alibi_slopes.requires_grad and torch.is_grad_enabled():
+            raise ValueError("alibi_slopes get no gradient; detach them, or pass the penalty as bias")
+        alibi_slopes = alibi_slopes.reshape(-1, 1, heads, 1)
+    layout, kv_layout, team = _encode_shardings(sharding, kv_sharding)
+    return Arguments(
+        q=q,
+        k=k,
+        v=v,
+        sinks=sinks,
+        bias=None if bias is None else _dense("bias", _on_device("bias", bias, q), q, sharding),
+        visible=None if visible is None else _dense("visible", _on_device("visible", visible, q, True), q, sharding),
+        slopes=alibi_slopes,
+        seed=_seed(seed, q, sharding) if dropout_p else None,
+        mask=None if mask is None else mask._tensor,
+        layout=layout,
+        kv_layout=kv_layout,
+        team=team,
+        scale=dim**-0.5 if scale is None else float(scale),
+        softcap=None if softcap is None else float(softcap),
+        dropout_p=float(dropout_p),
+        first_head=0,
+        return_lse=checks.flag("return_lse", return_lse),
+        return_max_logit=checks.flag("return_max_logit", return_max_logit),
+        bias_grad=bias is not None and bias.requires_grad and torch.is_grad_enabled(),
+        backend=backend,
+        switched_off="",
+    )
+
+
+def _on_device(name: str, x: Tensor, q: Tensor, boolean: bool = False) -> Tensor:
+    checks.instance(name, x, Tensor)
+    if x.dtype not in ((torch.bool,) if boolean else _DTYPES):
+        raise TypeError(f"{name} has dtype {x.dtype}; a boolean mask goes to visible=, and numbers must be floats")
+    if x.device != q.device:
+        raise ValueError(f"{name} is on {x.device} but q is on {q.device}; move them to one device")
+    return x
+
+
+def _dense(name: str, x: Tensor, q: Tensor, sharding: Sharding | None) -> Tensor:
+    batch, rows, heads, _ = q.shape
+    shape = (1,) * (4 - x.ndim) + tuple(x.shape)
+    if x.ndim > 4 or any(size not in (1, whole) for size, whole in zip(shape, (batch, heads, rows), strict=False)):
+        raise ValueError(
+            f"{name} must broadcast to [batch, heads, this rank's queries, all keys], here "
+            f"[{batch}, {heads}, {rows}, keys]; got {tuple(x.shape)}"
+        )
+    x = x.reshape(shape).transpose(1, 2)
+    # On a rank with one query, a single row could be its own or a broadcast one; all ranks must mean the same.
+    return x.expand(-1, rows, -1, -1) if sharding is not None and sharding._some_rank_has_one else x
+
+
+def _seed(seed: int | Tensor | None, q: Tensor, sharding: Sharding | None) -> Tensor:
+    if seed is None:
+        # Groups whose generators agree, as under tensor parallelism, must not drop alike.
+        return torch.randint(2**62, (), device=q.device) + (0 if sharding is None else sharding._team.first_rank)
+    if isinstance(seed, Tensor):
+        if seed.dtype != torch.int64 or seed.numel() != 1:
+            raise TypeError(f"seed must be an integer or one int64, got {seed.dtype} of shape {tuple(seed.shape)}")
+        return seed.reshape(()).to(q.device, non_blocking=not q.is_cpu, copy=True)
+    wrapped = (checks.integer("seed", seed, least=-(2**63)) + 2**63) % 2**64 - 2**63
+    return torch.full((), wrapped, dtype=torch.int64, device=q.device)
+
+
+def _encode_shardings(sharding: Sharding | None, kv_sharding: Sharding | None) -> tuple[Any, Any, Any]:
+    if sharding is None:
+        if kv_sharding is not None:
+            raise ValueError("kv_sharding needs sharding too, for the queries")
+        return None, None, None
+    kv_sharding = sharding if kv_sharding is None else kv_sharding
+    checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
+    checks.instance("kv_sharding", kv_sharding, Sharding, "Make one with cp.sharding(kv_len).")
+    if kv_sharding._encoded_team != sharding._encoded_team:
+        raise ValueError("sharding and kv_sharding must come from the same ContextParallel")
+    return sharding.layout._tensor, kv_sharding.layout._tensor, sharding._encoded_team
+
+
+def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Refuse tensors that do not fit together. Under autocast, cast them as PyTorch's attention does."""
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        checks.instance(name, x, Tensor)
+        if x.is_nested or x.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense tensor; pack ragged rows and pass Mask(cu_seqlens=...)")
+        if x.ndim not in (3, 4) or x.ndim != q.ndim:
+            raise ValueError(
+                f"{name} has shape {tuple(x.shape)}; q, k and v must all be [batch, seq, heads, dim] "
+                "or all be [tokens, heads, dim]"
+            )
+        if x.dtype not in _DTYPES:
+            raise TypeError(f"{name} has dtype {x.dtype}; use float64, float32, bfloat16 or float16")
+        if x.device != q.device:
+            raise ValueError(f"{name} is on {x.device} but q is on {q.device}; move them to one device")
+        if 0 in (x.shape[-2], x.shape[-1]):
+            raise ValueError(f"{name} has shape {tuple(x.shape)}; heads and dim must be at least 1")
+    if q.device.type != "meta" and torch.is_autocast_enabled(q.device.type):
+        low = torch.get_autocast_dtype(q.device.type)
+        q, k, v = (x if x.dtype == torch.float64 else x.to(low) for x in (q, k, v))
+    if not q.dtype == k.dtype == v.dtype:
+        raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
+    if k.shape[:-1] != v.shape[:-1]:
+        raise ValueError(f"k and v may differ only in their last dim, got {tuple(k.shape)} and {tuple(v.shape)}")
+    if q.shape[:-3] != k.shape[:-3]:
+        raise ValueError(f"q has batch size {q.shape[0]} but k has {k.shape[0]}; the order is [batch, seq, heads, dim]")
+    if q.shape[-1] != k.shape[-1]:
+        raise ValueError(f"q and k must have one head dim, got {q.shape[-1]} and {k.shape[-1]}")
+    if q.shape[-2] % k.shape[-2]:
+        raise ValueError(
+            f"q has {q.shape[-2]} heads, which is no multiple of the {k.shape[-2]} heads of k and v. "
+            "Heads are the second to last axis."
+        )
+    return q, k, v

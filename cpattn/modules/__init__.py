@@ -1,0 +1,1 @@
+"""`nn.Module`s with other libraries' interfaces, each a translation onto `attention`."""
