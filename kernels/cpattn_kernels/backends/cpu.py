@@ -42,6 +42,29 @@ def _has_terms(scores: Scores) -> bool:
     return scores.slopes is not None or bool(scores.dense)
 
 
+def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, dict[str, Any]]:
+    """How many query heads to fold into the rows, and the kernel's keywords."""
+    group, causal, mask = 1, False, None
+    if _has_terms(scores):
+        mask = tile.additive(scores, q)
+        assert mask is not None
+        mask = mask.expand(-1, -1, q.shape[1], k.shape[1]).contiguous()  # it broadcasts only batch and heads
+    elif not (tile.is_full or (causal := tile.is_causal)):
+        # The kernel is slow on short tiles. Folding makes them tall, and along a window the mask is reused.
+        group = q.shape[2] // k.shape[2] if tile.has_two_edges else 1
+        mask = tile.band_mask(q, group)
+    return group, {"dropout_p": 0.0, "is_causal": causal, "attn_mask": mask, "scale": scores.scale}
+
+
+def _swap(x: Tensor, group: int) -> Tensor:
+    """`[batch, rows, heads, dim]` to `[batch, heads / group, rows * group, dim]`, and back."""
+    return x.transpose(1, 2) if group == 1 else x.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
+
+
+def _keys(k: Tensor, v: Tensor, group: int) -> list[Tensor]:
+    return [x.transpose(1, 2) if group == 1 else x.transpose(1, 2).contiguous() for x in (k, v)]
+
+
 class Cpu(Fused[Tile]):
     name = "cpu"
     features = frozenset(["alibi", "bias", "visible", "lse gradient"])
@@ -56,28 +79,21 @@ class Cpu(Fused[Tile]):
         edge_rows = 128 if len(q) * q.shape[2] > 2 * torch.get_num_threads() else 256
         return block.derive((self.name, edge_rows), lambda: _cut(block, edge_rows))
 
-    @staticmethod
-    def _options(tile: Tile, q: Tensor, scores: Scores) -> dict[str, Any]:
-        causal = tile.is_causal and not _has_terms(scores)
-        mask = None if causal else tile.additive(scores, q)
-        if mask is not None and mask.ndim > 2:  # the kernel broadcasts only over batch and heads
-            mask = mask.expand(-1, -1, q.shape[1], tile.band.k1 - tile.band.k0).contiguous()
-        return {"dropout_p": 0.0, "is_causal": causal, "attn_mask": mask, "scale": scores.scale}
-
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> tuple[Tensor, Tensor]:
-        options = self._options(call, q, scores)
+        group, options = _options(call, q, k, scores)
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options
+            _swap(q, group), *_keys(k, v, group), **options
         )
         if scores.dense:  # they can hide a whole row, whose lse the kernel gives as 0
             lse.masked_fill_(options["attn_mask"].amax(3) == -math.inf, -math.inf)
-        return out.transpose(1, 2), lse.transpose(1, 2).unsqueeze(3)
+        return _swap(out, group), _swap(lse.unsqueeze(3), group)
 
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> Sequence[Tensor]:
-        q, out, lse, dout, _ = queries
+        group, options = _options(call, queries.q, k, scores)
+        q, out, lse, dout, _ = queries.map(lambda x: _swap(x, group))
         if scores.dense:
             lse = lse.where(lse != -math.inf, 0)  # or the kernel gives NaN
-        grads = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            *(x.transpose(1, 2) for x in (dout, q, k, v, out, lse.squeeze(3))), **self._options(call, q, scores)
+        dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
+            dout, q, *_keys(k, v, group), out, lse.squeeze(3), **options
         )
-        return [grad.transpose(1, 2) for grad in grads]
+        return _swap(dq, group), dk.transpose(1, 2), dv.transpose(1, 2)

@@ -19,11 +19,13 @@ from .fused import Call
 
 
 @lru_cache(maxsize=1)  # the tiles along a window are all alike
-def additive_mask(rows: int, keys: int, first: int, last: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def additive_mask(
+    rows: int, keys: int, first: int, last: int, repeats: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
     # Every row is a piece of one strip of diagonals, counted from the bottom left corner.
     strip = torch.full((rows + keys - 1,), -math.inf, dtype=dtype, device=device)
     strip[first : last + 1] = 0
-    return strip.unfold(0, keys, 1).index_select(0, torch.arange(rows - 1, -1, -1, device=device))
+    return strip.unfold(0, keys, 1).index_select(0, torch.arange(rows * repeats - 1, -1, -1, device=device) // repeats)
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class Tile(Call):
         """Whether the only edge is the diagonal from the top left corner."""
         q0, q1, k0, _, lo, hi, _, _ = self.band
         return lo == k0 - q1 + 1 and hi == k0 - q0
+
+    @property
+    def has_two_edges(self) -> bool:
+        q0, q1, k0, k1, lo, hi, _, _ = self.band
+        return lo > k0 - q1 + 1 and hi < k1 - 1 - q0
 
     def _query_positions(self, device: torch.device) -> Tensor:
         return self.positions[0].index(device)[self.band.q0 : self.band.q1]
@@ -76,12 +83,15 @@ class Tile(Call):
         else:
             grad.add_(part)
 
+    def band_mask(self, q: Tensor, repeats: int = 1) -> Tensor:
+        """`[queries * repeats, keys]`: 0 inside the band and `-inf` outside."""
+        q0, q1, k0, k1, lo, hi, _, _ = self.band
+        corner = k0 - q1 + 1
+        return additive_mask(q1 - q0, k1 - k0, lo - corner, hi - corner, repeats, wide(q.dtype), q.device)
+
     def additive(self, scores: Scores, q: Tensor) -> Tensor | None:
         """What is added to the capped scores: ALiBi, the bias, and `-inf` where a pair is hidden."""
-        q0, q1, k0, k1, lo, hi, _, _ = self.band
-        corner, dtype, terms = k0 - q1 + 1, wide(q.dtype), []
-        if not self.is_full:
-            terms.append(additive_mask(q1 - q0, k1 - k0, lo - corner, hi - corner, dtype, q.device))
+        dtype, terms = wide(q.dtype), [] if self.is_full else [self.band_mask(q)]
         if scores.slopes is not None:
             origin = self._query_positions(q.device)
             if scores.diagonal is not None:
