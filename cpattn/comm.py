@@ -1,4 +1,4 @@
-"""Every call that the library makes into `torch.distributed`.
+"""Every call that the library makes into `torch.distributed`. Only the benchmark has others.
 
 All transfers are asynchronous and move dense buffers of bytes, which every backend takes for every
 dtype. They keep NCCL's rules also on gloo: no tags, equal sizes on both sides, batched sends.
@@ -76,10 +76,6 @@ def process_group(group: Any) -> dist.ProcessGroup | None:
     return group
 
 
-def global_ranks(group: dist.ProcessGroup) -> list[int]:
-    return dist.get_process_group_ranks(group)
-
-
 def own_global_rank() -> int:
     return dist.get_rank()
 
@@ -91,11 +87,11 @@ def rank_and_size(group: Any) -> tuple[int, int]:
 
 def first_rank(groups: Sequence[dist.ProcessGroup]) -> int:
     """The global rank at the origin of the mesh that these groups span."""
-    return sum(min(global_ranks(group)) for group in groups) - (len(groups) - 1) * dist.get_rank() if groups else 0
+    return sum(min(dist.get_process_group_ranks(group)) for group in groups) - (len(groups) - 1) * dist.get_rank() if groups else 0
 
 
 def shared_ranks(first: dist.ProcessGroup, second: dist.ProcessGroup) -> list[int]:
-    return sorted(set(global_ranks(first)) & set(global_ranks(second)))
+    return sorted(set(dist.get_process_group_ranks(first)) & set(dist.get_process_group_ranks(second)))
 
 
 @dataclass(frozen=True)
@@ -162,14 +158,17 @@ class Group:
             ]
         return state.hosts[device.type]
 
+    def abandon(self, reason: str) -> None:
+        """Refuse all later calls: what is still in flight would pair with them and corrupt them."""
+        self._state.fault = self._state.fault or reason
+
     @contextmanager
     def _guard(self, operation: str, peers: Sequence[int]) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
-            # What is still in flight would pair with a later call and corrupt it.
             ranks = [dist.get_global_rank(self.process_group, self.members[peer]) for peer in sorted(set(peers))]
-            self._state.fault = f"{operation} between rank {dist.get_rank()} and ranks {ranks} failed"
+            self.abandon(f"{operation} between rank {dist.get_rank()} and ranks {ranks} failed")
             raise RuntimeError(
                 f"{self._state.fault}. Every rank must make the same calls in the same order; "
                 f"look for an earlier error on those ranks. The cause here: {error}"

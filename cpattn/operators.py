@@ -7,7 +7,10 @@ Mask and layouts enter as CPU tensors of their content and the ranks by their gr
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -61,7 +64,7 @@ class Arguments(NamedTuple):
             "dropout": self.dropout_p > 0,
             "max logit": self.return_max_logit and forward,
             "bias gradient": self.bias_grad and backward,
-            "lse gradient": self.return_lse,
+            "lse gradient": self.return_lse and backward,
         }
         features = frozenset(name for name, given in wanted.items() if given)
         return Request(self.q.device, self.q.dtype, self.q.shape[3], self.v.shape[3], features)
@@ -74,6 +77,9 @@ _SCHEMA = (
 )
 _BACKWARD_SCHEMA = f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_SCHEMA}) -> ({', '.join(['Tensor'] * 5)})"
 _DIFFERENTIABLE, _ON_DEVICE = Arguments._fields.index("visible"), Arguments._fields.index("mask")
+
+
+_no_mask = cache(Mask)
 
 
 def _layouts(call: Arguments) -> tuple[Layout, Layout] | None:
@@ -120,7 +126,7 @@ def _prepare(call: Arguments, backward: bool) -> tuple[Strategy, Kernel]:
     if call.backend is not None or call.switched_off:
         dispatch.choose(call.request(), call.backend, call.switched_off)  # backward's refusal must not come late
     backend = dispatch.choose(call.request(forward=not backward, backward=backward), call.backend, call.switched_off)
-    mask, layouts = Mask() if call.mask is None else decode(Mask, call.mask), _layouts(call)
+    mask, layouts = _no_mask() if call.mask is None else decode(Mask, call.mask), _layouts(call)
     q_len, kv_len = (q.shape[1], k.shape[1]) if layouts is None else (layouts[0].seq_len, layouts[1].seq_len)
     geometry.check_batch(mask, len(q))
     geometry.bands(mask, q_len, kv_len)
@@ -132,12 +138,24 @@ def _prepare(call: Arguments, backward: bool) -> tuple[Strategy, Kernel]:
     return Team.decode(call.team).build(problem, q.device), replace(kernel, backend=backend.beside_transfers())
 
 
+@contextmanager
+def _running(call: Arguments, backward: bool) -> Iterator[tuple[Strategy, Kernel]]:
+    with torch.autocast(call.q.device.type, enabled=False):
+        strategy, kernel = _prepare(call, backward)
+        try:
+            yield strategy, kernel
+        except BaseException as error:
+            # Transfers may be in flight. A retry, say after running out of memory, would pair with them.
+            for group in Team.decode(call.team).groups() if call.team and not isinstance(strategy, Local) else ():
+                group.abandon(f"an attention call ended midway with {type(error).__name__}")
+            raise
+
+
 @torch.library.custom_op("cpattn::attention", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor)")
 def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """`out` `[batch, seq, heads, v_dim]`, `lse` `[batch, seq, heads, 1]`, and the largest logits or nothing."""
     call = Arguments(*arguments)
-    with torch.autocast(call.q.device.type, enabled=False):
-        strategy, kernel = _prepare(call, backward=False)
+    with _running(call, backward=False) as (strategy, kernel):
         out, lse = strategy.forward(kernel, call.q, call.k, call.v)
         if call.sinks is not None:
             sinks.add_(out, lse, call.sinks)
@@ -159,8 +177,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
 def backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
     """The gradients of `q`, `k`, `v`, the sinks and the bias. Those that are not wanted are empty."""
     call = Arguments(*arguments)
-    with torch.autocast(out.device.type, enabled=False):
-        strategy, kernel = _prepare(call, backward=True)
+    with _running(call, backward=True) as (strategy, kernel):
         queries, bias = Queries(call.q, out, lse, dout, dlse), kernel.scores.bias
         grads = strategy.backward(kernel, queries, call.k, call.v)
         dsinks = out.new_empty(0) if call.sinks is None else sinks.gradient(queries, call.sinks)

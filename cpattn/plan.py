@@ -140,10 +140,7 @@ def ring_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Plan:
     spare = int(planner.local.bands.pairs().sum()) - first
     extra = top_up(ints([[each.remote.bands.pairs().sum()] for each in rounds]), ints(spare))[:, 0]
     opening, *fills = _split(planner.local, first + offsets(extra)[:-1])
-    return Plan(
-        opening,
-        [replace(each, local=fill) for each, fill in zip(rounds, fills, strict=True)],
-    )
+    return Plan(opening, [replace(each, local=fill) for each, fill in zip(rounds, fills, strict=True)])
 
 
 @lru_cache(maxsize=CACHED_PLANS)

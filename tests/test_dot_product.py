@@ -190,6 +190,13 @@ def test_packed_buffers_reach_the_kernel_without_a_copy(form, dim, name, count):
     torch.testing.assert_close((got, *torch.autograd.grad(got.square().sum(), buffer)), (want, want_grad))
 
 
+def test_self_attention_shares_the_queries_gaps():
+    x, real, padded = torch.randn(12, 2, 8), torch.tensor([0, 3, 9]), torch.tensor([0, 4, 12])
+    got = DotProductAttention(2, 8)(x, x, x, None, "thd", real, real, padded)
+    want = cpattn.reference_attention(x, x, x, cpattn.Mask(causal=True, documents=[(0, 3), (4, 10)]))
+    torch.testing.assert_close(got, want.flatten(1))
+
+
 def test_queries_in_another_format_than_the_keys():
     q, k = torch.randn(3, 2, 2, 8), torch.randn(2, 7, 2, 8)
     module = DotProductAttention(2, 8, attn_mask_type="causal_bottom_right")

@@ -1,12 +1,14 @@
 """Bad input gets an error that names the argument, before anything is sent."""
 
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from cpattn import ContextParallel, Layout, Mask, attention
+from cpattn_kernels.backends.cpu import Cpu
 from support import cases, nccl_rules
 from support.nccl_rules import Call
 
@@ -130,6 +132,19 @@ def wait_for_an_absent_rank(strategy):
 @pytest.mark.parametrize("strategy", ["p2p", "all_gather", "a2a"])
 def test_timeout(ranks, strategy):
     ranks(2).run(wait_for_an_absent_rank, strategy, replay=False)
+
+
+def retry_after_a_failure():
+    sharding = ContextParallel(dist.new_group(), "p2p").sharding(16)
+    with mock.patch.object(Cpu, "forward", side_effect=torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
+        attention(X, X, X, None, sharding)
+    with pytest.raises(RuntimeError, match=r"unusable.*OutOfMemoryError"):
+        attention(X, X, X, None, sharding)
+
+
+def test_a_call_that_ends_with_transfers_in_flight_retires_the_group(ranks):
+    ranks(2).run(retry_after_a_failure, replay=False)
+    ranks(2).close()
 
 
 def send(peer, size=4):

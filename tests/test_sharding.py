@@ -49,6 +49,13 @@ def test_documents_and_padding_have_no_label_across_their_ends(ranks):
     assert positions == [0, 1, 2, 0, 1, 2, 3, 0, 0]
 
 
+def test_documents_that_differ_by_row(ranks):
+    tokens, mask = torch.arange(12).view(2, 6), Mask(documents=[[(0, 2), (3, 6)], [(2, 5)]])
+    _, labels, positions = ranks(2).run(shard_batch, tokens, mask)[0]
+    assert labels == [[1, -100, -100, 4, 5, -100], [-100, -100, 9, 10, -100, -100]]
+    assert positions == [[0, 1, 0, 0, 1, 2], [0, 0, 0, 1, 2, 0]]
+
+
 def check_loss(labelled):
     torch.manual_seed(0)
     table, tokens = torch.randn(5, 5, dtype=torch.float64, requires_grad=True), torch.randint(5, (2, 8))

@@ -241,6 +241,8 @@ class DotProductAttention(nn.Module):
         bottom_right = self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
         edges = te_masks.edges(kind, window, bottom_right)
         splits = Split(self._cp, q.shape[1], sharding), Split(self._cp, k.shape[1], kv_sharding or sharding)
+        if cu_seqlens_kv_padded is None and self.attention_type == "self" and q.shape[1] == k.shape[1]:
+            cu_seqlens_kv_padded = cu_seqlens_q_padded
         cu_seqlens, padded = (cu_seqlens_q, cu_seqlens_kv), (cu_seqlens_q_padded, cu_seqlens_kv_padded)
         batch = te_batch.describe(form, kind, edges, splits, len(q), attention_mask, cu_seqlens, padded)
 

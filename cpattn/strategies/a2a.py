@@ -23,71 +23,7 @@ from ..comm import Group, Pending
 from ..plan import Arrival
 from .base import Strategy
 from .heads import Stage, width
-
-
-@dataclass(frozen=True)
-class Trade:
-    """Moves tensors between "my rows, all heads" and "all rows of the group, my heads"."""
-
-    group: Group
-    arrival: Arrival
-
-    def _sizes(self, x: Tensor, heads: list[slice]) -> tuple[dict[int, int], dict[int, int]]:
-        """Elements per peer on the side split by rows, and on the side split by heads."""
-        cell, rank = len(x) * x.shape[3], self.group.rank
-        by_rows = {peer: self.arrival.counts.get(rank, 0) * width(part) * cell for peer, part in enumerate(heads)}
-        return by_rows, {peer: rows * width(heads[rank]) * cell for peer, rows in self.arrival.counts.items()}
-
-    @staticmethod
-    def _parts(flat: Tensor, x: Tensor, heads: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each peer's heads of `x`, and their place in the message `flat`."""
-        parts = [x[:, :, part].transpose(0, 1) for part in heads]
-        for part, place in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
-            yield part, place.view(part.shape)
-
-    def to_heads(self, x: Tensor, heads: list[slice]) -> Pending[Tensor]:
-        send, receive = self._sizes(x, heads)
-        flat = x.new_empty(sum(send.values()))
-        for part, place in self._parts(flat, x, heads):
-            place.copy_(part)
-        shape = len(self.arrival.positions), len(x), width(heads[self.group.rank]), x.shape[3]
-        message = self.group.all_to_all(flat, send, receive)
-        return message.then(lambda rows: self.arrival.sort.take(rows.view(shape).transpose(0, 1)))
-
-    def to_rows(
-        self, x: Tensor, heads: list[slice], into: Tensor, put: Callable[[Tensor, Tensor], Tensor]
-    ) -> Pending[None]:
-        def finish(flat: Tensor) -> None:
-            for part, place in self._parts(flat, into, heads):
-                put(part, place)
-
-        receive, send = self._sizes(into, heads)
-        flat = self.arrival.unsort.take(x).transpose(0, 1).contiguous().view(-1)
-        return self.group.all_to_all(flat, send, receive).then(finish)
-
-    def _route(self, option: Dense, heads: list[slice]) -> tuple[Trade, list[slice]]:
-        """How an option travels: with one row per rank, or one head for all, where it broadcasts."""
-        if option.values.shape[2] == 1:
-            heads = [slice(0, min(width(part), 1)) for part in heads]
-        if option.values.shape[1] != 1 or 1 in self.arrival.counts.values():
-            return self, heads
-        ranks = np.arange(self.group.size)
-        return Trade(self.group, Arrival(ranks, ranks, ranks + 1)), heads
-
-    def option_to_heads(self, option: Dense, heads: list[slice]) -> Pending[Dense]:
-        trade, heads = self._route(option, heads)
-        rows = None if trade is self else upload(self.arrival.owner_of_each_row(), option.values.device)
-
-        def arrived(values: Tensor) -> Dense:
-            return Dense(values, None if option.grad is None else option.grad.new_zeros(values.shape), rows)
-
-        return trade.to_heads(option.values, heads).then(arrived)
-
-    def option_to_rows(self, moved: Dense, heads: list[slice], option: Dense) -> list[Pending[None]]:
-        if moved.grad is None or option.grad is None:
-            return []
-        trade, heads = self._route(option, heads)
-        return [trade.to_rows(moved.grad.to(option.values.dtype), heads, option.grad, Tensor.add_)]
+from .trade import Trade
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from ..comm import Group
 from ..layout import Layout, in_blocks
 from ..mask import Mask
 from . import heads
-from .a2a import AllToAll, Trade
+from .a2a import AllToAll
 from .all_gather import AllGather
 from .base import Local, Strategy
 from .p2p import Ring
+from .trade import Trade
 
 NAMES = ("auto", "p2p", "all_gather", "a2a", "a2a+p2p")
 _MOST_STAGES = 4

@@ -167,7 +167,8 @@ class Bands:
             cuts.append((which, edges[edge] - diagonal[which]))
         piece, row = (np.concatenate(column) for column in zip(*cuts, strict=True))
         inside = (top[piece] <= row) & (row < bottom[piece])
-        piece, first = np.divmod(np.unique(piece[inside] * FAR + row[inside]), FAR)
+        span = bottom.max()
+        piece, first = np.divmod(np.unique(piece[inside] * span + row[inside]), span)
         last = bottom[piece] - 1
         last[:-1] = np.where(piece[1:] == piece[:-1], first[1:] - 1, last[:-1])
 
