@@ -87,7 +87,8 @@ def rank_and_size(group: Any) -> tuple[int, int]:
 
 def first_rank(groups: Sequence[dist.ProcessGroup]) -> int:
     """The global rank at the origin of the mesh that these groups span."""
-    return sum(min(dist.get_process_group_ranks(group)) for group in groups) - (len(groups) - 1) * dist.get_rank() if groups else 0
+    lowest = [min(dist.get_process_group_ranks(group)) for group in groups]
+    return sum(lowest) - (len(groups) - 1) * dist.get_rank() if groups else 0
 
 
 def shared_ranks(first: dist.ProcessGroup, second: dist.ProcessGroup) -> list[int]:

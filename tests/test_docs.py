@@ -3,6 +3,7 @@
 import re
 
 import pytest
+
 from conftest import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,7 +23,9 @@ def test_examples_run_and_links_resolve(page):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
-            assert anchor in [title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", linked.read_text())]
+            assert anchor in [
+                title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            ]
 
 
 def usage_gradient():

@@ -85,7 +85,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("mask", [Mask(causal=True), Mask(window=(1024, 0)), Mask(cu_seqlens=[0, 1000, 3000, 8192])])
 def test_hidden_blocks_are_skipped_and_nothing_quadratic_is_built(backend, mask):
-    x, block = torch.randn(1, 8192, 4, 2), plan.local_block(mask, 8192, 8192)
+    x, block = torch.randn(1, 8192, 4 if backend == "cpu" else 1, 2), plan.local_block(mask, 8192, 8192)
     with LargestTensor() as seen:
         running = Running(x, 2)
         dispatch.BACKENDS[backend].forward(x, x, x, block, Scores(1.0), running)

@@ -5,22 +5,18 @@ The inner strategy is `Local` for `a2a` and `Ring` for `a2a+p2p`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from cpattn_kernels.kernel import Kernel, Queries
 from cpattn_kernels.merge import wide
-from cpattn_kernels.rows import upload
-from cpattn_kernels.scores import Dense
 
-from ..comm import Group, Pending
-from ..plan import Arrival
+from ..comm import Pending
 from .base import Strategy
 from .heads import Stage, width
 from .trade import Trade

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.profiler import record_function
 
-from cpattn_kernels.kernel import Kernel, Queries
-from cpattn_kernels.merge import wide
 from cpattn_kernels.rows import upload
 from cpattn_kernels.scores import Dense
 
 from ..comm import Group, Pending
 from ..plan import Arrival
-from .base import Strategy
-from .heads import Stage, width
+from .heads import width
 
 
 @dataclass(frozen=True)
@@ -85,5 +79,3 @@ class Trade:
             return []
         trade, heads = self._route(option, heads)
         return [trade.to_rows(moved.grad.to(option.values.dtype), heads, option.grad, Tensor.add_)]
-
-
