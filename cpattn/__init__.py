@@ -1,10 +1,18 @@
 """Context-parallel attention for PyTorch. The names here are the whole public interface."""
 
 from .context import ContextParallel
+from .fp8 import DelayedScaling, Float8CurrentScaling, fp8_autocast
 from .functional import attention, explain_backends
 from .layout import Layout
 from .mask import Mask
 from .modules.dot_product import DotProductAttention
+from .modules.fused_softmax import (
+    FusedScaleMaskSoftmax,
+    ScaledAlignedCausalMaskedSoftmax,
+    ScaledMaskedSoftmax,
+    ScaledSoftmax,
+    ScaledUpperTriangMaskedSoftmax,
+)
 from .reference import reference_attention
 from .sharding import Batch, Sharding
 
@@ -12,11 +20,19 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "ContextParallel",
+    "DelayedScaling",
     "DotProductAttention",
+    "Float8CurrentScaling",
+    "FusedScaleMaskSoftmax",
     "Layout",
     "Mask",
+    "ScaledAlignedCausalMaskedSoftmax",
+    "ScaledMaskedSoftmax",
+    "ScaledSoftmax",
+    "ScaledUpperTriangMaskedSoftmax",
     "Sharding",
     "attention",
     "explain_backends",
+    "fp8_autocast",
     "reference_attention",
 ]

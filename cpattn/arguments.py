@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import checks
+from . import checks, fp8
+from .call import Arguments
 from .mask import Mask
-from .operators import Arguments
 from .sharding import Sharding
 
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
@@ -39,7 +39,9 @@ def prepare(
     return_lse: bool = False,
     return_max_logit: bool = False,
     backend: str | None = None,
+    has_history: bool = False,
 ) -> Arguments:
+    """`has_history` says that the caller supplies `amax` under delayed scaling."""
     q, k, v = _check_tensors(q, k, v)
     if q.ndim == 3:
         q, k, v = q[None], k[None], v[None]
@@ -60,6 +62,13 @@ def prepare(
         if alibi_slopes.requires_grad and torch.is_grad_enabled():
             raise ValueError("alibi_slopes get no gradient; detach them, or pass the penalty as bias")
         alibi_slopes = alibi_slopes.reshape(-1, 1, heads, 1)
+    recipe = fp8.current_recipe()
+    if recipe is not None and q.dtype == torch.float64:
+        raise TypeError("fp8_autocast takes float32, bfloat16 or float16 tensors, not float64")
+    if isinstance(recipe, fp8.DelayedScaling) and not has_history:
+        raise ValueError(
+            "DelayedScaling needs a history, which only DotProductAttention keeps; use that or Float8CurrentScaling"
+        )
     layout, kv_layout, team = _encode_shardings(sharding, kv_sharding)
     return Arguments(
         q=q,
@@ -70,6 +79,7 @@ def prepare(
         visible=None if visible is None else _dense("visible", _on_device("visible", visible, q, True), q, sharding),
         slopes=alibi_slopes,
         seed=_seed(seed, q, sharding) if dropout_p else None,
+        amax=None,
         mask=None if mask is None else mask._tensor,
         layout=layout,
         kv_layout=kv_layout,
@@ -81,6 +91,8 @@ def prepare(
         return_lse=checks.flag("return_lse", return_lse),
         return_max_logit=checks.flag("return_max_logit", return_max_logit),
         bias_grad=bias is not None and bias.requires_grad and torch.is_grad_enabled(),
+        fp8=None if recipe is None else recipe.fp8_format,
+        margin=recipe.margin if isinstance(recipe, fp8.DelayedScaling) else 0,
         backend=backend,
         switched_off="",
     )

@@ -249,3 +249,15 @@ class Group:
             return [dist.all_to_all_single(*arguments, group=self.process_group, async_op=True)]
 
         return self._post("all_to_all", range(self.size), start, result)
+
+
+def gather(groups: Sequence[Group], rows: Tensor) -> Tensor:
+    """The equally shaped `rows` of every rank of the mesh that `groups` span, end to end."""
+    for group in groups:
+        rows = group.all_gather(rows).wait()
+    return rows
+
+
+def largest(groups: Sequence[Group], x: Tensor) -> Tensor:
+    """The maximum of a small tensor over the ranks."""
+    return gather(groups, x[None]).amax(0)

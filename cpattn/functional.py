@@ -68,7 +68,7 @@ def attention(
         softcap=softcap, alibi_slopes=alibi_slopes, bias=bias, visible=visible, return_lse=return_lse,
         return_max_logit=return_max_logit, backend=backend,
     )  # fmt: skip
-    out, lse, max_logit = operators.forward(*call)
+    out, lse, max_logit, _ = operators.forward(*call)
     results = [out.squeeze(0) if q.ndim == 3 else out]
     if return_lse:
         lse = lse.squeeze(3).transpose(1, 2).contiguous()

@@ -52,6 +52,11 @@ def documents(mask: Mask, length: int, *, keys: bool = False) -> Documents:
     return Documents(start, stop, np.arange(len(per_row)).repeat(per_row), len(per_row))
 
 
+def is_regular(mask: Mask) -> bool:
+    """Whether it is full or causal, and nothing more."""
+    return sum(array is not None for array in mask._arrays) == 2  # `causal` and `bottom_right`
+
+
 def check_batch(mask: Mask, batch: int) -> None:
     per_row = mask._array("per_row")
     if per_row is not None and len(per_row) != batch:

@@ -10,76 +10,30 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from cpattn_kernels import dispatch, sinks
-from cpattn_kernels.kernel import Kernel, Queries, Request
+from cpattn_kernels.fp8 import Fp8
+from cpattn_kernels.kernel import Kernel, Queries
 from cpattn_kernels.merge import wide
 from cpattn_kernels.scores import Dense, Scores
 
-from . import geometry, plan
+from . import comm, geometry, plan
+from .call import SCHEMA, Arguments
 from .encoding import decode
 from .layout import Layout
 from .mask import Mask
+from .quantize import Quantizer
 from .strategies.base import Local, Strategy
 from .strategies.build import Problem
 from .team import Team
 
-
-class Arguments(NamedTuple):
-    """The inputs of both operators. Tensors have the axes that `cpattn_kernels` uses."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    sinks: Tensor | None
-    bias: Tensor | None
-    visible: Tensor | None
-    slopes: Tensor | None
-    seed: Tensor | None
-    mask: Tensor | None
-    layout: Tensor | None
-    kv_layout: Tensor | None
-    team: str | None
-    scale: float
-    softcap: float | None
-    dropout_p: float
-    first_head: int
-    return_lse: bool
-    return_max_logit: bool
-    bias_grad: bool
-    backend: str | None
-    switched_off: str  # the names of backends, with spaces between
-
-    def request(self, *, forward: bool = True, backward: bool = True) -> Request:
-        wanted = {
-            "softcap": self.softcap is not None,
-            "alibi": self.slopes is not None,
-            "bias": self.bias is not None,
-            "visible": self.visible is not None,
-            "dropout": self.dropout_p > 0,
-            "max logit": self.return_max_logit and forward,
-            "bias gradient": self.bias_grad and backward,
-            "lse gradient": self.return_lse and backward,
-        }
-        features = frozenset(name for name, given in wanted.items() if given)
-        return Request(self.q.device, self.q.dtype, self.q.shape[3], self.v.shape[3], features)
-
-
-_SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? visible, Tensor? slopes, Tensor? seed, "
-    "Tensor? mask, Tensor? layout, Tensor? kv_layout, str? team, float scale, float? softcap, float dropout_p, "
-    "SymInt first_head, bool return_lse, bool return_max_logit, bool bias_grad, str? backend, str switched_off"
-)
-_BACKWARD_SCHEMA = f"(Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {_SCHEMA}) -> ({', '.join(['Tensor'] * 5)})"
+_RESULTS = "Tensor out, Tensor lse, Tensor amaxes"
+_BACKWARD_SCHEMA = f"({_RESULTS}, Tensor dout, Tensor? dlse, {SCHEMA}) -> ({', '.join(['Tensor'] * 5)})"
 _DIFFERENTIABLE, _ON_DEVICE = Arguments._fields.index("visible"), Arguments._fields.index("mask")
-
-
-_no_mask = cache(Mask)
 
 
 def _layouts(call: Arguments) -> tuple[Layout, Layout] | None:
@@ -97,7 +51,7 @@ def _layouts(call: Arguments) -> tuple[Layout, Layout] | None:
     return layouts if layouts[0].ranks > 1 else None
 
 
-def _scores(call: Arguments, mask: Mask, q_len: int, kv_len: int, backward: bool) -> Scores:
+def scores_of(call: Arguments, mask: Mask, q_len: int, kv_len: int, backward: bool) -> Scores:
     q, bias, visible = call.q, call.bias, call.visible
     for name, option in (("bias", bias), ("visible", visible)):
         if option is not None and option.shape[3] not in (1, kv_len):
@@ -120,93 +74,108 @@ def _scores(call: Arguments, mask: Mask, q_len: int, kv_len: int, backward: bool
     )
 
 
-def _prepare(call: Arguments, backward: bool) -> tuple[Strategy, Kernel]:
+@contextmanager
+def _running(call: Arguments, backward: bool) -> Iterator[tuple[Strategy, Kernel, list[comm.Group]]]:
     """Everything that can be refused is refused here, before anything is sent."""
     q, k, v = call[:3]
     if call.backend is not None or call.switched_off:
         dispatch.choose(call.request(), call.backend, call.switched_off)  # backward's refusal must not come late
-    backend = dispatch.choose(call.request(forward=not backward, backward=backward), call.backend, call.switched_off)
-    mask, layouts = _no_mask() if call.mask is None else decode(Mask, call.mask), _layouts(call)
+    mask, layouts = call.decoded_mask(), _layouts(call)
     q_len, kv_len = (q.shape[1], k.shape[1]) if layouts is None else (layouts[0].seq_len, layouts[1].seq_len)
     geometry.check_batch(mask, len(q))
     geometry.bands(mask, q_len, kv_len)
-    kernel = Kernel(backend, _scores(call, mask, q_len, kv_len, backward))
-    if layouts is None or call.team is None:
-        return Local(plan.local_block(mask, q_len, kv_len)), kernel
-    shape = len(q), q.shape[2], k.shape[2], q.shape[3], v.shape[3], q.element_size(), q.device.type
-    problem = Problem(mask, layouts[0], layouts[1], *shape, dense_options=bool(kernel.scores.dense))
-    return Team.decode(call.team).build(problem, q.device), replace(kernel, backend=backend.beside_transfers())
+    with torch.autocast(q.device.type, enabled=False):
+        request = call.request(forward=not backward, backward=backward)
+        backend = dispatch.choose(request, call.backend, call.switched_off)
+        scores = scores_of(call, mask, q_len, kv_len, backward)
+        if layouts is None or call.team is None:
+            yield Local(plan.local_block(mask, q_len, kv_len)), Kernel(backend, scores), []
+            return
+        team, shape = Team.decode(call.team), (len(q), q.shape[2], k.shape[2], q.shape[3], v.shape[3])
+        problem = Problem(mask, *layouts, *shape, q.element_size(), q.device.type, dense_options=bool(scores.dense))
+        with team.calling(q.device) as groups:
+            yield team.build(problem, groups, q.device), Kernel(backend.beside_transfers(), scores), groups
 
 
-@contextmanager
-def _running(call: Arguments, backward: bool) -> Iterator[tuple[Strategy, Kernel]]:
-    with torch.autocast(call.q.device.type, enabled=False):
-        strategy, kernel = _prepare(call, backward)
-        try:
-            yield strategy, kernel
-        except BaseException as error:
-            # Transfers may be in flight. A retry, say after running out of memory, would pair with them.
-            for group in Team.decode(call.team).groups() if call.team and not isinstance(strategy, Local) else ():
-                group.abandon(f"an attention call ended midway with {type(error).__name__}")
-            raise
+def _quantizer(call: Arguments, groups: list[comm.Group]) -> Quantizer:
+    layouts = _layouts(call) or (Layout.contiguous(call.q.shape[1], 1), Layout.contiguous(call.k.shape[1], 1))
+    rank = Team.decode(call.team).rank() if call.team else 0
+    return Quantizer(call.decoded_mask(), layouts, rank, groups, call.fp8 == "HYBRID", call.margin)
 
 
-@torch.library.custom_op("cpattn::attention", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor, Tensor)")
-def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """`out` `[batch, seq, heads, v_dim]`, `lse` `[batch, seq, heads, 1]`, and the largest logits or nothing."""
+def _in_fp8(kernel: Kernel, call: Arguments, scales: Fp8) -> tuple[Kernel, Tensor, Tensor]:
+    """To a strategy, the keys and values are then plain bytes."""
+    k, v = scales.encode("k", call.k).view(torch.uint8), scales.encode("v", call.v).view(torch.uint8)
+    return replace(kernel, scores=replace(kernel.scores, fp8=scales)), k, v
+
+
+@torch.library.custom_op("cpattn::attention", mutates_args=(), schema=f"({SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)")
+def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`out` `[batch, seq, heads, v_dim]`, `lse` `[batch, seq, heads, 1]`, the largest logits, and FP8's amaxes.
+
+    The last two are empty unless asked for.
+    """
     call = Arguments(*arguments)
-    with _running(call, backward=False) as (strategy, kernel):
-        out, lse = strategy.forward(kernel, call.q, call.k, call.v)
+    q, k, v = call[:3]
+    with _running(call, backward=False) as (strategy, kernel, groups):
+        if call.fp8:
+            quantizer = _quantizer(call, groups)
+            used = quantizer.before_forward(q, k, v, call.amax)
+            kernel, k, v = _in_fp8(kernel, call, quantizer.scales(used))
+        out, lse = strategy.forward(kernel, q, k, v)
         if call.sinks is not None:
             sinks.add_(out, lse, call.sinks)
-        if (largest := kernel.scores.max_logit) is None:
-            return out, lse, lse.new_empty(0)
-        for group in Team.decode(call.team).ready(out.device) if call.team else ():
-            largest = group.all_gather(largest).wait()
-        return out, lse, largest.amax((0, 1, 3))
+        amaxes = quantizer.after_forward(call[:3], out, used, call.amax) if call.fp8 else lse.new_empty(0)
+        largest = kernel.scores.max_logit
+        return out, lse, lse.new_empty(0) if largest is None else comm.largest(groups, largest.flatten()), amaxes
 
 
 @forward.register_fake
-def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     call = Arguments(*arguments)
     lse = call.q.new_empty(*call.q.shape[:3], 1, dtype=wide(call.q.dtype))
-    return call.q.new_empty(*lse.shape[:3], call.v.shape[3]), lse, lse.new_empty(lse.shape[2] * call.return_max_logit)
+    extras = lse.new_empty(lse.shape[2] * call.return_max_logit), lse.new_empty((2, 4) if call.fp8 else 0)
+    return call.q.new_empty(*lse.shape[:3], call.v.shape[3]), lse, *extras
 
 
 @torch.library.custom_op("cpattn::attention_backward", mutates_args=(), schema=_BACKWARD_SCHEMA)
-def backward(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+def backward(
+    out: Tensor, lse: Tensor, amaxes: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
+) -> tuple[Tensor, ...]:
     """The gradients of `q`, `k`, `v`, the sinks and the bias. Those that are not wanted are empty."""
     call = Arguments(*arguments)
-    with _running(call, backward=True) as (strategy, kernel):
-        queries, bias = Queries(call.q, out, lse, dout, dlse), kernel.scores.bias
-        grads = strategy.backward(kernel, queries, call.k, call.v)
+    q, k, v = call[:3]
+    with _running(call, backward=True) as (strategy, kernel, groups):
+        if call.fp8:
+            kernel, k, v = _in_fp8(kernel, call, _quantizer(call, groups).scales(amaxes[0], dout))
+        queries, bias = Queries(q, out, lse, dout, dlse), kernel.scores.bias
+        grads = strategy.backward(kernel, queries, k, v)
         dsinks = out.new_empty(0) if call.sinks is None else sinks.gradient(queries, call.sinks)
-        return (
-            *grads,
-            dsinks,
-            out.new_empty(0) if bias is None or bias.grad is None else bias.grad.to(bias.values.dtype),
-        )
+        dbias = out.new_empty(0) if bias is None or bias.grad is None else bias.grad.to(bias.values.dtype)
+        return *grads, dsinks, dbias
 
 
 @backward.register_fake
-def _(out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any) -> tuple[Tensor, ...]:
+def _(
+    out: Tensor, lse: Tensor, amaxes: Tensor, dout: Tensor, dlse: Tensor | None, *arguments: Any
+) -> tuple[Tensor, ...]:
     call = Arguments(*arguments)
     inputs = call.q, call.k, call.v, call.sinks, call.bias if call.bias_grad else None
     return tuple(out.new_empty(0) if x is None else x.new_empty(x.shape) for x in inputs)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # The encodings are constants: kept off the saved tensors, no offloading hook moves them to a GPU.
-    ctx.save_for_backward(*output[:2], *inputs[:_ON_DEVICE])
+    ctx.save_for_backward(*output[:2], output[3], *inputs[:_ON_DEVICE])
     ctx.constants = inputs[_ON_DEVICE:]
-    ctx.mark_non_differentiable(output[2])
+    ctx.mark_non_differentiable(*output[2:])
 
 
-def _backward(ctx: Any, dout: Tensor, dlse: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
+def _backward(ctx: Any, dout: Tensor, dlse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    out, lse, amaxes, *tensors = ctx.saved_tensors
     call = Arguments(*tensors, *ctx.constants)
     # Ranks must agree on whether `dlse` travels, so that follows `return_lse` and not what a loss used.
-    dq, dk, dv, dsinks, dbias = backward(out, lse, dout, dlse if call.return_lse else None, *call)
+    dq, dk, dv, dsinks, dbias = backward(out, lse, amaxes, dout, dlse if call.return_lse else None, *call)
     grads = dq, dk, dv, None if call.sinks is None else dsinks, dbias if call.bias_grad else None
     return *grads, *(None for _ in call[_DIFFERENTIABLE:])
 

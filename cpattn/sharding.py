@@ -12,7 +12,7 @@ from torch import Tensor
 from cpattn_kernels.merge import wide
 from cpattn_kernels.rows import Rows, upload
 
-from . import checks, geometry
+from . import checks, comm, geometry
 from .layout import Layout
 from .mask import Mask
 from .team import Team
@@ -109,17 +109,17 @@ class Sharding:
     def _gather(self, x: Tensor) -> Tensor:
         rows = x.new_zeros(int(self.layout._counts.max()), *x.shape[1:])
         rows[: len(x)] = x
-        for group in self._team.ready(x.device):
-            rows = group.all_gather(rows).wait()
-        return rows.index_select(0, self._gathered_rows.index(x.device))
+        with self._team.calling(x.device) as groups:
+            return comm.gather(groups, rows).index_select(0, self._gathered_rows.index(x.device))
 
     def _reduce_scatter(self, x: Tensor) -> Tensor:
         rows = x.new_zeros(self.layout.ranks * int(self.layout._counts.max()), *x.shape[1:])
         rows.index_copy_(0, self._gathered_rows.index(x.device), x)
-        for group in reversed(self._team.ready(x.device)):
-            counts = dict.fromkeys(range(group.size), len(rows) // group.size)
-            parts = group.all_to_all(rows, counts, counts).wait().unflatten(0, (group.size, counts[0]))
-            rows = parts.sum(0, dtype=wide(x.dtype)).to(x.dtype)
+        with self._team.calling(x.device) as groups:
+            for group in reversed(groups):
+                counts = dict.fromkeys(range(group.size), len(rows) // group.size)
+                parts = group.all_to_all(rows, counts, counts).wait().unflatten(0, (group.size, counts[0]))
+                rows = parts.sum(0, dtype=wide(x.dtype)).to(x.dtype)
         return rows[: len(self.positions)]
 
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import lru_cache
 
@@ -40,15 +42,21 @@ class Team:
             rank = rank * group.size + group.rank
         return rank
 
-    def ready(self, device: torch.device) -> list[Group]:
-        """The groups, checked and ready to carry tensors of `device`."""
+    @contextmanager
+    def calling(self, device: torch.device) -> Iterator[list[Group]]:
+        """The groups, for one call that moves tensors of `device`."""
         groups = self.groups()
         for group in groups:
             group.meet(device)
-        return groups
+        try:
+            yield groups
+        except BaseException as error:
+            # Transfers may be in flight. A retry, say after running out of memory, would pair with them.
+            for group in groups:
+                group.abandon(f"a call ended midway with {type(error).__name__}")
+            raise
 
-    def build(self, problem: build.Problem, device: torch.device) -> Strategy:
-        groups = self.ready(device)
+    def build(self, problem: build.Problem, groups: list[Group], device: torch.device) -> Strategy:
         if len(groups) == 2:
             return build.grid(problem, *groups)
         strategy, a2a_size = self.strategy, self.a2a_size

@@ -59,6 +59,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--seed", type=at_least(0), default=0)
     add("--device", choices=["cpu", "cuda"], help="default: cuda if every rank of the node has a GPU")
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on cuda, float32 on cpu")
+    add("--fp8", action="store_true", help="run attention in FP8")
     # torchrun takes --log for a short form of its own options, unless `--` stands before the script.
     add("--log", "--log-file", type=Path, metavar="FILE", help="write one line of JSON per step")
     args = parser.parse_args(argv)
@@ -127,7 +128,7 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device, log: T
         sharding = cp.sharding(args.seq_len, layout=args.layout, mask=mask)
         batch = sharding.shard_batch(tokens.to(device))
 
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == "bfloat16"):
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == "bfloat16"), cpattn.fp8_autocast(args.fp8):
             logits = model(batch.tokens, batch.positions, mask, sharding)
         loss = cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), reduction="sum") * batch.loss_weight
         loss.backward()

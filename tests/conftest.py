@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -32,3 +33,12 @@ def ranks():
     yield get
     for pool in pools.values():
         pool.close()
+
+
+@pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
+def with_triton(request, ranks):
+    """`with_triton(n, function, ...)` runs `function(device, ...)` on `n` ranks that can run Triton."""
+    if not find_spec("triton"):
+        pytest.skip("needs triton")
+    device = "cuda" if request.param == "cuda" else "cpu"
+    return lambda size, function, *arguments: ranks(size, request.param).run(function, device, *arguments)

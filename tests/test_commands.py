@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import pytest
 import torch
@@ -14,9 +15,10 @@ import torch
 import corpus
 import train
 from conftest import ROOT
-from cpattn.cli import main
-from cpattn.cli.options import NAMES
+from cpattn.cli import main, options
+from cpattn_kernels import dispatch
 
+NAMES = [name for name in options.NAMES if name != "triton"]
 SMALL = ["--seq-len", "256", "--heads", "4", "--kv-heads", "2", "--dim", "16", "--repeats", "1", "--device", "cpu"]
 
 
@@ -42,6 +44,19 @@ def test_bench_starts_its_own_ranks():
 def test_bench_replays_one_rank_of_many():
     table = run("-m", "cpattn", "bench", *SMALL, "--replay", 8, "--window", 40)
     assert "one replayed rank of 8" in table and "a2a+p2p" in table
+
+
+def test_doctor_checks_every_backend_and_strategy():
+    lines = run("-m", "cpattn.cli.launch", 2, "-m", "--", "cpattn", "doctor", "--device", "cpu").splitlines()
+    found = dict(line.split(maxsplit=1) for line in lines[1:])
+    assert list(found) == [*dispatch.BACKENDS, "p2p", "all_gather", "a2a", "a2a+p2p"]
+    assert "GPU" in found["cudnn"] and torch.__version__ in found["cpu"] and found["a2a"] == "ok on 2 ranks"
+
+
+def test_doctor_fails_with_a_wrong_backend(capsys):
+    with mock.patch.object(dispatch.Cpu, "backward"), pytest.raises(SystemExit, match="1"):
+        main(["doctor", "--device", "cpu"])
+    assert "FAILED: its dq is off" in capsys.readouterr().out
 
 
 def test_plan_models_a_thousand_ranks(capsys):
@@ -103,6 +118,11 @@ def alone(ranks):
 def test_training_losses_equal_one_processs(ranks, alone, size, strategy, layout):
     curves = ranks(size).run(train_on_this_rank, "--strategy", strategy, "--layout", layout)
     assert curves[0] == pytest.approx(alone, abs=1e-4)
+
+
+def test_training_in_fp8_stays_close(ranks, alone):
+    curve = ranks(2).run(train_on_this_rank, "--fp8")[0]
+    assert curve == pytest.approx(alone, rel=0.02) and curve != pytest.approx(alone, abs=1e-4)
 
 
 @pytest.mark.gpu

@@ -14,7 +14,7 @@ from cpattn_kernels.scores import Scores
 from support import cases
 from support.cases import Case
 
-BACKENDS = ["cpu", "tiled"]
+BACKENDS = ["cpu", "unfused", "tiled"]
 DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 
 
@@ -128,7 +128,7 @@ def test_ragged_lengths_in_the_reference_equal_separate_runs():
 def test_the_dispatcher_says_why_it_passes_over_a_backend():
     x = torch.randn(3, 1, 8)
     reasons = cpattn.explain_backends(x, x, x)
-    assert [name for name, reason in reasons.items() if reason is None] == ["cpu", "tiled"]
+    assert [name for name, reason in reasons.items() if reason is None] == BACKENDS
     assert "GPU" in reasons["torch_flash"]
 
 

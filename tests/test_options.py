@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from contextlib import nullcontext
+from importlib.util import find_spec
 from unittest import mock
 
 import pytest
@@ -13,9 +15,10 @@ import cpattn
 from conftest import ROOT
 from cpattn import Mask
 from cpattn.reference import dropout_pattern
-from cpattn_kernels import dispatch
-from cpattn_kernels.backends import flash, flash_attn
+from cpattn_kernels import dispatch, gpu
+from cpattn_kernels.backends import flash_attn
 from cpattn_kernels.kernel import Request
+from cpattn_kernels.triton import launch
 from support import cases, flash_models, nccl_rules
 from support.cases import STRATEGIES, Case
 
@@ -25,7 +28,9 @@ OPTIONS = {
     "cross attention": {"kv_len": 31, "mask": Mask(causal=True, bottom_right=True)},
     "`d_qk != d_v`": {"dim": 12, "v_dim": 5},
     "head size above 256": {"dim": 264},
-    "fp32, fp64": {"dtype": torch.float32},
+    "fp32": {"dtype": torch.float32},
+    "fp64": {"dtype": torch.float64},
+    "FP8": {"dtype": torch.float32, "fp8": True},
     "`sinks`": {"sinks": True},
     "`return_lse`": {"lse": True},
     "`softcap`": {"options": {"softcap": 1.5}},
@@ -56,13 +61,23 @@ def test_the_table_is_true(ranks, option):
         assert row[strategy] == "yes"
         ranks(4).run(cases.check, Case(batch=2, **OPTIONS[option]), strategy)
     for name in filter(flash_models.available, dispatch.BACKENDS):
-        case = Case(**{"batch": 2, "dtype": torch.float16, "backend": name} | OPTIONS[option])
-        with flash_models.modelled("torch_flash" if name in ("cpu", "tiled") else name):
-            if row[name] == "yes":
-                cases.assert_matches(case, cases.local(case))
-            else:
-                with pytest.raises(ValueError, match=f"backend='{name}' cannot run this call"):
-                    cases.local(case)
+        if name == "triton":
+            if find_spec("triton"):
+                ranks(1, "interpreter").run(check_cell, option, name, row[name])
+            continue
+        with nullcontext() if name in ("cpu", "unfused", "tiled") else flash_models.modelled(name):
+            check_cell(option, name, row[name])
+
+
+def check_cell(option, name, cell):
+    case = Case(**{"batch": 2, "heads": 2, "dtype": torch.float16, "backend": name} | OPTIONS[option])
+    case.dtype = torch.float16 if case.fp8 else case.dtype
+    if cell == "yes":
+        with cases.unchecked():
+            cases.assert_matches(case, cases.local(case))
+    else:
+        with pytest.raises(ValueError, match=f"backend='{name}' cannot run this call"):
+            cases.local(case)
 
 
 @pytest.mark.parametrize("backend", [None, "tiled"])
@@ -248,8 +263,9 @@ def test_only_what_needs_it_leaves_the_fused_kernel():
 def test_falling_back_on_a_gpu_warns_once_with_the_reason():
     flash_models.forget_choices()
     with (
-        mock.patch.object(flash, "capability", lambda device: 9),
+        mock.patch.object(gpu, "capability", lambda device: 9),
         mock.patch.object(flash_attn._FlashAttn, "missing", lambda self: None),
+        mock.patch.object(launch, "_installed", lambda: False),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

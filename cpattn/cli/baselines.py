@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .workload import Workload
@@ -27,14 +29,40 @@ def differentiate(attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor
     return out.detach(), *torch.autograd.grad(out, leaves, dout)
 
 
+def _share(load: Workload, ranks: int) -> tuple[int, int]:
+    heads = -(-load.heads // ranks)
+    return heads, heads // math.gcd(heads, load.heads // load.kv_heads)
+
+
+def peers(load: Workload, ranks: int, device: torch.device) -> dict[str, Step]:
+    """Other GPU kernels on one rank's share of the heads, where they take the workload."""
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    inputs = [x.transpose(1, 2) for x in random_inputs(load, device, load.seq_len, *_share(load, ranks))]
+    mask, position = load.mask, torch.arange(load.seq_len, device=device)
+    document = torch.bucketize(position, position.new_tensor(mask.cu_seqlens or [0]), right=True)
+
+    def shown(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        result = key <= query if mask.causal else key >= 0
+        result = result & (query - key <= mask.window[0]) if mask.window else result
+        return result & (document[query] == document[key]) if mask.cu_seqlens else result
+
+    blocks = torch.compile(create_block_mask)(shown, None, None, load.seq_len, load.seq_len, device)
+    kernels = {"flex_attention": partial(torch.compile(flex_attention), block_mask=blocks, enable_gqa=True)}
+    if load.name in ("causal", "full") and load.dtype.itemsize == 2:
+        plain = partial(scaled_dot_product_attention, is_causal=mask.causal, enable_gqa=True)
+        for name, backend in (("cudnn", SDPBackend.CUDNN_ATTENTION), ("flash", SDPBackend.FLASH_ATTENTION)):
+            kernels[f"pytorch_{name}"] = sdpa_kernel(backend)(plain)
+    return {name: partial(differentiate, kernel, *inputs) for name, kernel in kernels.items()}
+
+
 def limit(load: Workload, pairs: int, ranks: int, device: torch.device) -> tuple[Step, float]:
     """PyTorch's fused kernel on one rank's share of the heads, and the factor from its time to the limit.
 
     That kernel has no window and no documents. There the limit is its speed on an unmasked square of as
     many pairs as the mask shows.
     """
-    heads = -(-load.heads // ranks)
-    kv_heads = heads // math.gcd(heads, load.heads // load.kv_heads)
+    heads, kv_heads = _share(load, ranks)
     side = load.seq_len if load.name in ("causal", "full") else math.isqrt(pairs)
     inputs = [x.transpose(1, 2) for x in random_inputs(load, device, side, heads, kv_heads)]
 

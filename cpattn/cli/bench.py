@@ -18,11 +18,12 @@ from cpattn_kernels import dispatch
 from .. import cost, machine, plan
 from ..comm import Group
 from ..context import ContextParallel
+from ..fp8 import fp8_autocast
 from ..functional import attention
 from ..mask import Mask
 from ..reference import reference_attention
 from ..strategies.build import NAMES
-from . import baselines, measure, options, replay, report, workload
+from . import baselines, launch, measure, options, replay, report, workload
 from .baselines import Step, differentiate, random_inputs
 from .workload import Workload, above
 
@@ -56,6 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--strategy", choices=NAMES, nargs="+", help="default: all that differ at this number of ranks")
     add("--a2a-size", type=above(0), help="for a2a+p2p (default: the smallest factor of the ranks)")
     add("--option", choices=options.NAMES, nargs="+", default=[], help="also time each strategy with these")
+    add("--peers", action="store_true", help="also time PyTorch's cuDNN, flash and FlexAttention on a rank's heads")
     add("--backend", choices=dispatch.BACKENDS)
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--threads", type=above(0), default=1, help="CPU threads per rank (default: 1)")
@@ -75,7 +77,7 @@ class _Bench:
         hosts = self.world.meet(device)
         self.machine = machine.of_hosts(hosts, device.type)
         self.nodes = tuple(host.node for host in hosts) * (args.replay or 1)
-        self.a2a_size = args.a2a_size or next((n for n in range(2, self.ranks) if self.ranks % n == 0), 1)
+        self.a2a_size = args.a2a_size or launch.smallest_factor(self.ranks)
 
     def strategies(self) -> list[str]:
         return self.args.strategy or [name for name in (*NAMES[1:], "auto") if name != "a2a+p2p" or self.a2a_size > 1]
@@ -103,9 +105,8 @@ class _Bench:
         load, v_dim, keywords = options.variant(option, self.load, self.device)
         attend, sharding = self.attend(strategy, load)
         q, k, v, dout = random_inputs(load, self.device, len(sharding.positions), load.heads, load.kv_heads)
-        return partial(
-            differentiate, partial(attend, **keywords), q, k, v[..., :v_dim].clone(), dout[..., :v_dim].clone()
-        )
+        attend = fp8_autocast(option == "fp8")(partial(attend, **keywords))
+        return partial(differentiate, attend, q, k, v[..., :v_dim].clone(), dout[..., :v_dim].clone())
 
     def error_ratio(self, strategy: str) -> float:
         """The largest ratio, over `out` and the gradients, of the error on all ranks to that on one."""
@@ -161,6 +162,8 @@ class _Bench:
         steps = {"limit": limit_step}
         if not self.args.replay and (ring := baselines.pytorch_ring(self.load, self.device)):
             steps["pytorch_ring"] = ring
+        if self.args.peers:
+            steps |= baselines.peers(self.load, self.ranks, self.device)
         for strategy in self.strategies():
             steps[strategy] = self.step(strategy)
             steps |= {f"{strategy} with {option}": self.option_step(strategy, option) for option in self.args.option}
@@ -198,6 +201,8 @@ def _check(args: argparse.Namespace, launched: int | None) -> int:
         raise ValueError("--replay runs in one process and sends nothing; drop --ranks, --wire, --option and torchrun")
     if args.device == "cuda" and not 0 < int(os.environ.get("LOCAL_WORLD_SIZE", processes)) <= gpus:
         raise ValueError(f"each rank needs a GPU, and this node has {gpus}; pass --device cpu or --replay")
+    if args.peers and args.device != "cuda":
+        raise ValueError("--peers are GPU kernels; on a CPU the limit is PyTorch's only fused one")
     if args.a2a_size and ((args.replay or processes) % args.a2a_size or "a2a+p2p" not in (args.strategy or NAMES)):
         raise ValueError("--a2a-size must divide the number of ranks, and needs a2a+p2p among the strategies")
     return processes
@@ -207,18 +212,13 @@ def run(args: argparse.Namespace) -> None:
     launched = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else None
     processes, loads = _check(args, launched), workload.from_arguments(args, args.device)
     if not launched and processes > 1:
-        from .launch import start_ranks
-
-        return start_ranks(processes, ["-m", "--", "cpattn", *args.argv])
+        return launch.start_ranks(processes, ["-m", "--", "cpattn", *args.argv])
     torch.set_num_threads(args.threads)
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler that measures memory is talkative
-    device, hardware = torch.device("cpu"), f"{platform.machine()} CPU, {args.threads} thread each"
-    if args.device == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))))
-        hardware = torch.cuda.get_device_name(device)
-    alone: dict[str, Any] = {} if launched else {"store": dist.HashStore(), "rank": 0, "world_size": 1}
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", **alone)
-    try:
+    with launch.joined(args.device) as device:
+        hardware = f"{platform.machine()} CPU, {args.threads} thread each"
+        if device.type == "cuda":
+            hardware = torch.cuda.get_device_name(device)
         results = []
         for load in loads:
             rows = _Bench(args, load, device).rows()
@@ -231,5 +231,3 @@ def run(args: argparse.Namespace) -> None:
         if dist.get_rank() == 0:
             setting = {"ranks": args.replay or processes, "replay": bool(args.replay), "hardware": hardware}
             report.write_json(args.json, setting | {"torch": torch.__version__, "results": results})
-    finally:
-        dist.destroy_process_group()

@@ -11,7 +11,7 @@ import torch
 from ..mask import Mask
 from .workload import Workload
 
-NAMES = ("sinks", "padding", "widths", "dropout", "softcap")
+NAMES = ("sinks", "padding", "widths", "dropout", "softcap", "fp8", "triton")
 
 
 def variant(name: str, load: Workload, device: torch.device) -> tuple[Workload, int, dict[str, Any]]:
@@ -26,5 +26,6 @@ def variant(name: str, load: Workload, device: torch.device) -> tuple[Workload, 
         "sinks": {"sinks": torch.zeros(load.heads, device=device, requires_grad=True)},
         "dropout": {"dropout_p": 0.1},
         "softcap": {"softcap": 50.0},
+        "triton": {"backend": "triton"},
     }
     return load, max(load.dim * 2 // 3, 1) if name == "widths" else load.dim, keywords.get(name, {})

@@ -12,6 +12,7 @@ from cpattn_kernels.kernel import Kernel, Queries, Request
 from cpattn_kernels.scores import Scores
 
 from ..comm import Group, Pending
+from ..geometry import is_regular
 from ..strategies import build
 from .baselines import Step, random_inputs
 from .workload import Workload
@@ -54,7 +55,8 @@ def step(
 ) -> Step:
     problem = load.problem(ranks, device.type)
     runner = build.named(strategy, a2a_size, problem, cast(Group, _Offline(ranks, rank)))
-    chosen = dispatch.choose(Request(device, load.dtype, load.dim, load.dim), backend)
+    features = frozenset([] if is_regular(load.mask) else ["irregular mask"])
+    chosen = dispatch.choose(Request(device, load.dtype, load.dim, load.dim, features), backend)
     kernel = Kernel(chosen.beside_transfers(), Scores(load.dim**-0.5))
     q, k, v, dout = random_inputs(load, device, int(problem.layout._counts[rank]), load.heads, load.kv_heads)
     return lambda: runner.backward(kernel, Queries(q, *runner.forward(kernel, q, k, v), dout), k, v)

@@ -5,31 +5,27 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .. import checks, comm, operators
+from .. import checks, comm, fp8, operators
 from ..arguments import prepare
 from ..context import ContextParallel
 from ..sharding import Sharding
 from . import te_batch, te_masks
+from .amax_history import AmaxHistory
 from .te_batch import Described, Split
 
 _SWITCHES = {
     "NVTE_FLASH_ATTN": "flash_attn_3 flash_attn_4 flash_attn_2 torch_flash",
-    "NVTE_FUSED_ATTN": "cpu",
-    "NVTE_UNFUSED_ATTN": "tiled",
+    "NVTE_FUSED_ATTN": "cudnn triton cpu",
+    "NVTE_UNFUSED_ATTN": "unfused tiled",
 }
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
-
-
-def _one_of(name: str, value: str, choices: Sequence[str]) -> str:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-    return value
 
 
 def _refuse_unsupported(**arguments: Any) -> None:
@@ -52,7 +48,7 @@ def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
     return 2 ** (-8 / power * torch.where(index < power, index + 1, index - power + 0.5))
 
 
-class DotProductAttention(nn.Module):
+class DotProductAttention(AmaxHistory):
     """Attention with the constructor, `forward` and token order of TransformerEngine's module.
 
     Every mask type and option works under every `cp_comm_type`. docs/transformer-engine.md lists the
@@ -105,8 +101,8 @@ class DotProductAttention(nn.Module):
         self.window_size, self.bottom_right_diagonal = window_size, bottom_right_diagonal
         self.attention_dropout, self.softmax_scale = attention_dropout, softmax_scale
         self.sequence_parallel, self.get_rng_state_tracker = sequence_parallel, get_rng_state_tracker
-        self.attention_type = _one_of("attention_type", attention_type, ("self", "cross"))
-        self.softmax_type = _one_of("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
+        self.attention_type = checks.one_of("attention_type", attention_type, ("self", "cross"))
+        self.softmax_type = checks.one_of("softmax_type", softmax_type, ("vanilla", "off-by-one", "learnable"))
         self.layer_number, self.return_max_logit, self.name = layer_number, return_max_logit, name
         self.softmax_offset: nn.Parameter | None = None
         if softmax_type == "learnable":
@@ -136,7 +132,7 @@ class DotProductAttention(nn.Module):
         Transfers overlap compute on NCCL's own stream, so nothing is queued on `cp_stream`.
         """
         self._cp = None
-        _one_of("cp_comm_type", cp_comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p", "auto"))
+        checks.one_of("cp_comm_type", cp_comm_type, ("p2p", "all_gather", "a2a", "a2a+p2p", "auto"))
         if cp_stream is not None and not isinstance(cp_stream, torch.Stream):
             raise TypeError(f"cp_stream must be a stream or None, got {cp_stream!r}")
         if cp_group is None:
@@ -150,16 +146,12 @@ class DotProductAttention(nn.Module):
             raise ValueError(f"cp_global_ranks={cp_global_ranks} must list the {cp.size} ranks of cp_group, in order")
         self._cp = cp
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        state_dict.pop(f"{prefix}_extra_state", None)  # TransformerEngine's FP8 scales
-        super()._load_from_state_dict(state_dict, prefix, *arguments)
-
     def extra_repr(self) -> str:
         heads = f"{self.num_attention_heads}/{self.num_gqa_groups} heads of {self.qk_dim}/{self.v_dim}"
         return f"{heads}, {self.qkv_format}, {self.attn_mask_type}, cp={self._cp}"
 
     def _bias(self, kind: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor) -> dict[str, Any]:
-        _one_of("core_attention_bias_type", kind, _BIAS_TYPES)
+        checks.one_of("core_attention_bias_type", kind, _BIAS_TYPES)
         if (bias is not None) != kind.endswith("scale_bias"):
             raise ValueError(
                 f"core_attention_bias goes with pre_scale_bias and post_scale_bias, and only them; got {kind!r}"
@@ -185,10 +177,16 @@ class DotProductAttention(nn.Module):
             with nullcontext() if tracker is None else tracker().fork():
                 options |= {"dropout_p": self.attention_dropout, "seed": torch.randint(2**62, (), device=q.device)}
         options |= {"kv_sharding": batch.kv_sharding, "visible": batch.visible, "scale": self.softmax_scale}
-        call = prepare(q, k, v, batch.mask, batch.sharding, return_max_logit=self.return_max_logit, **options)
+        options |= {"return_max_logit": self.return_max_logit, "has_history": True}
+        call, recipe = prepare(q, k, v, batch.mask, batch.sharding, **options), fp8.current_recipe()
         switched_off = " ".join(names for switch, names in _SWITCHES.items() if os.environ.get(switch) == "0")
-        call = call._replace(first_head=self._first_head, switched_off=switched_off)
-        return checkpoint(operators.forward, *call, use_reentrant=False) if recompute else operators.forward(*call)
+        amax = self._delayed_amax(recipe, q.device) if isinstance(recipe, fp8.DelayedScaling) else None
+        call = call._replace(first_head=self._first_head, switched_off=switched_off, amax=amax)
+        run = partial(checkpoint, operators.forward, use_reentrant=False) if recompute else operators.forward
+        out, _, max_logit, amaxes = run(*call)
+        if isinstance(recipe, fp8.DelayedScaling):
+            self._remember(recipe, amaxes[1])
+        return out, max_logit
 
     def forward(
         self,
@@ -247,7 +245,7 @@ class DotProductAttention(nn.Module):
         batch = te_batch.describe(form, kind, edges, splits, len(q), attention_mask, cu_seqlens, padded)
 
         bias = self._bias(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
-        out, _, max_logit = self._attend(q, k, v, batch, checkpoint_core_attention, **bias)
+        out, max_logit = self._attend(q, k, v, batch, checkpoint_core_attention, **bias)
         if batch.hidden_queries is not None:
             out = out.masked_fill(batch.hidden_queries, 0)
         out = (

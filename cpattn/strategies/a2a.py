@@ -86,11 +86,12 @@ class AllToAll:
         rank = self.queries.group.rank
         repeated = sum(width(part) for stage in self.stages for part in stage.done_kv) > k.shape[2]
         dq = queries.q.new_empty(queries.q.shape)
-        dk, dv = (x.new_zeros(x.shape, dtype=wide(x.dtype)) if repeated else x.new_empty(x.shape) for x in (k, v))
+        dk, dv = (dq.new_zeros(x.shape, dtype=wide(dq.dtype)) if repeated else dq.new_empty(x.shape) for x in (k, v))
         unsent: list[list[Tensor]] = []  # the gradients of key heads that later stages add to
 
         def run(stage: Stage, part: Kernel, arrived: list[Tensor], keys: list[Tensor]) -> list[Pending[None]]:
-            (part_dq,), key_grads = self._nothing(self.queries, dq), self._nothing(self.keys, k, v)
+            (part_dq,) = self._nothing(self.queries, dq)
+            key_grads = tuple(x.to(dq.dtype) for x in self._nothing(self.keys, k, v))
             if width(stage.q[rank]):
                 part_dq, *partial = self.inner.backward(part, Queries(*arrived), *keys)
                 unsent.append(partial)
@@ -106,7 +107,7 @@ class AllToAll:
             return transfers
 
         self._pipeline("backward", kernel, [x for x in queries if x is not None], [k, v], run)
-        return dq, dk.to(k.dtype), dv.to(v.dtype)
+        return dq, dk.to(dq.dtype), dv.to(dq.dtype)
 
     @staticmethod
     def _nothing(trade: Trade, *likes: Tensor) -> tuple[Tensor, ...]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels.kernel import Block, Grads, Kernel, Queries
-from cpattn_kernels.merge import Running, Sum
+from cpattn_kernels.merge import Running
 from cpattn_kernels.rows import Rows
 
 
@@ -52,7 +52,7 @@ def foreign_gradients(
     kernel: Kernel, queries: Queries, keys: tuple[Tensor, Tensor], block: Block, grads: Grads, order: Rows
 ) -> Tensor:
     """Run backward on other ranks' keys, and pack their gradients in the kernel's dtype for the way back."""
-    partial = Grads(grads.dq, Sum(keys[0]), Sum(keys[1]))
+    partial = Grads.like(queries.q, *keys)._replace(dq=grads.dq)
     kernel.backward(queries, *keys, block, partial)
     return pack(order, partial.dk.result(), partial.dv.result())
 

@@ -9,21 +9,27 @@ import torch
 
 from . import selfcheck
 from .backends.cpu import Cpu
+from .backends.cudnn import Cudnn
 from .backends.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
 from .backends.tiled import Tiled
 from .backends.torch_flash import TorchFlash
+from .backends.triton import Triton
+from .backends.unfused import Unfused
 from .kernel import Backend, Request
 
-# In order of preference. The order of the GPU backends follows their authors' published figures.
+# In order of preference. Among GPU backends it follows their authors' published figures; none is measured here.
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
     for backend in (
         FlashAttn3(),  # written for Hopper, and compiled ahead of time
         FlashAttn4(),  # written for Hopper and Blackwell; compiles each variant at first use
+        Cudnn(),  # tuned for the same chips and needs nothing installed, but has only full and causal masks
         FlashAttn2(),  # the kernels of torch_flash, with more options
-        TorchFlash(),  # needs nothing installed
+        TorchFlash(),  # written for Ampere; needs nothing installed
+        Triton(),  # every option; after the vendors' kernels until it has been measured against them
         Cpu(),
-        Tiled(),  # takes everything, unfused
+        Unfused(),  # any head size and dtype, on tensor cores, but its scores pass through memory
+        Tiled(),  # takes everything, in fp32 and many small launches
     )
 }
 _WARNED: set[torch.device] = set()
@@ -48,9 +54,8 @@ def refusal(name: str, request: Request, switched_off: str = "") -> str | None:
         return reason
     if lacking := request.features - backend.features:
         return f"it has no {', '.join(sorted(lacking))}"
-    return (
-        _failed_check(name, request._replace(features=request.features & {"softcap"})) if backend.needs_check else None
-    )
+    checked = request._replace(features=request.features & selfcheck.FEATURES)
+    return _failed_check(name, checked) if backend.needs_check else None
 
 
 @lru_cache(maxsize=256)
@@ -64,13 +69,14 @@ def choose(request: Request, forced: str | None = None, switched_off: str = "") 
         return BACKENDS[forced]
     passed_over = []
     for name, backend in BACKENDS.items():
-        reason = refusal(name, request, switched_off)
+        interpreted = isinstance(backend, Triton) and request.device.type == "cpu"
+        reason = "on the CPU it runs only when named" if interpreted else refusal(name, request, switched_off)
         if reason is not None:
             passed_over.append(f"{name}: {reason}")
             continue
-        if isinstance(backend, Tiled) and request.device.type != "cpu" and request.device not in _WARNED:
+        if isinstance(backend, Tiled | Unfused) and request.device.type != "cpu" and request.device not in _WARNED:
             _WARNED.add(request.device)
-            message = f"cpattn is using its slow tiled backend on {request.device}. " + "; ".join(passed_over)
+            message = f"cpattn is using its slow {name} backend on {request.device}. " + "; ".join(passed_over)
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         return backend
     raise ValueError("no backend can run this call. " + "; ".join(passed_over))

@@ -21,7 +21,13 @@ from .rows import Rows
 from .scores import Dense, Scores
 
 T = TypeVar("T")
-FEATURES = frozenset(["softcap", "alibi", "bias", "visible", "dropout", "max logit", "bias gradient", "lse gradient"])
+FEATURES = frozenset(
+    [
+        *("softcap", "alibi", "bias", "visible", "dropout", "max logit", "fp8"),
+        "irregular mask",  # any but a full or causal one
+        *("lse gradient", "bias gradient", "determinism", "deterministic bias gradient"),  # of backward
+    ]
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +87,7 @@ class Grads(NamedTuple):
 
     @classmethod
     def like(cls, q: Tensor, k: Tensor, v: Tensor) -> Grads:
-        return cls(Sum(q), Sum(k), Sum(v))
+        return cls(Sum(q), Sum(k, dtype=q.dtype), Sum(v, dtype=q.dtype))  # keys and values may be in FP8
 
     def result(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.dq.result(), self.dk.result(), self.dv.result()
@@ -113,6 +119,10 @@ class Backend(ABC):
     @abstractmethod
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         """Add the share of `block` to the gradients."""
+
+    def version(self) -> str:
+        """That of the package behind it."""
+        return f"torch {torch.__version__}"
 
     def beside_transfers(self) -> Backend:
         """This backend, set to leave room on the device for transfers in flight."""

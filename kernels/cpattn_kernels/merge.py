@@ -35,9 +35,9 @@ def merge_(out: Tensor, lse: Tensor, part_out: Tensor | None, part_lse: Tensor) 
 class Sum:
     """The sum of partial gradients of `like`, `[batch, rows, heads, dim]`."""
 
-    def __init__(self, like: Tensor, dim: int | None = None) -> None:
+    def __init__(self, like: Tensor, dim: int | None = None, dtype: torch.dtype | None = None) -> None:
         self.shape = (*like.shape[:3], like.shape[3] if dim is None else dim)
-        self._dtype, self._device = like.dtype, like.device
+        self._dtype, self._device = dtype or like.dtype, like.device
         self._total: Tensor | None = None
 
     def adopt(self, rows: Rows, part: Tensor) -> bool:
@@ -46,6 +46,17 @@ class Sum:
             return False
         self._total = part.reshape(self.shape)
         return True
+
+    @property
+    def is_empty(self) -> bool:
+        return self._total is None
+
+    def destination(self) -> Tensor:
+        """Contiguous memory for a kernel that adds by itself: the total, or at first zeros in the narrow dtype."""
+        if self._total is not None:
+            return self.buffer()
+        self._total = torch.zeros(self.shape, dtype=self._dtype, device=self._device)
+        return self._total
 
     def buffer(self) -> Tensor:
         """The total so far, wide and contiguous, for updating in place."""

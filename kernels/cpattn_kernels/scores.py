@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .fp8 import Fp8
+
 
 class Dense(NamedTuple):
     """A value per query and key: `[batch, query rows, heads, all keys in natural order]`."""
@@ -38,6 +40,7 @@ class Scores:
     seed: Tensor | None = None
     first_head: int = 0  # the global index of the tensors' head 0
     max_logit: Tensor | None = None  # `[1, 1, heads, 1]`; forward raises it to the largest score
+    fp8: Fp8 | None = None
 
     @property
     def dense(self) -> dict[str, Dense]:

@@ -3,12 +3,14 @@
 import random
 from dataclasses import dataclass, field
 from functools import cache
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import cpattn
 from cpattn import Mask
+from cpattn_kernels.backends.triton import Triton
 
 STRATEGIES = ["p2p", "all_gather", "a2a", "a2a+p2p", "auto"]
 LAYOUTS = ["contiguous", "zigzag", "balanced"]
@@ -37,6 +39,7 @@ class Case:
     bias: tuple | None = None
     visible: tuple | None = None
     bias_grad: bool = True
+    fp8: bool = False
     edit: object = None  # changes the dict of inputs in place
 
     def inputs(self):
@@ -74,7 +77,8 @@ def _differentiate(function, case, inputs):
     given = {name: x.detach() for name, x in inputs.items() if name not in ("dout", "dlse")}
     wanted = ["q", "k", "v", "sinks", *["bias"] * case.bias_grad]
     leaves = {name: given[name].requires_grad_() for name in wanted if name in given}
-    result = function(**given, **case.options, mask=case.mask, scale=case.scale, return_lse=case.lse)
+    with cpattn.fp8_autocast(case.fp8):
+        result = function(**given, **case.options, mask=case.mask, scale=case.scale, return_lse=case.lse)
     names = ["out", *["lse"] * case.lse, *["max_logit"] * case.options.get("return_max_logit", False)]
     results = dict(zip(names, result if len(names) > 1 else [result], strict=True))
     outputs = names[: 1 + case.lse]
@@ -124,11 +128,33 @@ def _largest(x):
     return x.abs().max().item() if x.numel() else 0.0
 
 
+def _rounded(x, dtype):
+    x = x.double()
+    step = 2 ** (x.abs().amax().clamp_min(1e-9) / torch.finfo(dtype).max).log2().ceil() if x.numel() else 1
+    return (x / step).to(dtype).double() * step
+
+
+def _assert_matches_in_fp8(case, results, exact):
+    """Twice the error that rounding the inputs alone causes, and one more rounding, in the 2-norm."""
+    formats = dict.fromkeys("qkv", torch.float8_e4m3fn) | {"dout": torch.float8_e5m2}
+    inputs = {name: x.double() if x.is_floating_point() else x for name, x in case.inputs().items()}
+    inputs |= {name: _rounded(inputs[name], dtype) for name, dtype in formats.items()}
+    plain = _differentiate(cpattn.reference_attention, case, inputs)
+    for name, want in exact.items():
+        got, finite = results[name], want.isfinite()
+        assert got.shape == want.shape and torch.equal(got[~finite].double(), want[~finite]), f"{name} of {case}"
+        rounding = torch.finfo(formats["dout" if name.startswith("d") else "q"]).eps / 2
+        allowed = 2 * (plain[name] - want)[finite].norm() + rounding * want[finite].norm()
+        assert (got - want)[finite].norm() <= allowed, f"{name} of {case}"
+
+
 def assert_matches(case, results):
     """fp64 to 1e-10. Other dtypes: twice the error of plain PyTorch in that dtype, and one last rounding."""
     exact = reference(case)
     plain = exact if case.dtype == torch.float64 else reference(case, case.dtype)
     assert results.keys() == exact.keys()
+    if case.fp8:
+        return _assert_matches_in_fp8(case, results, exact)
     # Any fused backward subtracts `dout . out`, summed in fp32, where plain softmax can cancel exactly.
     cancelled = 2 * torch.finfo(torch.float32).eps * _largest((case.inputs()["dout"] * exact["out"]).abs().sum(-1))
     for name, want in exact.items():
@@ -167,6 +193,11 @@ def check(case, strategy, **groups):
     results = sharded(case, context(strategy, **groups))
     if dist.get_rank() == case.seed % dist.get_world_size():
         assert_matches(case, results)
+
+
+def unchecked():
+    """Skips Triton's check at first use, which in the interpreter would triple a test's time."""
+    return mock.patch.object(Triton, "needs_check", False)
 
 
 def random_boundaries(rng, length, documents):

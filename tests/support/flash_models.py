@@ -16,8 +16,11 @@ from unittest import mock
 
 import torch
 
-from cpattn_kernels import dispatch
-from cpattn_kernels.backends import flash, flash_attn
+from cpattn_kernels import dispatch, gpu
+from cpattn_kernels.backends import flash_attn
+from cpattn_kernels.triton import launch
+
+from .cudnn_model import install as _cudnn  # noqa: F401 (found by name)
 
 # The released packages' own Python layers; `scripts/fetch-flash-attn` puts them there.
 SOURCES = Path(os.environ.get("FLASH_ATTN_SOURCES", Path(__file__).parents[2] / ".venv" / "flash-attn"))
@@ -232,7 +235,8 @@ def forget_choices():
 def modelled(name):
     """Make CPU tensors look like those of an H100 on which backend `name` is installed."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(flash, "capability", lambda device: 9))
+        stack.enter_context(mock.patch.object(gpu, "capability", lambda device: 9))
+        stack.enter_context(mock.patch.object(launch, "_installed", lambda: False))
         module = globals()[f"_{name}"](stack)
         stack.enter_context(mock.patch.object(flash_attn._FlashAttn, "module", module))
         missing = lambda self: None if self.name == name else "not modelled"  # noqa: E731

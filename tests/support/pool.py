@@ -8,11 +8,12 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
-from . import nccl_rules
+from . import interpreter, nccl_rules
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
@@ -27,6 +28,8 @@ def _serve(rank, size, device, store, pipe):
         torch.cuda.set_device(rank % torch.cuda.device_count())
     backend = "nccl" if device == "cuda" and not staged else "gloo"
     dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank)
+    if device == "interpreter":
+        interpreter.start()
     if staged:
         nccl_rules.stage_through_host()
     log = nccl_rules.record()
@@ -44,11 +47,14 @@ class Pool:
     def __init__(self, size, device="cpu"):
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes, self.closed = [], [], False
+        # Triton reads its variable at import, and the fork server has imported it.
+        context = multiprocessing.get_context("spawn") if device == "interpreter" else _CONTEXT
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
             arguments = rank, size, device, f"{self._folder.name}/store", theirs
-            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments, daemon=True))
-            self._processes[-1].start()
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if device == "interpreter" else {}):
+                self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
 

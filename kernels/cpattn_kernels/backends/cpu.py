@@ -67,7 +67,7 @@ def _keys(k: Tensor, v: Tensor, group: int) -> list[Tensor]:
 
 class Cpu(Fused[Tile]):
     name = "cpu"
-    features = frozenset(["alibi", "bias", "visible", "lse gradient"])
+    features = frozenset(["alibi", "bias", "visible", "irregular mask", "determinism", "lse gradient"])
 
     def refusal(self, request: Request) -> str | None:
         return None if request.device.type == "cpu" else "it needs CPU tensors"

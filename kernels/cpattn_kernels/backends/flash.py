@@ -5,24 +5,17 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from .. import gpu
 from ..kernel import Block, Queries, Request
 from ..scores import Scores
 from .fused import Fused
 from .packing import Pack, packs
 
 
-def capability(device: torch.device) -> int | None:
-    """The major compute capability of an NVIDIA GPU, or `None` for any other device."""
-    if device.type != "cuda" or torch.version.hip:
-        return None
-    return torch.cuda.get_device_capability(device)[0]
-
-
 class Flash(Fused[Pack]):
-    features = frozenset(["lse gradient"])
+    features = frozenset(["irregular mask", "determinism", "lse gradient"])
     needs_check = True
     alignment = 8
     capabilities = range(8, 100)
@@ -43,16 +36,12 @@ class Flash(Fused[Pack]):
         return 256
 
     def refusal(self, request: Request) -> str | None:
-        major = capability(request.device)
-        if major is None:
-            return "it needs tensors on an NVIDIA GPU"
-        if major not in self.capabilities:
-            return f"it does not run on compute capability {major}"
-        if request.dtype not in (torch.float16, torch.bfloat16):
-            return f"it needs bfloat16 or float16, not {request.dtype}"
+        if reason := gpu.refusal(request.device, request.dtype, self.capabilities):
+            return reason
+        largest = self.largest_head(gpu.capability(request.device) or 0)
         spare = "lse gradient" in request.features  # the gradient of lse takes a column of v
-        if max(request.qk_dim, request.v_dim + spare) > self.largest_head(major):
-            return f"it takes head sizes up to {self.largest_head(major)}" + ", less one for lse" * spare
+        if max(request.qk_dim, request.v_dim + spare) > largest:
+            return f"it takes head sizes up to {largest}" + ", less one for lse" * spare
         return self.missing()
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Pack]:

@@ -50,6 +50,9 @@ class _FlashAttn(Flash):
     def module(self) -> Any:
         return importlib.import_module(self.module_name)
 
+    def version(self) -> str:
+        return f"{self.distribution} {metadata.version(self.distribution)}"
+
     def missing(self) -> str | None:
         try:
             version = metadata.version(self.distribution)

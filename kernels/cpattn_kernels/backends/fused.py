@@ -1,4 +1,4 @@
-"""What the adapters of other people's fused operators share.
+"""What the adapters of other people's operators share.
 
 Such an operator takes a few shapes of mask and one head size. An adapter cuts a block into calls of
 those shapes; this class gathers each call's rows, fits their width, and accumulates the results.

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from .. import fp8
 from ..kernel import FEATURES, Backend, Block, Grads, Queries, Request
 from ..merge import Running, wide
 from ..scores import Scores
-from .tiles import Tile, grid
+from .tiles import Tile, by_head, fold, grid, unfold
 
 
 def _tiles(block: Block, device: torch.device) -> list[Tile]:
@@ -17,16 +18,17 @@ def _tiles(block: Block, device: torch.device) -> list[Tile]:
 
 
 def _fold(x: Tensor, kv_heads: int) -> Tensor:
-    """`[batch, rows, heads, dim]` to a wide `[batch, kv_heads, group * rows, dim]`: GQA as one product."""
-    return x.transpose(1, 2).reshape(len(x), kv_heads, -1, x.shape[3]).to(wide(x.dtype))
+    return fold(x, kv_heads).to(wide(x.dtype))
 
 
-def _by_head(x: Tensor, heads: int) -> Tensor:
-    return x.view(len(x), heads, -1, x.shape[3])
+def _operands(scores: Scores, **tensors: Tensor) -> list[Tensor]:
+    """Under FP8 the products are of the same values as on FP8 hardware, but taken in fp32."""
+    return [x if scores.fp8 is None else scores.fp8.rounded(name, x) for name, x in tensors.items()]
 
 
-def _unfold(x: Tensor, heads: int) -> Tensor:
-    return _by_head(x, heads).transpose(1, 2)
+def _left(x: Tensor, scores: Scores, is_gradient: bool = False) -> Tensor:
+    """Weights or their gradients, as they enter the next product."""
+    return x if scores.fp8 is None else fp8.round_rows(x, scores.fp8.grad_dtype if is_gradient else fp8.E4M3)
 
 
 def _logits(q: Tensor, k: Tensor, heads: int, tile: Tile, scores: Scores) -> tuple[Tensor, Tensor | None]:
@@ -36,7 +38,7 @@ def _logits(q: Tensor, k: Tensor, heads: int, tile: Tile, scores: Scores) -> tup
         tanh = logits.div_(scores.softcap).tanh_()
         logits = tanh * scores.softcap
     if (additive := tile.additive(scores, q)) is not None:
-        _by_head(logits, heads).add_(additive)
+        by_head(logits, heads).add_(additive)
     return logits, tanh
 
 
@@ -60,20 +62,24 @@ class Tiled(Backend):
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
         heads, kv_heads = q.shape[2], k.shape[2]
+        q, k, v = _operands(scores, q=q, k=k, v=v)
         for tile in _tiles(block, q.device):
             tile_k, tile_v = (_fold(tile.keys.take(x), kv_heads) for x in (k, v))
             logits, _ = _logits(_fold(tile.queries.take(q), kv_heads) * scores.scale, tile_k, heads, tile, scores)
             top = logits.amax(3, keepdim=True)
             if scores.max_logit is not None:
-                scores.max_logit.clamp_min_(_unfold(top, heads).amax((0, 1), keepdim=True))
+                scores.max_logit.clamp_min_(unfold(top, heads).amax((0, 1), keepdim=True))
             weights = logits.sub_(_finite(top)).exp_()
             total = weights.sum(3, keepdim=True).clamp_min_(1)  # less only where the row is hidden
             if scores.dropout_p:
                 weights.mul_(_dropout(weights, heads, tile, scores))
-            into.merge(tile.queries, _unfold(weights @ tile_v / total, heads), _unfold(top + total.log(), heads))
+            out = _left(weights, scores) @ tile_v / total
+            into.merge(tile.queries, unfold(out, heads), unfold(top + total.log(), heads))
 
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         heads, kv_heads = queries.q.shape[2], k.shape[2]
+        q, k, v, dout = _operands(scores, q=queries.q, k=k, v=v, dout=queries.dout)
+        queries = queries._replace(q=q, dout=dout)
         for tile in _tiles(block, k.device):
             q, out, lse, dout, dlse = queries.map(tile.queries.take).map(lambda x: _fold(x, kv_heads))
             tile_k, tile_v = (_fold(tile.keys.take(x), kv_heads) for x in (k, v))
@@ -88,9 +94,9 @@ class Tiled(Backend):
             delta = (out * dout).sum(3, keepdim=True) - (0 if dlse is None else dlse)
             dlogits = dweights.sub_(delta).mul_(weights)
             if scores.bias is not None and scores.bias.grad is not None:
-                tile.add_gradient(scores.bias, _by_head(dlogits, heads))
+                tile.add_gradient(scores.bias, by_head(dlogits, heads))
             if tanh is not None:
                 dlogits.addcmul_(dlogits, tanh.square_(), value=-1)
-            into.dq.add(tile.queries, _unfold(dlogits @ tile_k * scores.scale, heads))
-            into.dk.add(tile.keys, _unfold(dlogits.mT @ q, kv_heads))
-            into.dv.add(tile.keys, _unfold(applied.mT @ dout, kv_heads))
+            into.dq.add(tile.queries, unfold(_left(dlogits, scores, True) @ tile_k * scores.scale, heads))
+            into.dk.add(tile.keys, unfold(_left(dlogits.mT, scores, True) @ q, kv_heads))
+            into.dv.add(tile.keys, unfold(_left(applied.mT, scores) @ dout, kv_heads))

@@ -131,3 +131,17 @@ def grid(block: Block, rows: int, keys: int) -> list[Tile]:
         return as_tiles(block.bands.split_queries(rows).transpose().split_queries(keys).transpose(), block)
 
     return block.derive((grid, rows, keys), cut)
+
+
+def fold(x: Tensor, kv_heads: int) -> Tensor:
+    """`[batch, rows, heads, dim]` to `[batch, kv_heads, group * rows, dim]`: GQA as one product."""
+    return x.transpose(1, 2).reshape(len(x), kv_heads, -1, x.shape[3])
+
+
+def by_head(x: Tensor, heads: int) -> Tensor:
+    """A folded tensor as `[batch, heads, rows, dim]`."""
+    return x.view(len(x), heads, -1, x.shape[3])
+
+
+def unfold(x: Tensor, heads: int) -> Tensor:
+    return by_head(x, heads).transpose(1, 2)

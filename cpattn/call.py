@@ -1,0 +1,76 @@
+"""One call of attention, as the plain values that its operators take."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cpattn_kernels.kernel import Request
+
+from . import geometry
+from .encoding import decode
+from .mask import Mask
+
+_no_mask = cache(Mask)
+
+
+class Arguments(NamedTuple):
+    """Tensors have the axes that `cpattn_kernels` uses. The order is that of `SCHEMA`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+    bias: Tensor | None
+    visible: Tensor | None
+    slopes: Tensor | None
+    seed: Tensor | None
+    amax: Tensor | None  # `[4]`: FP8's delayed amax of q, k, v and out
+    mask: Tensor | None
+    layout: Tensor | None
+    kv_layout: Tensor | None
+    team: str | None
+    scale: float
+    softcap: float | None
+    dropout_p: float
+    first_head: int
+    return_lse: bool
+    return_max_logit: bool
+    bias_grad: bool
+    fp8: str | None  # the format
+    margin: int
+    backend: str | None
+    switched_off: str  # the names of backends, with spaces between
+
+    def decoded_mask(self) -> Mask:
+        return _no_mask() if self.mask is None else decode(Mask, self.mask)
+
+    def request(self, *, forward: bool = True, backward: bool = True) -> Request:
+        deterministic = backward and torch.are_deterministic_algorithms_enabled()
+        wanted = {
+            "softcap": self.softcap is not None,
+            "alibi": self.slopes is not None,
+            "bias": self.bias is not None,
+            "visible": self.visible is not None,
+            "dropout": self.dropout_p > 0,
+            "fp8": self.fp8 is not None,
+            "irregular mask": not geometry.is_regular(self.decoded_mask()),
+            "max logit": self.return_max_logit and forward,
+            "bias gradient": self.bias_grad and backward,
+            "lse gradient": self.return_lse and backward,
+            "determinism": deterministic,
+            "deterministic bias gradient": self.bias_grad and deterministic,
+        }
+        features = frozenset(name for name, given in wanted.items() if given)
+        return Request(self.q.device, self.q.dtype, self.q.shape[3], self.v.shape[3], features)
+
+
+SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? visible, Tensor? slopes, Tensor? seed, "
+    "Tensor? amax, Tensor? mask, Tensor? layout, Tensor? kv_layout, str? team, float scale, float? softcap, "
+    "float dropout_p, SymInt first_head, bool return_lse, bool return_max_logit, bool bias_grad, str? fp8, "
+    "SymInt margin, str? backend, str switched_off"
+)

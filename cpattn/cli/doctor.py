@@ -1,0 +1,82 @@
+"""List the backends and check each against the reference; under torchrun, check every strategy too."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from cpattn_kernels import dispatch, selfcheck
+from cpattn_kernels.kernel import Request
+
+from .. import __version__
+from ..context import ContextParallel
+from ..functional import attention
+from ..mask import Mask
+from ..reference import reference_attention
+from ..strategies.build import NAMES
+from . import launch
+from .baselines import differentiate
+from .workload import DTYPES, above
+
+_MASKS = Mask(causal=True), Mask(causal=True, window=(90, 0), cu_seqlens=[0, 170, 180, 250])
+Finding = tuple[str, bool, str]  # what was checked, whether it failed, and what to say
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--dtype", choices=DTYPES, help="default: fp32 on a CPU, bf16 on a GPU")
+    parser.add_argument("--dim", type=above(0), default=64, help="the head size (default: 64)")
+
+
+def _backends(request: Request) -> Iterator[Finding]:
+    for name, backend in dispatch.BACKENDS.items():
+        if reason := backend.refusal(request):
+            yield name, False, f"missing: {reason}"
+            continue
+        options = backend.features & selfcheck.FEATURES
+        failure = selfcheck.failure(backend, request)
+        if options and not failure:
+            failure = selfcheck.failure(backend, request._replace(features=options))
+        yield name, bool(failure), f"FAILED: {failure}" if failure else f"ok ({backend.version()})"
+
+
+def _strategy(strategy: str, request: Request) -> Finding:
+    a2a_size = launch.smallest_factor(dist.get_world_size()) if strategy == "a2a+p2p" else None
+    cp = ContextParallel(None, strategy, a2a_size=a2a_size, timeout=120)
+    generator = torch.Generator().manual_seed(0)
+    whole = [
+        torch.randn(1, 257, heads, request.qk_dim, generator=generator).to(request.dtype) for heads in (8, 2, 2, 8)
+    ]
+    for mask in _MASKS:
+        sharding = cp.sharding(257, mask=mask)
+        parts = (sharding.shard(x.to(request.device), 1) for x in whole)
+        results = differentiate(partial(attention, mask=mask, sharding=sharding), *parts)
+        exact, plain = (
+            differentiate(partial(reference_attention, mask=mask), *(x.to(dtype) for x in whole))
+            for dtype in (torch.float64, request.dtype)
+        )
+        for name, got, want, rounded in zip(("out", "dq", "dk", "dv"), results, exact, plain, strict=True):
+            if failure := selfcheck.compare(name, sharding.unshard(got, 1).cpu(), want, rounded):
+                return strategy, True, f"FAILED under {mask}: {failure}"
+    return strategy, False, f"ok on {cp.size} ranks"
+
+
+def run(args: argparse.Namespace) -> None:
+    with launch.joined(args.device) as device:
+        dtype = DTYPES[args.dtype or ("bf16" if device.type == "cuda" else "fp32")]
+        request, rank = Request(device, dtype, args.dim, args.dim), dist.get_rank()
+        if rank == 0:
+            hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
+            print(f"cpattn {__version__}, torch {torch.__version__}, {hardware}, {dtype}, head size {args.dim}")
+        findings = list(_backends(request))
+        findings += [_strategy(strategy, request) for strategy in NAMES[1:] if dist.get_world_size() > 1]
+    for name, failed, text in findings:
+        if rank == 0 or failed:
+            print(f"{name:<13} {text}" + f" (rank {rank})" * (rank > 0), flush=True)
+    if any(failed for _, failed, _ in findings):
+        sys.exit(1)

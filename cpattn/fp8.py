@@ -1,0 +1,118 @@
+"""`fp8_autocast` and its recipes, and which of them is in force."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from . import checks
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Recipe:
+    fp8_dpa: bool = False
+    fp8_format: Any = "HYBRID"
+
+    def __post_init__(self) -> None:
+        checks.flag("fp8_dpa", self.fp8_dpa)
+        object.__setattr__(self, "fp8_format", getattr(self.fp8_format, "name", self.fp8_format))
+        checks.one_of("fp8_format", self.fp8_format, ("HYBRID", "E4M3"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Float8CurrentScaling(_Recipe):
+    """Each tensor is scaled by its own largest value over all ranks.
+
+    Args:
+        fp8_dpa: Whether attention runs in FP8. As in TransformerEngine, it must be asked for.
+        fp8_format: `"HYBRID"`, which is E4M3 forward and E5M2 for gradients, or `"E4M3"` for both.
+    """
+
+
+@dataclass(frozen=True, kw_only=True)
+class DelayedScaling(_Recipe):
+    """Forward's tensors are scaled by the largest values of earlier calls, which `DotProductAttention` keeps.
+
+    Args:
+        fp8_dpa, fp8_format: As for `Float8CurrentScaling`.
+        margin: Leave room for values `2 ** margin` times as large.
+        amax_history_len: How many calls to remember.
+        amax_compute_algo: Scale by their `"max"`, or by the `"most_recent"`.
+    """
+
+    margin: int = 0
+    amax_history_len: int = 1024
+    amax_compute_algo: str = "max"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.integer("margin", self.margin, least=0)
+        checks.integer("amax_history_len", self.amax_history_len, least=1)
+        checks.one_of("amax_compute_algo", self.amax_compute_algo, ("max", "most_recent"))
+
+
+class _Span(NamedTuple):
+    """A finished `fp8_autocast`, as the sequence numbers of the autograd nodes that were made in it."""
+
+    start: int
+    stop: int
+    recipe: _Recipe | None
+
+
+_THREAD = threading.local()  # `entered`: the innermost recipe, and the backward pass in which it was entered
+_SPANS: deque[_Span] = deque(maxlen=4096)
+
+
+def _backward_pass() -> int:
+    return -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+
+
+def is_recomputation() -> bool:
+    return _backward_pass() != -1
+
+
+@contextmanager
+def fp8_autocast(enabled: bool = True, fp8_recipe: _Recipe | None = None) -> Iterator[None]:
+    """Run `attention` and `DotProductAttention` in FP8. Their inputs and results keep their dtype.
+
+    Args:
+        enabled: False suspends an enclosing `fp8_autocast`.
+        fp8_recipe: `DelayedScaling` or `Float8CurrentScaling`; by default `Float8CurrentScaling(fp8_dpa=True)`.
+    """
+    if fp8_recipe is None:
+        fp8_recipe = _DEFAULT
+    if not isinstance(fp8_recipe, _Recipe):
+        raise TypeError(f"fp8_recipe must be cpattn.DelayedScaling or cpattn.Float8CurrentScaling, got {fp8_recipe!r}")
+    recipe = fp8_recipe if checks.flag("enabled", enabled) and fp8_recipe.fp8_dpa else None
+    outer, _THREAD.entered = getattr(_THREAD, "entered", None), (recipe, _backward_pass())
+    noted = not torch.compiler.is_compiling() and not is_recomputation()
+    start = torch.autograd._get_sequence_nr() if noted else 0
+    try:
+        yield
+    finally:
+        _THREAD.entered = outer
+        if noted and (stop := torch.autograd._get_sequence_nr()) > start:
+            _SPANS.append(_Span(start, stop, recipe))
+
+
+_DEFAULT = Float8CurrentScaling(fp8_dpa=True)
+
+
+def current_recipe() -> _Recipe | None:
+    """The recipe of this call, or of the call that it recomputes.
+
+    Activation checkpointing recomputes in backward, after `fp8_autocast` has ended. The node that asks
+    for the recomputation tells which one was in force.
+    """
+    recipe, entered_in = getattr(_THREAD, "entered", None) or (None, -1)
+    if entered_in == _backward_pass() or (node := torch._C._current_autograd_node()) is None:
+        return recipe
+    number = node._sequence_nr()
+    # Inner spans end first. One that has not ended is `recipe`.
+    return next((span.recipe for span in tuple(_SPANS) if span.start <= number < span.stop), recipe)

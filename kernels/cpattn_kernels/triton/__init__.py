@@ -1,0 +1,1 @@
+"""Kernels in Triton. `attention`, `blocks` and `softmax` import it; `launch` loads them at first use."""

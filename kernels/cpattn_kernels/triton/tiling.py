@@ -1,0 +1,52 @@
+"""Tile sizes per architecture. They fit the chips, but have not been timed on one.
+
+`benchmarks/tune_triton.py` times the candidates on a device and prints lines for `TILINGS`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Tiling(NamedTuple):
+    height: int  # the rows that a program owns: queries, or keys for `dkv`
+    step: int  # how many of the others it takes at a time
+    warps: int
+    stages: int  # of the pipeline of loads
+
+
+class Tilings(NamedTuple):
+    forward: Tiling
+    dq: Tiling
+    dkv: Tiling
+
+
+# By major compute capability and head size, for 16-bit inputs without options of a value per pair.
+TILINGS = {
+    (8, 64): Tilings(Tiling(128, 64, 4, 3), Tiling(128, 32, 4, 3), Tiling(128, 32, 8, 3)),
+    (8, 128): Tilings(Tiling(128, 64, 8, 2), Tiling(64, 32, 4, 3), Tiling(64, 32, 8, 2)),
+    (9, 64): Tilings(Tiling(128, 128, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3)),
+    (9, 128): Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 32, 8, 3)),
+    (10, 64): Tilings(Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 3), Tiling(128, 64, 8, 2)),
+    (10, 128): Tilings(Tiling(128, 64, 8, 2), Tiling(128, 64, 8, 2), Tiling(64, 32, 8, 2)),
+}
+# These fit the 99 KiB of shared memory of the smallest supported chips.
+_MEDIUM = Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 1), Tiling(64, 32, 8, 1))
+_WIDE = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1))
+_SMALL = Tilings(Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
+_FP8 = Tilings(Tiling(128, 64, 8, 2), Tiling(64, 64, 4, 2), Tiling(64, 32, 8, 2))
+
+
+def choose(major: int | None, width: int, element_size: int, dense_options: bool) -> Tilings:
+    """`width` is the larger head size, as a power of two. `major` is `None` in the interpreter."""
+    if major is None:
+        return Tilings(*[Tiling(32, 32 if element_size == 1 else 16, 1, 1)] * 3)
+    if element_size == 1:
+        return _FP8 if width <= 128 and not dense_options else _MEDIUM
+    if width * element_size > 512 or (element_size > 2 and width > 64):
+        return _SMALL
+    if width > 128:
+        return _WIDE
+    if element_size > 2 or dense_options:
+        return _MEDIUM
+    return TILINGS[major if major in (9, 10) else 8, max(width, 64)]

@@ -1,0 +1,62 @@
+"""The cuDNN adapter: against a strict CPU model of its operator, and on the real one under `-m gpu`."""
+
+import random
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+import cpattn
+from cpattn import Mask
+from support import cases, cudnn_model
+from support.cases import Case
+from support.flash_models import modelled
+
+
+def check_random(device, seeds, strategy=None):
+    with modelled("cudnn") if device == "cpu" else nullcontext():
+        for seed in seeds:
+            rng = random.Random(seed)
+            mask = Mask(causal=rng.random() < 0.8, bottom_right=rng.random() < 0.5)
+            case = cases.random_case(seed, mask=mask, dtype=torch.float16, backend="cudnn", device=device)
+            cases.check(case, strategy) if strategy else cases.assert_matches(case, cases.local(case))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    if request.param == "cuda" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("needs Hopper or data-centre Blackwell")
+    return request.param
+
+
+def test_random_problems(device):
+    check_random(device, range(60 if device == "cpu" else 15))
+
+
+@pytest.mark.parametrize("strategy", cases.STRATEGIES[:4])
+def test_under_every_strategy(ranks, device, strategy):
+    ranks(4, device).run(check_random, device, range(8 if device == "cpu" else 3), strategy)
+
+
+def calls_of_a_ring():
+    with modelled("cudnn"):
+        for _ in range(2):  # the first use is checked
+            cudnn_model.CALLS.clear()
+            cases.check(Case(64, dtype=torch.bfloat16), "p2p")
+    return cudnn_model.CALLS
+
+
+def test_it_is_the_default_for_causal_input_with_one_call_per_round(ranks):
+    assert ranks(2).run(calls_of_a_ring) == [[(32, 32, True), (16, 32, False)], [(32, 32, True), (32, 16, False)]]
+
+
+def test_it_leaves_other_masks_and_a_deterministic_backward_to_others():
+    x = torch.ones(4, 1, 8).bfloat16()
+    with modelled("cudnn"):
+        assert cpattn.explain_backends(x, x, x, Mask(window=(1, 0)))["cudnn"] == "it has no irregular mask"
+        torch.use_deterministic_algorithms(True)
+        try:
+            assert cpattn.explain_backends(x, x, x)["cudnn"] == "it has no determinism"
+            cases.assert_matches(Case(dtype=torch.float16), cases.local(Case(dtype=torch.float16)))
+        finally:
+            torch.use_deterministic_algorithms(False)
