@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from numbers import Real
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,14 +20,40 @@ from .sharding import Sharding
 _DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
+class Placement(NamedTuple):
+    """A mask and the shardings, as far as the operator and its checks need them."""
+
+    mask: Tensor | None
+    layout: Tensor | None = None
+    kv_layout: Tensor | None = None
+    team: str | None = None
+    first_rank: int = 0
+    some_rank_has_one: bool = False
+
+
+def place(mask: Mask | None, sharding: Sharding | None, kv_sharding: Sharding | None) -> Placement:
+    if mask is not None:
+        checks.instance("mask", mask, Mask, "Describe it with cpattn.Mask, or pass a boolean tensor as visible=.")
+    encoded = None if mask is None else mask._tensor
+    if sharding is None:
+        if kv_sharding is not None:
+            raise ValueError("kv_sharding needs sharding too, for the queries")
+        return Placement(encoded)
+    kv_sharding = sharding if kv_sharding is None else kv_sharding
+    checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
+    checks.instance("kv_sharding", kv_sharding, Sharding, "Make one with cp.sharding(kv_len).")
+    if kv_sharding._encoded_team != sharding._encoded_team:
+        raise ValueError("sharding and kv_sharding must come from the same ContextParallel")
+    layouts = sharding.layout._tensor, kv_sharding.layout._tensor
+    return Placement(encoded, *layouts, sharding._encoded_team, sharding._team.first_rank, sharding._some_rank_has_one)
+
+
 def prepare(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    mask: Mask | None = None,
-    sharding: Sharding | None = None,
+    placement: Placement,
     *,
-    kv_sharding: Sharding | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     seed: int | Tensor | None = None,
@@ -46,8 +72,6 @@ def prepare(
     if q.ndim == 3:
         q, k, v = q[None], k[None], v[None]
     batch, _, heads, dim = q.shape
-    if mask is not None:
-        checks.instance("mask", mask, Mask, "Describe it with cpattn.Mask, or pass a boolean tensor as visible=.")
     if scale is not None and (not isinstance(scale, Real) or not -math.inf < scale < math.inf):
         raise ValueError(f"scale must be a finite number, got {scale!r}")
     if softcap is not None and (not isinstance(softcap, Real) or not 0 < softcap < math.inf):
@@ -69,21 +93,20 @@ def prepare(
         raise ValueError(
             "DelayedScaling needs a history, which only DotProductAttention keeps; use that or Float8CurrentScaling"
         )
-    layout, kv_layout, team = _encode_shardings(sharding, kv_sharding)
     return Arguments(
         q=q,
         k=k,
         v=v,
         sinks=sinks,
-        bias=None if bias is None else _dense("bias", _on_device("bias", bias, q), q, sharding),
-        visible=None if visible is None else _dense("visible", _on_device("visible", visible, q, True), q, sharding),
+        bias=None if bias is None else _dense("bias", _on_device("bias", bias, q), q, placement),
+        visible=None if visible is None else _dense("visible", _on_device("visible", visible, q, True), q, placement),
         slopes=alibi_slopes,
-        seed=_seed(seed, q, sharding) if dropout_p else None,
+        seed=_seed(seed, q, placement) if dropout_p else None,
         amax=None,
-        mask=None if mask is None else mask._tensor,
-        layout=layout,
-        kv_layout=kv_layout,
-        team=team,
+        mask=placement.mask,
+        layout=placement.layout,
+        kv_layout=placement.kv_layout,
+        team=placement.team,
         scale=dim**-0.5 if scale is None else float(scale),
         softcap=None if softcap is None else float(softcap),
         dropout_p=float(dropout_p),
@@ -107,7 +130,7 @@ def _on_device(name: str, x: Tensor, q: Tensor, boolean: bool = False) -> Tensor
     return x
 
 
-def _dense(name: str, x: Tensor, q: Tensor, sharding: Sharding | None) -> Tensor:
+def _dense(name: str, x: Tensor, q: Tensor, placement: Placement) -> Tensor:
     batch, rows, heads, _ = q.shape
     shape = (1,) * (4 - x.ndim) + tuple(x.shape)
     if x.ndim > 4 or any(size not in (1, whole) for size, whole in zip(shape, (batch, heads, rows), strict=False)):
@@ -117,32 +140,19 @@ def _dense(name: str, x: Tensor, q: Tensor, sharding: Sharding | None) -> Tensor
         )
     x = x.reshape(shape).transpose(1, 2)
     # On a rank with one query, a single row could be its own or a broadcast one; all ranks must mean the same.
-    return x.expand(-1, rows, -1, -1) if sharding is not None and sharding._some_rank_has_one else x
+    return x.expand(-1, rows, -1, -1) if placement.some_rank_has_one else x
 
 
-def _seed(seed: int | Tensor | None, q: Tensor, sharding: Sharding | None) -> Tensor:
+def _seed(seed: int | Tensor | None, q: Tensor, placement: Placement) -> Tensor:
     if seed is None:
         # Groups whose generators agree, as under tensor parallelism, must not drop alike.
-        return torch.randint(2**62, (), device=q.device) + (0 if sharding is None else sharding._team.first_rank)
+        return torch.randint(2**62, (), device=q.device) + placement.first_rank
     if isinstance(seed, Tensor):
         if seed.dtype != torch.int64 or seed.numel() != 1:
             raise TypeError(f"seed must be an integer or one int64, got {seed.dtype} of shape {tuple(seed.shape)}")
         return seed.reshape(()).to(q.device, non_blocking=not q.is_cpu, copy=True)
     wrapped = (checks.integer("seed", seed, least=-(2**63)) + 2**63) % 2**64 - 2**63
     return torch.full((), wrapped, dtype=torch.int64, device=q.device)
-
-
-def _encode_shardings(sharding: Sharding | None, kv_sharding: Sharding | None) -> tuple[Any, Any, Any]:
-    if sharding is None:
-        if kv_sharding is not None:
-            raise ValueError("kv_sharding needs sharding too, for the queries")
-        return None, None, None
-    kv_sharding = sharding if kv_sharding is None else kv_sharding
-    checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
-    checks.instance("kv_sharding", kv_sharding, Sharding, "Make one with cp.sharding(kv_len).")
-    if kv_sharding._encoded_team != sharding._encoded_team:
-        raise ValueError("sharding and kv_sharding must come from the same ContextParallel")
-    return sharding.layout._tensor, kv_sharding.layout._tensor, sharding._encoded_team
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

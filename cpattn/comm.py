@@ -85,6 +85,11 @@ def rank_and_size(group: Any) -> tuple[int, int]:
     return (0, 1) if resolved is None else (resolved.rank(), resolved.size())
 
 
+def device_of(group: Any) -> torch.device:
+    """Where a tensor must be for `group` to carry it."""
+    return torch.device("cpu" if "cpu:" in dist.get_backend_config(process_group(group)) else "cuda")
+
+
 def first_rank(groups: Sequence[dist.ProcessGroup]) -> int:
     """The global rank at the origin of the mesh that these groups span."""
     lowest = [min(dist.get_process_group_ranks(group)) for group in groups]

@@ -62,6 +62,7 @@ class ContextParallel:
         self._team = Team(
             names, strategy, a2a_size, None if timeout is None else float(timeout), comm.first_rank(groups)
         )
+        self._encoded_team = self._team.encode()
 
     @property
     def rank(self) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 from cpattn_kernels import dispatch
 
 from . import operators
-from .arguments import prepare
+from .arguments import place, prepare
 from .mask import Mask
 from .sharding import Sharding
 
@@ -64,7 +64,7 @@ def attention(
         A query that sees no key gives 0, and an `lse` of `-inf` or its sink.
     """
     call = prepare(
-        q, k, v, mask, sharding, kv_sharding=kv_sharding, scale=scale, dropout_p=dropout_p, seed=seed, sinks=sinks,
+        q, k, v, place(mask, sharding, kv_sharding), scale=scale, dropout_p=dropout_p, seed=seed, sinks=sinks,
         softcap=softcap, alibi_slopes=alibi_slopes, bias=bias, visible=visible, return_lse=return_lse,
         return_max_logit=return_max_logit, backend=backend,
     )  # fmt: skip
@@ -78,11 +78,13 @@ def attention(
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def explain_backends(q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> dict[str, str | None]:
+def explain_backends(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, sharding: Sharding | None = None, **options: Any
+) -> dict[str, str | None]:
     """For each backend, in order of preference, why it would be passed over, or `None` if it can run.
 
     It takes the arguments of `attention`, and communicates nothing.
     """
     options["seed"] = 0  # asking must not advance the generator
-    request = prepare(q, k, v, *arguments, **options).request()
+    request = prepare(q, k, v, place(mask, sharding, options.pop("kv_sharding", None)), **options).request()
     return {name: dispatch.refusal(name, request) for name in dispatch.BACKENDS}

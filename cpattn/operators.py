@@ -134,7 +134,7 @@ def forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     call = Arguments(*arguments)
     lse = call.q.new_empty(*call.q.shape[:3], 1, dtype=wide(call.q.dtype))
-    extras = lse.new_empty(lse.shape[2] * call.return_max_logit), lse.new_empty((2, 4) if call.fp8 else 0)
+    extras = lse.new_empty(lse.shape[2] if call.return_max_logit else 0), lse.new_empty((2, 4) if call.fp8 else 0)
     return call.q.new_empty(*lse.shape[:3], call.v.shape[3]), lse, *extras
 
 

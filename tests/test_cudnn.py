@@ -50,6 +50,7 @@ def test_it_is_the_default_for_causal_input_with_one_call_per_round(ranks):
     assert ranks(2).run(calls_of_a_ring) == [[(32, 32, True), (16, 32, False)], [(32, 32, True), (32, 16, False)]]
 
 
+@pytest.mark.filterwarnings("ignore:cpattn dropped backend .torch_flash")  # which is not modelled here
 def test_it_leaves_other_masks_and_a_deterministic_backward_to_others():
     x = torch.ones(4, 1, 8).bfloat16()
     with modelled("cudnn"):

@@ -247,7 +247,13 @@ def test_deterministic_reruns_are_bit_identical(ranks, strategy, device):
 def test_the_operator_meets_torchs_contract():
     inputs = Case(8, bias=ALL, sinks=True, visible=(True,)).inputs()
     given = {name: inputs[name].requires_grad_() for name in ("q", "k", "v", "bias", "sinks")}
-    call = cpattn.arguments.prepare(**given, visible=inputs["visible"], dropout_p=0.1, return_max_logit=True)
+    call = cpattn.arguments.prepare(
+        **given,
+        placement=cpattn.arguments.Placement(None),
+        visible=inputs["visible"],
+        dropout_p=0.1,
+        return_max_logit=True,
+    )
     assert set(torch.library.opcheck(cpattn.operators.forward, tuple(call)).values()) == {"SUCCESS"}
 
 

@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .. import checks, comm, fp8, operators
-from ..arguments import prepare
+from ..arguments import Placement, place, prepare
 from ..context import ContextParallel
 from ..sharding import Sharding
-from . import te_batch, te_masks
+from . import te_batch, te_masks, te_traced
 from .amax_history import AmaxHistory
-from .te_batch import Described, Split
+from .te_batch import Split, Stated
 
 _SWITCHES = {
     "NVTE_FLASH_ATTN": "flash_attn_3 flash_attn_4 flash_attn_2 torch_flash",
@@ -167,7 +167,18 @@ class DotProductAttention(AmaxHistory):
             bias = bias.to(torch.promote_types(bias.dtype, torch.float32)) * scale
         return {"bias": bias, "alibi_slopes": slopes}
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, batch: Described, recompute: bool, **options: Any) -> Any:
+    def _describe(
+        self, stated: Stated, q: Tensor, k: Tensor, sharding: Sharding | None, kv_sharding: Sharding | None
+    ) -> tuple[Placement, Tensor | None, Tensor | None]:
+        """The mask and shardings, then `visible` and the padded queries, for what the mask cannot express."""
+        if torch.compiler.is_compiling():
+            return *te_traced.describe(stated, self._cp, q, k, sharding, kv_sharding), None
+        ranks = (None, 1) if self._cp is None else (self._cp._team, self._cp.size)
+        splits = Split(*ranks, q.shape[1], sharding), Split(*ranks, k.shape[1], kv_sharding or sharding)
+        batch = te_batch.describe(stated, splits, len(q))
+        return place(*batch[:3]), batch.visible, batch.hidden_queries
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, recompute: bool, **options: Any) -> Any:
         if self.softmax_type != "vanilla":
             options["sinks"] = (
                 q.new_zeros(q.shape[2]) if self.softmax_offset is None else self.softmax_offset.to(q.device)
@@ -176,9 +187,8 @@ class DotProductAttention(AmaxHistory):
             tracker = None if self.sequence_parallel else self.get_rng_state_tracker
             with nullcontext() if tracker is None else tracker().fork():
                 options |= {"dropout_p": self.attention_dropout, "seed": torch.randint(2**62, (), device=q.device)}
-        options |= {"kv_sharding": batch.kv_sharding, "visible": batch.visible, "scale": self.softmax_scale}
-        options |= {"return_max_logit": self.return_max_logit, "has_history": True}
-        call, recipe = prepare(q, k, v, batch.mask, batch.sharding, **options), fp8.current_recipe()
+        options |= {"scale": self.softmax_scale, "return_max_logit": self.return_max_logit, "has_history": True}
+        call, recipe = prepare(q, k, v, placement, **options), fp8.current_recipe()
         switched_off = " ".join(names for switch, names in _SWITCHES.items() if os.environ.get(switch) == "0")
         amax = self._delayed_amax(recipe, q.device) if isinstance(recipe, fp8.DelayedScaling) else None
         call = call._replace(first_head=self._first_head, switched_off=switched_off, amax=amax)
@@ -237,17 +247,15 @@ class DotProductAttention(AmaxHistory):
         kind = te_masks.mask_type(attn_mask_type or self.attn_mask_type)
         window = self.window_size if window_size is None else window_size
         bottom_right = self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal
-        edges = te_masks.edges(kind, window, bottom_right)
-        splits = Split(self._cp, q.shape[1], sharding), Split(self._cp, k.shape[1], kv_sharding or sharding)
         if cu_seqlens_kv_padded is None and self.attention_type == "self" and q.shape[1] == k.shape[1]:
             cu_seqlens_kv_padded = cu_seqlens_q_padded
-        cu_seqlens, padded = (cu_seqlens_q, cu_seqlens_kv), (cu_seqlens_q_padded, cu_seqlens_kv_padded)
-        batch = te_batch.describe(form, kind, edges, splits, len(q), attention_mask, cu_seqlens, padded)
-
-        bias = self._bias(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
-        out, max_logit = self._attend(q, k, v, batch, checkpoint_core_attention, **bias)
-        if batch.hidden_queries is not None:
-            out = out.masked_fill(batch.hidden_queries, 0)
+        offsets = (cu_seqlens_q, cu_seqlens_kv), (cu_seqlens_q_padded, cu_seqlens_kv_padded)
+        stated = Stated(form, kind, window, bottom_right, attention_mask, *offsets)
+        options = self._bias(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
+        placement, options["visible"], hidden_queries = self._describe(stated, q, k, sharding, kv_sharding)
+        out, max_logit = self._attend(q, k, v, placement, checkpoint_core_attention, **options)
+        if hidden_queries is not None:
+            out = out.masked_fill(hidden_queries, 0)
         out = (
             out.squeeze(0) if form == "thd" else out.transpose(0, 1).contiguous() if form == "sbhd" else out
         ).flatten(-2)

@@ -12,7 +12,6 @@ from torch import Tensor
 from cpattn_kernels.ranges import Ints
 
 from .. import checks
-from ..context import ContextParallel
 from ..layout import Layout
 from ..mask import Mask
 from ..sharding import Sharding
@@ -62,20 +61,21 @@ def batch_first(name: str, x: Tensor, form: str, heads: int, dim: int) -> Tensor
 class Split(NamedTuple):
     """How the queries, or the keys, are split over the ranks."""
 
-    cp: ContextParallel | None
+    team: Team | None
+    ranks: int
     rows: int
     given: Sharding | None
 
     @property
     def length(self) -> int:
-        return self.given.layout.seq_len if self.given else self.rows * (self.cp.size if self.cp else 1)
+        return self.given.layout.seq_len if self.given else self.rows * self.ranks
 
     def sharding(self, slots: Ints | None = None) -> Sharding | None:
         """The caller's, or else Megatron's order, within each of the `slots` of a packed row."""
-        if self.given is not None or self.cp is None:
+        if self.given is not None or self.team is None:
             return self.given
         return _megatron(
-            self.cp._team, self.cp.rank, self.cp.size, self.length, None if slots is None else slots.tobytes()
+            self.team, self.team.rank(), self.ranks, self.length, None if slots is None else slots.tobytes()
         )
 
 
@@ -83,6 +83,18 @@ class Split(NamedTuple):
 def _megatron(team: Team, rank: int, ranks: int, length: int, slots: bytes | None) -> Sharding:
     mask = None if slots is None else Mask(cu_seqlens=np.frombuffer(slots, dtype=np.int64).tolist())
     return Sharding(team, rank, Layout.zigzag(length, ranks, mask), None)
+
+
+class Stated(NamedTuple):
+    """What a call says of its mask. The pairs are for the queries and the keys."""
+
+    form: str
+    kind: str
+    window: Any
+    bottom_right: bool | None
+    attention_mask: Any
+    cu_seqlens: tuple[Any, ...]
+    padded: tuple[Any, ...]
 
 
 class Described(NamedTuple):
@@ -94,7 +106,7 @@ class Described(NamedTuple):
 
 
 def _packed(
-    edges: Mask, splits: tuple[Split, Split], cu_seqlens: tuple[Any, Any], padded: tuple[Any, Any]
+    edges: Mask, splits: tuple[Split, Split], cu_seqlens: tuple[Any, ...], padded: tuple[Any, ...]
 ) -> Described:
     if cu_seqlens[1] is None:
         cu_seqlens, padded = (cu_seqlens[0], cu_seqlens[0]), (padded[0], padded[0] if padded[1] is None else padded[1])
@@ -135,7 +147,7 @@ def _padding(hidden: Any, split: Split, batch: int) -> tuple[Side, Tensor]:
 
 
 def _padded(
-    edges: Mask, splits: tuple[Split, Split], batch: int, attention_mask: Any, cu_seqlens: tuple[Any, Any]
+    edges: Mask, splits: tuple[Split, Split], batch: int, attention_mask: Any, cu_seqlens: tuple[Any, ...]
 ) -> Described:
     shardings = splits[0].sharding(), splits[1].sharding()
     if attention_mask is None:
@@ -160,16 +172,9 @@ def _padded(
     return Described(te_masks.with_documents(edges, queries, keys), *shardings, *holes)
 
 
-def describe(
-    form: str,
-    kind: str,
-    edges: Mask,
-    splits: tuple[Split, Split],
-    batch: int,
-    attention_mask: Any,
-    cu_seqlens: tuple[Any, Any],
-    padded_offsets: tuple[Any, Any],
-) -> Described:
+def describe(stated: Stated, splits: tuple[Split, Split], batch: int) -> Described:
+    form, kind, window, bottom_right, attention_mask, cu_seqlens, padded_offsets = stated
+    edges = te_masks.edges(kind, window, bottom_right)
     if form == "thd":
         if kind == "arbitrary":
             raise ValueError("attn_mask_type='arbitrary' needs qkv_format 'sbhd' or 'bshd'")

@@ -52,7 +52,7 @@ class Pool:
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
             arguments = rank, size, device, f"{self._folder.name}/store", theirs
-            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self._processes.append(context.Process(target=_serve, args=arguments))
             with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if device == "interpreter" else {}):
                 self._processes[-1].start()
             self._pipes.append(ours)

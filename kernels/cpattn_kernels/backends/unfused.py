@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .. import softmax
@@ -21,6 +22,13 @@ def _weights(q: Tensor, k: Tensor, heads: int, tile: Tile, scale: float) -> tupl
     """From folded `q` and `k`: the softmax over this tile's keys alone, by head, and its `lse`."""
     corner = tile.band.k0 - tile.band.q0
     return softmax.forward(by_head(q @ k.mT, heads), scale, None, tile.band.lo - corner, tile.band.hi - corner)
+
+
+def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` without rounding it to half precision, which the subtraction of `delta` would magnify."""
+    if a.is_cuda and a.element_size() == 2:
+        return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), out_dtype=torch.float32).unflatten(0, a.shape[:2])
+    return a.to(wide(a.dtype)) @ b.to(wide(b.dtype))
 
 
 class Unfused(Fused[Tile]):
@@ -50,5 +58,5 @@ class Unfused(Fused[Tile]):
         dout = (dout * (own_lse.view(lse.shape) - lse).exp()).to(q.dtype)
         delta = (dout.to(wide(q.dtype)) * out).sum(3, keepdim=True)
         weights = weights.view(*q.shape[:3], -1)
-        dscores = softmax.backward(weights, dout @ v.mT, scores.scale, delta)
+        dscores = softmax.backward(weights, _wide_product(dout, v.mT), scores.scale, delta)
         return unfold(dscores @ k, heads), unfold(dscores.mT @ q, kv_heads), unfold(weights.mT @ dout, kv_heads)
