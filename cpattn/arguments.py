@@ -29,6 +29,7 @@ class Placement(NamedTuple):
     team: str | None = None
     first_rank: int = 0
     some_rank_has_one: bool = False
+    batch: Tensor | None = None
 
 
 def place(mask: Mask | None, sharding: Sharding | None, kv_sharding: Sharding | None) -> Placement:
@@ -45,7 +46,9 @@ def place(mask: Mask | None, sharding: Sharding | None, kv_sharding: Sharding | 
     if kv_sharding._encoded_team != sharding._encoded_team:
         raise ValueError("sharding and kv_sharding must come from the same ContextParallel")
     layouts = sharding.layout._tensor, kv_sharding.layout._tensor
-    return Placement(encoded, *layouts, sharding._encoded_team, sharding._team.first_rank, sharding._some_rank_has_one)
+    batch = sharding._batch if kv_sharding is sharding else sharding._batch + kv_sharding._batch
+    team = sharding._encoded_team, sharding._team.first_rank
+    return Placement(encoded, *layouts, *team, sharding._some_rank_has_one, batch)
 
 
 def prepare(
@@ -107,6 +110,7 @@ def prepare(
         layout=placement.layout,
         kv_layout=placement.kv_layout,
         team=placement.team,
+        batch=placement.batch,
         scale=dim**-0.5 if scale is None else float(scale),
         softcap=None if softcap is None else float(softcap),
         dropout_p=float(dropout_p),

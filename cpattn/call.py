@@ -10,8 +10,9 @@ from torch import Tensor
 
 from cpattn_kernels.kernel import Request
 
-from . import geometry
+from . import agreement, geometry
 from .encoding import decode
+from .layout import Layout
 from .mask import Mask
 
 _no_mask = cache(Mask)
@@ -33,6 +34,7 @@ class Arguments(NamedTuple):
     layout: Tensor | None
     kv_layout: Tensor | None
     team: str | None
+    batch: Tensor | None  # the checksum of what the sharding has sharded
     scale: float
     softcap: float | None
     dropout_p: float
@@ -47,6 +49,36 @@ class Arguments(NamedTuple):
 
     def decoded_mask(self) -> Mask:
         return _no_mask() if self.mask is None else decode(Mask, self.mask)
+
+    def shared_fields(self, layouts: tuple[Layout, Layout]) -> agreement.Fields:
+        """What all ranks must have in common. Seeds, weights and backends may differ without harm to the call."""
+
+        def form(x: Tensor | None) -> str | None:
+            return None if x is None else f"{x.dtype} for {len(x)} batch rows and {x.shape[2]} heads"
+
+        def dense(x: Tensor | None) -> str | None:
+            if x is None:
+                return None
+            one_row = x.shape[1] == 1 and 1 not in layouts[0]._counts
+            return f"{form(x)}, with {x.shape[3]} keys{' and one row for all queries' * one_row}"
+
+        numbers = "scale", "softcap", "dropout_p", "first_head", "return_lse", "return_max_logit", "fp8", "margin"
+        return {
+            "the sequence length (seq_len of queries, keys)": [layout.seq_len for layout in layouts],
+            **agreement.mask_fields(self.decoded_mask()),
+            "the layout": [agreement.layout_field(layout) for layout in dict.fromkeys(layouts)],
+            "dtype": str(self.q.dtype),
+            "the batch size": len(self.q),
+            "heads": self.q.shape[2],
+            "kv_heads": self.k.shape[2],
+            "the head dim of q and v": (self.q.shape[3], self.v.shape[3]),
+            "sinks": self.sinks is not None,
+            "alibi_slopes": form(self.slopes),
+            "bias": dense(self.bias),
+            "whether bias needs a gradient": self.bias_grad,
+            "visible": dense(self.visible),
+            "whether FP8 has a history": self.amax is not None,
+        } | {name: getattr(self, name) for name in numbers}
 
     def request(self, *, forward: bool = True, backward: bool = True) -> Request:
         deterministic = backward and torch.are_deterministic_algorithms_enabled()
@@ -70,7 +102,7 @@ class Arguments(NamedTuple):
 
 SCHEMA = (
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? visible, Tensor? slopes, Tensor? seed, "
-    "Tensor? amax, Tensor? mask, Tensor? layout, Tensor? kv_layout, str? team, float scale, float? softcap, "
-    "float dropout_p, SymInt first_head, bool return_lse, bool return_max_logit, bool bias_grad, str? fp8, "
-    "SymInt margin, str? backend, str switched_off"
+    "Tensor? amax, Tensor? mask, Tensor? layout, Tensor? kv_layout, str? team, Tensor? batch, float scale, "
+    "float? softcap, float dropout_p, SymInt first_head, bool return_lse, bool return_max_logit, bool bias_grad, "
+    "str? fp8, SymInt margin, str? backend, str switched_off"
 )

@@ -6,10 +6,12 @@ dtype. They keep NCCL's rules also on gloo: no tags, equal sizes on both sides, 
 
 from __future__ import annotations
 
+import os
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
@@ -19,10 +21,11 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import topology
+from . import absence, topology
 
 T = TypeVar("T")
 U = TypeVar("U")
+CHECKED_CALLS = 256  # on NCCL, where a check costs a host sync
 
 
 class Pending(Generic[T]):
@@ -46,6 +49,8 @@ class _State:
     hosts: dict[str, list[topology.Host]]  # by device type, once the ranks have met
     fault: str | None = None
     sent: int = 0
+    arrivals: int = 0  # at checked calls
+    calls: Counter[tuple[str, ...]] = field(default_factory=Counter)  # of each mesh that begins with this group
 
 
 _STATES: weakref.WeakKeyDictionary[dist.ProcessGroup, _State] = weakref.WeakKeyDictionary()
@@ -78,6 +83,12 @@ def process_group(group: Any) -> dist.ProcessGroup | None:
 
 def own_global_rank() -> int:
     return dist.get_rank()
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    if len(ranks) == 1:
+        return f"rank {ranks[0]}"
+    return f"ranks {list(ranks[:16])}" + (f" and {len(ranks) - 16} more" if len(ranks) > 16 else "")
 
 
 def rank_and_size(group: Any) -> tuple[int, int]:
@@ -143,26 +154,25 @@ class Group:
         rank = self.rank
         self._state.sent += sum(count for peer, count in send.items() if peer != rank) * _row_bytes(rows)
 
-    def meet(self, device: torch.device) -> list[topology.Host]:
-        """Check that the group can carry tensors of `device`, and give each rank's host.
-
-        The first call is a collective, which NCCL needs before some ranks alone can exchange rows.
-        """
+    def require(self, device: torch.device) -> None:
+        """Refuse a group that has failed, or cannot carry tensors of `device`."""
         state = self._state
         if state.fault:
             raise RuntimeError(f"this process group is unusable since {state.fault}. Restart the job.")
-        if device.type not in state.hosts:
-            backend = state.backends.get(device.type)
-            if backend is None or (backend == "gloo" and device.type != "cpu"):
-                raise ValueError(
-                    f"the tensors are on {device}, but group has the backends {state.backends}. "
-                    "Use NCCL for CUDA tensors and gloo for CPU tensors."
-                )
+        backend = state.backends.get(device.type)
+        if backend is None or (backend == "gloo" and device.type != "cpu"):
+            raise ValueError(
+                f"the tensors are on {device}, but group has the backends {state.backends}. "
+                "Use NCCL for CUDA tensors and gloo for CPU tensors."
+            )
+
+    def meet(self, device: torch.device) -> list[topology.Host]:
+        """Each rank's host. The first call is a collective, which NCCL needs before some ranks alone can exchange."""
+        hosts = self._state.hosts
+        if device.type not in hosts:
             mine = torch.tensor([topology.this_host()], device=device)
-            state.hosts[device.type] = [
-                topology.Host(*host) for host in self.all_gather(mine, block=True).wait().tolist()
-            ]
-        return state.hosts[device.type]
+            hosts[device.type] = [topology.Host(*host) for host in poll([self], mine)]
+        return hosts[device.type]
 
     def abandon(self, reason: str) -> None:
         """Refuse all later calls: what is still in flight would pair with them and corrupt them."""
@@ -173,10 +183,14 @@ class Group:
         try:
             yield
         except RuntimeError as error:
-            ranks = [dist.get_global_rank(self.process_group, self.members[peer]) for peer in sorted(set(peers))]
-            self.abandon(f"{operation} between rank {dist.get_rank()} and ranks {ranks} failed")
+            everyone, own = dist.get_process_group_ranks(self.process_group), dist.get_rank()
+            ranks = [rank for peer in sorted(set(peers)) if (rank := everyone[self.members[peer]]) != own]
+            fault = f"{operation} between rank {own} and {name_ranks(ranks)} failed"
+            if late := absence.missing(self.process_group.get_group_store(), everyone, self._state.arrivals):
+                fault = f"{name_ranks(late)} died or never reached this call, so {fault}"
+            self.abandon(fault)
             raise RuntimeError(
-                f"{self._state.fault}. Every rank must make the same calls in the same order; "
+                f"{fault}. Every rank must make the same calls in the same order; "
                 f"look for an earlier error on those ranks. The cause here: {error}"
             ) from error
 
@@ -223,11 +237,12 @@ class Group:
             result,
         )
 
-    def all_gather(self, rows: Tensor, *, block: bool = False) -> Pending[Tensor]:
+    def all_gather(self, rows: Tensor, *, is_poll: bool = False) -> Pending[Tensor]:
         """The equally shaped `rows` of every rank of the whole process group, end to end."""
         result = rows.new_empty(self.size * len(rows), *rows.shape[1:])
         buffers = _bytes(result), _bytes(rows)
-        self._count(rows, dict.fromkeys(range(self.size), len(rows)))
+        if not is_poll:
+            self._count(rows, dict.fromkeys(range(self.size), len(rows)))
 
         def start() -> list[Any]:
             if self.timeout:
@@ -235,7 +250,8 @@ class Group:
             gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # renamed after 2.11
             return [gather(*buffers, group=self.process_group, async_op=True)]
 
-        return self._post("all_gather", range(self.size), start if rows.numel() else list, result, block)
+        operation = "the check that opens a call" if is_poll else "all_gather"
+        return self._post(operation, range(self.size), start if rows.numel() else list, result, block=is_poll)
 
     def all_to_all(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
         """As `exchange`, but as a collective of the whole process group, with peers in ascending order."""
@@ -261,6 +277,40 @@ def gather(groups: Sequence[Group], rows: Tensor) -> Tensor:
     for group in groups:
         rows = group.all_gather(rows).wait()
     return rows
+
+
+def poll(groups: Sequence[Group], rows: Tensor) -> list[list[int]]:
+    """As `gather`, for a few integers that the host waits for."""
+    for group in groups:
+        rows = group.all_gather(rows, is_poll=True).wait()
+    return rows.tolist()
+
+
+def _costs_a_sync(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def arrive(groups: Sequence[Group], device: torch.device) -> bool:
+    """Open a call on the mesh that `groups` span, and say whether to check it. All its ranks get one answer."""
+    check_all = checks_all_calls()
+    for group in groups:
+        group.require(device)
+    calls, mesh = groups[0]._state.calls, tuple(group.process_group.group_name for group in groups)
+    calls[mesh] += 1
+    checked = not _costs_a_sync(device) or calls[mesh] <= CHECKED_CALLS or check_all
+    checked &= not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())  # a graph cannot sync
+    for group in groups if checked else ():
+        group._state.arrivals += 1
+        absence.note(group.process_group.get_group_store(), dist.get_rank(), group._state.arrivals)
+    for group in groups:
+        group.meet(device)
+    return checked
+
+
+def checks_all_calls() -> bool:
+    if (value := os.environ.get("CPATTN_CHECK_ALL_CALLS", "")) not in ("", "0", "1"):
+        raise ValueError(f"CPATTN_CHECK_ALL_CALLS must be 0 or 1, got {value!r}")
+    return value == "1"
 
 
 def largest(groups: Sequence[Group], x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import math
 from numbers import Real
 from typing import Any
 
-from . import checks, comm
+from . import checks, comm, limits
 from .geometry import documents
 from .layout import Layout, by_name
 from .mask import Mask
@@ -24,7 +24,7 @@ class ContextParallel:
         strategy: `"p2p"`, `"all_gather"`, `"a2a"`, `"a2a+p2p"`, or `"auto"`: for each call, the one that a
             cost model finds fastest. Two groups mean `"a2a+p2p"`.
         a2a_size: For `"a2a+p2p"` on one group, how many consecutive ranks trade heads.
-        timeout: Seconds to wait for a peer: in every transfer on gloo, and in the first call on NCCL.
+        timeout: Seconds to wait for a peer: in every transfer on gloo, and in checked calls on NCCL.
             `None` leaves it to the process group.
     """
 
@@ -50,7 +50,7 @@ class ContextParallel:
             strategy, a2a_size = "a2a+p2p", groups[0].size()
         else:
             groups = [] if (only := comm.process_group(group)) is None else [only]
-        self._size = math.prod(each.size() for each in groups)
+        self._size = limits.check("group", math.prod(each.size() for each in groups), "ranks")
         self._rank = groups[-1].rank() if groups else 0
         if len(groups) == 2:
             self._rank = self._rank * groups[0].size() + groups[0].rank()

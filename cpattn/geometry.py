@@ -13,6 +13,7 @@ from cpattn_kernels.bands import FAR, Bands
 from cpattn_kernels.ranges import Ints, expand, ints, overlaps
 from cpattn_kernels.rows import upload
 
+from . import limits
 from .mask import Mask
 
 
@@ -41,6 +42,7 @@ def _described(mask: Mask, keys: bool) -> tuple[str, Ints, Ints] | None:
 
 def documents(mask: Mask, length: int, *, keys: bool = False) -> Documents:
     """The documents of the queries or of the keys. A mask without any is one document."""
+    limits.check("the sequence's length", length, "tokens")
     name, start, stop = _described(mask, keys) or ("", ints(0), ints(length))
     if stop.max(initial=0) > length:
         raise ValueError(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cpattn_kernels.ranges import Ints, Ranges, expand, offsets, runs
 
-from . import checks
+from . import checks, limits
 from .balance import balance
 from .encoding import Encoded
 from .geometry import bands, documents, likely_keys
@@ -20,6 +20,8 @@ from .mask import Mask
 
 def _token_counts(seq_len: int, ranks: int) -> Ints:
     seq_len, ranks = checks.integer("seq_len", seq_len, least=0), checks.integer("ranks", ranks, least=1)
+    limits.check("seq_len", seq_len, "tokens")
+    limits.check("the group", ranks, "ranks")
     return (seq_len + np.arange(ranks - 1, -1, -1)) // ranks
 
 

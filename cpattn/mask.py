@@ -12,7 +12,7 @@ from torch import Tensor
 from cpattn_kernels.bands import FAR, Bands
 from cpattn_kernels.ranges import Ints, expand, ints, offsets
 
-from . import checks
+from . import checks, limits
 from .encoding import Encoded
 
 Integers = Sequence[int] | Tensor
@@ -21,7 +21,7 @@ _FIELDS = (
     "causal", "window", "cu_seqlens", "cu_seqlens_kv", "bottom_right", "documents", "documents_kv", "prefix", "chunk",
     "bands",
 )  # fmt: skip
-_STORED = (*_FIELDS, "per_row")  # the number of documents in each batch row, where rows differ
+STORED = (*_FIELDS, "per_row")  # the number of documents in each batch row, where rows differ
 
 
 def _window(window: Any) -> tuple[int, int] | None:
@@ -37,6 +37,7 @@ def _boundaries(name: str, value: Integers | None) -> Ints | None:
     if value is None:
         return None
     array = checks.integers(name, value)
+    limits.check(name, len(array) - 1, "documents")
     if not len(array) or array[0] != 0:
         raise ValueError(f"{name} must start at 0, as in [0, 3, 8] for lengths 3 and 5; got {array[:4].tolist()}")
     if len(drops := (np.diff(array) < 0).nonzero()[0]):
@@ -62,6 +63,7 @@ def _spans(name: str, value: Any) -> tuple[Ints | None, list[int] | None]:
         rows = None
     if rows is None or any(row.shape[1] != 2 for row in rows):
         raise TypeError(f"{name} must be a list of integer (start, stop) pairs, or one such list per batch row")
+    limits.check(name, sum(map(len, rows)), "documents")
     for row in rows:
         if (np.diff(row.ravel(), prepend=0) < 0).any():
             raise ValueError(
@@ -170,7 +172,7 @@ class Mask(Encoded):
         )
 
     def _array(self, name: str) -> Any:
-        return self._arrays[_STORED.index(name)]
+        return self._arrays[STORED.index(name)]
 
     def _tuple(self, name: str, width: int | None = None) -> Any:
         if (array := self._array(name)) is None:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -93,7 +94,8 @@ def _running(call: Arguments, backward: bool) -> Iterator[tuple[Strategy, Kernel
             return
         team, shape = Team.decode(call.team), (len(q), q.shape[2], k.shape[2], q.shape[3], v.shape[3])
         problem = Problem(mask, *layouts, *shape, q.element_size(), q.device.type, dense_options=bool(scores.dense))
-        with team.calling(q.device) as groups:
+        operation = "attention's backward" if backward else "attention"
+        with team.calling(q.device, operation, partial(call.shared_fields, layouts), call.batch) as groups:
             yield team.build(problem, groups, q.device), Kernel(backend.beside_transfers(), scores), groups
 
 
@@ -173,7 +175,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, dout: Tensor, dlse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     out, lse, amaxes, *tensors = ctx.saved_tensors
-    call = Arguments(*tensors, *ctx.constants)
+    call = Arguments(*tensors, *ctx.constants)._replace(batch=None)
     # Ranks must agree on whether `dlse` travels, so that follows `return_lse` and not what a loss used.
     dq, dk, dv, dsinks, dbias = backward(out, lse, amaxes, dout, dlse if call.return_lse else None, *call)
     grads = dq, dk, dv, None if call.sinks is None else dsinks, dbias if call.bias_grad else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from cpattn_kernels.merge import wide
 from cpattn_kernels.rows import Rows, upload
 
-from . import checks, comm, geometry
+from . import agreement, checks, comm, geometry
 from .layout import Layout
 from .mask import Mask
 from .team import Team
@@ -40,13 +41,19 @@ class Sharding:
         self._team, self._encoded_team, self._mask = team, team.encode(), mask
         self._ranges, self._some_rank_has_one = layout._ranges(rank), bool((layout._counts == 1).any())
         self._own_rows = Rows(self._ranges.starts, self._ranges.stops)
+        self._batch = torch.zeros((), dtype=torch.int64, device="cpu")  # for `agreement.check`
 
     def __repr__(self) -> str:
         return f"<Sharding with {len(self.positions)} of {self.layout.seq_len} tokens>"
 
     def shard(self, x: Tensor, dim: int) -> Tensor:
-        """This rank's part of `x`, whose axis `dim` is the whole sequence. It communicates nothing."""
+        """This rank's part of `x`, whose axis `dim` is the whole sequence. It communicates nothing.
+
+        Integer tensors, such as tokens, must be the same on every rank. The next call of attention checks that.
+        """
         _check_length("x", x, dim, self.layout.seq_len, "the whole sequence")
+        if self.layout.ranks > 1 and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool):
+            self._batch = self._batch + agreement.checksum(x)
         return x.index_select(dim, self._own_rows.index(x.device))
 
     def unshard(self, x: Tensor, dim: int, *, grad: str = "sum") -> Tensor:
@@ -106,16 +113,23 @@ class Sharding:
         first = layout._owners * layout._counts.max() + layout._first_rows
         return Rows(first, first + np.diff(layout._bounds))
 
-    def _gather(self, x: Tensor) -> Tensor:
+    def _calling(self, operation: str, x: Tensor) -> AbstractContextManager[list[comm.Group]]:
+        def fields() -> agreement.Fields:
+            layout = {"seq_len": self.layout.seq_len, "the layout": agreement.layout_field(self.layout)}
+            return layout | {"dtype": str(x.dtype), "the other axes": x.shape[1:]}
+
+        return self._team.calling(x.device, operation, fields)
+
+    def _gather(self, x: Tensor, grad: str) -> Tensor:
         rows = x.new_zeros(int(self.layout._counts.max()), *x.shape[1:])
         rows[: len(x)] = x
-        with self._team.calling(x.device) as groups:
+        with self._calling(f"unshard with grad={grad!r}", x) as groups:
             return comm.gather(groups, rows).index_select(0, self._gathered_rows.index(x.device))
 
     def _reduce_scatter(self, x: Tensor) -> Tensor:
         rows = x.new_zeros(self.layout.ranks * int(self.layout._counts.max()), *x.shape[1:])
         rows.index_copy_(0, self._gathered_rows.index(x.device), x)
-        with self._team.calling(x.device) as groups:
+        with self._calling("unshard's backward", x) as groups:
             for group in reversed(groups):
                 counts = dict.fromkeys(range(group.size), len(rows) // group.size)
                 parts = group.all_to_all(rows, counts, counts).wait().unflatten(0, (group.size, counts[0]))
@@ -127,7 +141,7 @@ class _Unshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sharding: Sharding, grad: str) -> Tensor:
         ctx.sharding, ctx.grad = sharding, grad
-        return sharding._gather(x)
+        return sharding._gather(x, grad)
 
     @staticmethod
     @torch.autograd.function.once_differentiable

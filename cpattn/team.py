@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import lru_cache
 
 import torch
+from torch import Tensor
 
-from . import cost, machine
+from . import agreement, comm, cost, machine
 from .comm import Group
 from .strategies import build
 from .strategies.base import Strategy
@@ -43,11 +44,15 @@ class Team:
         return rank
 
     @contextmanager
-    def calling(self, device: torch.device) -> Iterator[list[Group]]:
-        """The groups, for one call that moves tensors of `device`."""
+    def calling(
+        self, device: torch.device, operation: str, fields: Callable[[], agreement.Fields], batch: Tensor | None = None
+    ) -> Iterator[list[Group]]:
+        """The groups, for one call that moves tensors of `device`, once the ranks agree on it."""
         groups = self.groups()
-        for group in groups:
-            group.meet(device)
+        if comm.arrive(groups, device):
+            common = {"strategy": self.strategy, "a2a_size": self.a2a_size}
+            switch = {"CPATTN_CHECK_ALL_CALLS": comm.checks_all_calls()}
+            agreement.check(groups, device, {"the operation": operation} | common | fields() | switch, batch)
         try:
             yield groups
         except BaseException as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import hashlib
 import json
 import random
 import sys
@@ -111,7 +112,7 @@ def read_documents(path: Path | None, field: str = "text") -> list[str]:
 
 
 class Corpus:
-    """The documents, shuffled and laid end to end in a loop. A step's sequence depends only on its number."""
+    """The documents, shuffled and laid end to end in a loop. A sequence depends only on its number."""
 
     def __init__(self, documents: list[str], seed: int) -> None:
         encoded = [document.encode(errors="replace") for document in documents]
@@ -119,8 +120,12 @@ class Corpus:
         # 0xFF is no byte of UTF-8, so it can stand for START in one byte.
         self.stream = np.frombuffer(b"".join(b"\xff" + document for document in encoded), dtype=np.uint8)
 
-    def sequence(self, step: int, seq_len: int) -> tuple[Tensor, list[int]]:
-        """Tokens `[1, seq_len]`, and the boundaries of their documents."""
-        tokens = self.stream[(step * seq_len + np.arange(seq_len)) % len(self.stream)].astype(np.int64)
+    def digest(self) -> str:
+        return f"sha256:{hashlib.sha256(self.stream.data).hexdigest()[:16]}"
+
+    def sequence(self, number: int, seq_len: int, count: int = 1) -> tuple[Tensor, list[int]]:
+        """`count` sequences from that one on as tokens `[1, count * seq_len]`, and their documents' boundaries."""
+        tokens = self.stream[(number * seq_len + np.arange(count * seq_len)) % len(self.stream)].astype(np.int64)
         tokens[tokens == 0xFF] = START
-        return torch.from_numpy(tokens)[None], sorted({0, *np.flatnonzero(tokens == START).tolist(), seq_len})
+        boundaries = {*range(0, len(tokens) + 1, seq_len), *np.flatnonzero(tokens == START).tolist()}
+        return torch.from_numpy(tokens)[None], sorted(boundaries)

@@ -1,14 +1,15 @@
-"""A Llama-style decoder. Only the call to `cpattn.attention` knows that the sequence is sharded."""
+"""A Llama-style decoder. It is handed its attention, and knows nothing of how the sequence is split."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-import cpattn
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]  # on q, k and v, each `[batch, tokens, heads, dim]`
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,10 @@ class Shape:
     kv_heads: int
     ffn_dim: int
     vocab: int
+
+    @property
+    def head_dim(self) -> int:
+        return self.dim // self.heads
 
 
 SHAPES = {
@@ -38,38 +43,36 @@ def rotate(x: Tensor, turns: Tensor) -> Tensor:
 class Layer(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.heads, self.head_dim = [shape.heads, shape.kv_heads, shape.kv_heads], shape.dim // shape.heads
+        self.head_dim = shape.head_dim
         self.attention_norm, self.ffn_norm = nn.RMSNorm(shape.dim, 1e-5), nn.RMSNorm(shape.dim, 1e-5)
-        self.qkv = nn.Linear(shape.dim, sum(self.heads) * self.head_dim, bias=False)
-        self.out = nn.Linear(shape.dim, shape.dim, bias=False)
-        self.gate_up = nn.Linear(shape.dim, 2 * shape.ffn_dim, bias=False)
+        self.q, self.out = (nn.Linear(shape.dim, shape.dim, bias=False) for _ in range(2))
+        self.k, self.v = (nn.Linear(shape.dim, shape.kv_heads * shape.head_dim, bias=False) for _ in range(2))
+        self.gate, self.up = (nn.Linear(shape.dim, shape.ffn_dim, bias=False) for _ in range(2))
         self.down = nn.Linear(shape.ffn_dim, shape.dim, bias=False)
 
-    def forward(self, x: Tensor, turns: Tensor, mask: cpattn.Mask, sharding: cpattn.Sharding) -> Tensor:
-        q, k, v = self.qkv(self.attention_norm(x)).unflatten(2, (-1, self.head_dim)).split(self.heads, dim=2)
-        x = x + self.out(cpattn.attention(rotate(q, turns), rotate(k, turns), v, mask, sharding).flatten(2))
-        gate, up = self.gate_up(self.ffn_norm(x)).chunk(2, dim=2)
-        return x + self.down(silu(gate) * up)
+    def forward(self, x: Tensor, turns: Tensor, attend: Attend) -> Tensor:
+        normed = self.attention_norm(x)
+        q, k, v = (linear(normed).unflatten(2, (-1, self.head_dim)) for linear in (self.q, self.k, self.v))
+        x = x + self.out(attend(rotate(q, turns), rotate(k, turns), v).flatten(2))
+        normed = self.ffn_norm(x)
+        return x + self.down(silu(self.gate(normed)) * self.up(normed))
 
 
 class Llama(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.head_dim = shape.dim // shape.heads
+        self.head_dim = shape.head_dim
         self.embedding = nn.Embedding(shape.vocab, shape.dim)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = nn.RMSNorm(shape.dim, 1e-5)
         self.head = nn.Linear(shape.dim, shape.vocab, bias=False)
-        for weight in self.parameters():
-            if weight.ndim == 2:
-                nn.init.normal_(weight, std=0.02)
 
-    def forward(self, tokens: Tensor, positions: Tensor, mask: cpattn.Mask, sharding: cpattn.Sharding) -> Tensor:
-        """Logits `[batch, local tokens, vocab]`."""
+    def forward(self, tokens: Tensor, positions: Tensor, attends: Sequence[Attend]) -> Tensor:
+        """Logits `[batch, local tokens, vocab]`. `attends` has each layer's attention."""
         frequencies = 500_000 ** -(torch.arange(0, self.head_dim, 2, device=tokens.device) / self.head_dim)
         angles = positions[:, None, None] * frequencies
         turns = torch.polar(torch.ones_like(angles), angles)
         x = self.embedding(tokens)
-        for layer in self.layers:
-            x = layer(x, turns, mask, sharding)
+        for layer, attend in zip(self.layers, attends, strict=True):
+            x = layer(x, turns, attend)
         return self.head(self.norm(x))

@@ -1,4 +1,4 @@
-"""Train a Llama-style model on packed documents, with each sequence split across all ranks.
+"""Train a Llama-style model on packed documents, with each sequence split across ranks.
 
 torchrun --nproc-per-node 2 examples/train.py
 """
@@ -8,33 +8,28 @@ from __future__ import annotations
 import argparse
 import json
 import math
-import os
 import resource
 import sys
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
-from typing import TextIO
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.fsdp import fully_shard
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+import checkpoints
 import cpattn
+import parallel
+import ranks
 from corpus import START, Corpus, DataError, read_documents
 from model import SHAPES, Llama, Shape
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}, got {text}")
-        return int(text)
-
-    return integer
+from ranks import at_least
+from resume import Run, cut_log
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
@@ -43,12 +38,12 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--data", type=Path, help="a text file, a folder or JSON Lines (default: Python's standard library)")
     add("--text-field", default="text", help="the field of a JSON record that holds its text (default: text)")
     add("--steps", type=at_least(1), default=60, help="default: 60")
-    add("--seq-len", type=at_least(2), default=2048, help="tokens per step, over all ranks (default: 2048)")
-    add(
-        "--window",
-        type=at_least(0),
-        help="how many earlier tokens a token sees (default: its whole document)",
-    )
+    add("--seq-len", type=at_least(2), default=2048, help="tokens per sequence, over all its ranks (default: 2048)")
+    add("--batch-size", type=at_least(1), help="sequences per step (default: one per data-parallel replica)")
+    add("--window", type=at_least(0), help="how many earlier tokens a token sees (default: its whole document)")
+    add("--cp-size", type=at_least(1), help="ranks that share a sequence (default: all that --tp-size leaves)")
+    add("--tp-size", type=at_least(1), default=1, help="ranks that share a layer's heads (default: 1)")
+    add("--recompute", nargs="?", const="full", choices=["full", "selective"], help="selective keeps attention")
     add("--strategy", choices=["auto", "p2p", "all_gather", "a2a", "a2a+p2p"], default="auto")
     add("--a2a-size", type=at_least(1), help="for a2a+p2p (default: the smallest factor of the ranks)")
     add("--layout", choices=["auto", "contiguous", "zigzag", "balanced"], default="auto")
@@ -57,9 +52,12 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         add(f"--{field.name.replace('_', '-')}", type=at_least(START + 1 if field.name == "vocab" else 1))
     add("--lr", type=float, help="the peak learning rate (default: 0.4 / dim)")
     add("--seed", type=at_least(0), default=0)
-    add("--device", choices=["cpu", "cuda"], help="default: cuda if every rank of the node has a GPU")
+    add("--dropout", type=float, default=0.0, help="of the attention weights (default: 0)")
     add("--dtype", choices=["float32", "bfloat16"], help="default: bfloat16 on cuda, float32 on cpu")
     add("--fp8", action="store_true", help="run attention in FP8")
+    add("--checkpoint-dir", type=Path, metavar="FOLDER", help="save there, and resume from the newest checkpoint")
+    add("--checkpoint-every", type=at_least(1), metavar="STEPS", help="also on SIGTERM and at the end (default: 20)")
+    ranks.add_arguments(parser)
     # torchrun takes --log for a short form of its own options, unless `--` stands before the script.
     add("--log", "--log-file", type=Path, metavar="FILE", help="write one line of JSON per step")
     args = parser.parse_args(argv)
@@ -67,38 +65,29 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     args.shape = shape = replace(SHAPES[args.model], **changes)
     if shape.dim % (2 * shape.heads) or shape.heads % shape.kv_heads:
         parser.error(f"--dim must be a multiple of twice --heads, and --heads of --kv-heads; got {shape}")
-    if args.lr is not None and not 0 < args.lr < math.inf:
-        parser.error(f"--lr must be positive, got {args.lr}")
+    if shape.kv_heads % args.tp_size or shape.ffn_dim % args.tp_size:
+        parser.error(f"--tp-size {args.tp_size} must divide --kv-heads and --ffn-dim; got {shape}")
+    args.lr = 0.4 / shape.dim if args.lr is None else args.lr
+    if not (0 < args.lr < math.inf and 0 <= args.dropout < 1):
+        parser.error(f"--lr must be positive and --dropout from 0 to below 1, got {args.lr} and {args.dropout}")
+    if args.checkpoint_every and not args.checkpoint_dir:
+        parser.error("--checkpoint-every needs --checkpoint-dir")
+    if args.a2a_size and args.strategy != "a2a+p2p":
+        parser.error("--a2a-size needs --strategy a2a+p2p")
     return args
 
 
-def start_ranks(wanted: str | None) -> torch.device:
-    local_ranks, gpus = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.cuda.device_count()
-    if gpus < local_ranks and wanted == "cuda":
-        sys.exit(f"--device cuda needs a GPU per rank, but there are {gpus} for {local_ranks} ranks")
-    if 0 < gpus < local_ranks and wanted is None:
-        print(f"{gpus} GPUs are too few for {local_ranks} ranks, so training runs on the CPU", file=sys.stderr)
-    device = torch.device("cpu")
-    if gpus >= local_ranks and wanted != "cpu":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-        torch.cuda.set_device(device)
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    if "RANK" in os.environ:
-        dist.init_process_group(backend)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    return device
-
-
-def build_model(shape: Shape, device: torch.device, seed: int) -> Llama:
-    torch.manual_seed(seed)  # the same weights on every rank, and for any number of ranks
-    with device:
-        model = Llama(shape)
-    # The ranks share a sequence, so their gradients are averaged just as in data parallelism.
-    mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
-    for module in (*model.layers, model):
-        fully_shard(module, mesh=mesh)
-    return model
+def summed_loss(
+    args: argparse.Namespace, model: Llama, cp: cpattn.ContextParallel, tokens: Tensor, cu_seqlens: list[int]
+) -> tuple[Tensor, Tensor]:
+    """The loss and the number of labels on this rank. All ranks of `cp` pass the same `tokens`."""
+    mask = cpattn.Mask(causal=True, window=None if args.window is None else (args.window, 0), cu_seqlens=cu_seqlens)
+    sharding = cp.sharding(tokens.shape[1], layout=args.layout, mask=mask)
+    batch = sharding.shard_batch(tokens)
+    attend = partial(cpattn.attention, mask=mask, sharding=sharding, dropout_p=args.dropout)
+    with torch.autocast(tokens.device.type, torch.bfloat16, args.dtype == "bfloat16"), cpattn.fp8_autocast(args.fp8):
+        logits = model(batch.tokens, batch.positions, [attend] * args.shape.layers)
+    return cross_entropy(logits[0].float(), batch.labels[0], reduction="sum"), (batch.labels >= 0).sum()
 
 
 def peak_memory(device: torch.device) -> int:
@@ -107,68 +96,84 @@ def peak_memory(device: torch.device) -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def train(args: argparse.Namespace, corpus: Corpus, device: torch.device, log: TextIO | None) -> None:
-    ranks = dist.get_world_size()
+def report(args: argparse.Namespace, record: dict[str, Any]) -> None:
+    print(
+        f"step {record['step']:>{len(str(args.steps))}}/{args.steps}  loss {record['loss']:.4f}  "
+        f"{record['tokens_per_second']:,.0f} tokens/s  peak memory {record['peak_memory_bytes'] / 2**30:.2f} GiB",
+        flush=True,
+    )
+    if args.log:
+        with args.log.open("a") as log:
+            print(json.dumps(record), file=log)
+
+
+def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> None:
+    meshes = parallel.make_meshes(device, args.cp_size, args.tp_size, args.timeout)
+    dp_size, cp_size, first = meshes.dp.size(), meshes.cp.size(), dist.get_rank() == 0
     if args.strategy == "a2a+p2p" and args.a2a_size is None:
-        args.a2a_size = next((size for size in range(2, ranks + 1) if ranks % size == 0), 1)
-    cp = cpattn.ContextParallel(strategy=args.strategy, a2a_size=args.a2a_size)
-    model = build_model(args.shape, device, args.seed)
-    optimizer = torch.optim.AdamW(model.parameters(), args.lr or 0.4 / args.shape.dim, betas=(0.9, 0.95))
-    warm_up = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 10, 1))
-    dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
-    window = None if args.window is None else (args.window, 0)
-    if cp.rank == 0:
-        size = sum(weight.numel() for weight in model.parameters())
-        print(f"{size:,} parameters, {len(corpus.stream):,} tokens of text, {ranks} x {device.type} in {dtype}")
+        args.a2a_size = next((size for size in range(2, cp_size + 1) if cp_size % size == 0), 1)
+    cp = cpattn.ContextParallel(meshes.cp, args.strategy, a2a_size=args.a2a_size, timeout=args.timeout)
+    run = Run(args, corpus, dp_size)
+    rows, spare = divmod(args.batch_size, dp_size)
+    if spare:
+        sys.exit(f"--batch-size {args.batch_size} must be a multiple of the {dp_size} replicas, or --cp-size larger")
+    args.dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
 
-    for step in range(1, args.steps + 1):
-        began = time.perf_counter()
-        tokens, cu_seqlens = corpus.sequence(step - 1, args.seq_len)
-        mask = cpattn.Mask(causal=True, window=window, cu_seqlens=cu_seqlens)
-        sharding = cp.sharding(args.seq_len, layout=args.layout, mask=mask)
-        batch = sharding.shard_batch(tokens.to(device))
+    torch.manual_seed(args.seed)
+    model = parallel.build_model(args.shape, meshes, device, args.recompute)
+    optimizer = torch.optim.AdamW(parallel.weight_groups(model), betas=(0.9, 0.95))
+    run.restore(model, optimizer, device)
+    if first and args.log:
+        cut_log(args.log, run.step)
+    if first:
+        print(
+            f"{sum(weight.numel() for weight in model.parameters()):,} parameters, {len(corpus.stream):,} tokens of "
+            f"text, {dp_size} data x {cp_size} context x {args.tp_size} tensor ranks, {device.type} in {args.dtype}"
+        )
 
-        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == "bfloat16"), cpattn.fp8_autocast(args.fp8):
-            logits = model(batch.tokens, batch.positions, mask, sharding)
-        loss = cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten(), reduction="sum") * batch.loss_weight
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        warm_up.step()
+    with run.catching_sigterm():
+        while run.step < args.steps:
+            began = time.perf_counter()
+            tokens, cu_seqlens = corpus.sequence(run.rows + meshes.dp.get_local_rank() * rows, args.seq_len, rows)
+            loss, labels = summed_loss(args, model, cp, tokens.to(device), cu_seqlens)
+            totals = torch.stack([loss.detach().double(), labels.double()])
+            dist.all_reduce(totals, group=meshes.fsdp.get_group())
+            labels = totals[1].clamp_min(1)
+            (loss * meshes.fsdp.size() / labels).backward()  # FSDP divides by its ranks
 
-        mean_loss, peak = loss.detach() / ranks, torch.tensor(peak_memory(device), device=device)
-        dist.all_reduce(mean_loss)
-        dist.all_reduce(peak, dist.ReduceOp.MAX)
-        record = {"step": step, "loss": mean_loss.item(), "peak_memory_bytes": peak.item()}
-        record["tokens_per_second"] = args.seq_len / (time.perf_counter() - began)
-        if not math.isfinite(record["loss"]):
-            sys.exit(f"the loss is {record['loss']} at step {step}; try a lower --lr")
-        if cp.rank == 0:
-            print(
-                f"step {step:>{len(str(args.steps))}}/{args.steps}  loss {record['loss']:.4f}  "
-                f"{record['tokens_per_second']:,.0f} tokens/s  peak memory {peak.item() / 2**30:.2f} GiB",
-                flush=True,
-            )
-        if log:
-            print(json.dumps(record), file=log, flush=True)
+            run.step, run.rows = run.step + 1, run.rows + args.batch_size
+            parallel.clip_gradients(optimizer.param_groups, 1.0)
+            for group in optimizer.param_groups:
+                group["lr"] = args.lr * min(run.step / 10, 1)
+            optimizer.step()
+            optimizer.zero_grad()
+
+            news = torch.tensor([peak_memory(device), run.terminated], device=device)
+            dist.all_reduce(news, dist.ReduceOp.MAX)
+            (peak, terminated), mean = news.tolist(), float(totals[0] / labels)
+            if not math.isfinite(mean):
+                sys.exit(f"the loss is {mean} at step {run.step}; try a lower --lr")
+            if first:
+                speed = args.batch_size * args.seq_len / (time.perf_counter() - began)
+                report(args, {"step": run.step, "loss": mean, "tokens_per_second": speed, "peak_memory_bytes": peak})
+            due = terminated or run.step == args.steps or run.step % (args.checkpoint_every or 20) == 0
+            if args.checkpoint_dir and due:
+                run.save(model, optimizer, device)
+            if terminated and run.step < args.steps:
+                sys.exit(f"stopped by SIGTERM after saving step {run.step}; run the same command to go on")
 
 
-def main() -> None:
-    args = parse_arguments()
+def run_on(args: argparse.Namespace, device: torch.device) -> None:
     try:
         corpus = Corpus(read_documents(args.data, args.text_field), args.seed)
+        with checkpoints.claimed(args.checkpoint_dir) if args.checkpoint_dir else nullcontext():
+            train(args, corpus, device)
     except DataError as error:
         sys.exit(f"--data: {error}")
-    device = start_ranks(args.device)
-    try:
-        if logs := args.log and dist.get_rank() == 0:
-            args.log.parent.mkdir(parents=True, exist_ok=True)
-        with args.log.open("w") if logs else nullcontext() as log:
-            train(args, corpus, device, log)
-    finally:
-        dist.destroy_process_group()
+    except checkpoints.CheckpointError as error:
+        sys.exit(f"--checkpoint-dir: {error}")
 
 
 if __name__ == "__main__":
-    main()
+    with ranks.joined(arguments := parse_arguments()) as own_device:
+        run_on(arguments, own_device)

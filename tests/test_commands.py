@@ -1,32 +1,17 @@
-"""The `cpattn` command, the training example, and the built wheel, each run as a user runs it."""
+"""The `cpattn` command, run as a user runs it."""
 
-import io
 import json
-import os
-import shutil
-import subprocess
-import sys
-import zipfile
 from unittest import mock
 
 import pytest
 import torch
 
-import corpus
-import train
-from conftest import ROOT
 from cpattn.cli import main, options
 from cpattn_kernels import dispatch
+from support.commands import run
 
 NAMES = [name for name in options.NAMES if name != "triton"]
 SMALL = ["--seq-len", "256", "--heads", "4", "--kv-heads", "2", "--dim", "16", "--repeats", "1", "--device", "cpu"]
-
-
-def run(*arguments, **keywords):
-    command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, **keywords)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 def test_bench_starts_its_own_ranks():
@@ -87,66 +72,6 @@ def test_plan_draws_a_picture(tmp_path, capsys):
 def test_flags_that_cannot_be_honoured_are_refused(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(arguments.split())
-
-
-FLAGS = ["--steps", "12", "--seq-len", "301", "--window", "150", "--dim", "64"]
-
-
-def losses(log):
-    records = [json.loads(line) for line in log.splitlines()]
-    assert [record["step"] for record in records] == list(range(1, 13))
-    return [record["loss"] for record in records]
-
-
-def train_on_this_rank(*flags, device="cpu"):
-    args, log = train.parse_arguments([*FLAGS, *flags]), io.StringIO()
-    train.train(args, corpus.Corpus(corpus.read_documents(None), args.seed), torch.device(device), log)
-    return losses(log.getvalue())
-
-
-@pytest.fixture(scope="module")
-def alone(ranks):
-    (curve,) = ranks(1).run(train_on_this_rank)
-    assert curve[-1] < curve[0] - 1
-    return curve
-
-
-@pytest.mark.parametrize(
-    "size, strategy, layout",
-    [(3, "p2p", "balanced"), (2, "all_gather", "contiguous"), (3, "a2a", "zigzag"), (4, "a2a+p2p", "auto")],
-)
-def test_training_losses_equal_one_processs(ranks, alone, size, strategy, layout):
-    curves = ranks(size).run(train_on_this_rank, "--strategy", strategy, "--layout", layout)
-    assert curves[0] == pytest.approx(alone, abs=1e-4)
-
-
-def test_training_in_fp8_stays_close(ranks, alone):
-    curve = ranks(2).run(train_on_this_rank, "--fp8")[0]
-    assert curve == pytest.approx(alone, rel=0.02) and curve != pytest.approx(alone, abs=1e-4)
-
-
-@pytest.mark.gpu
-def test_training_on_a_gpu(tmp_path):
-    assert "cuda in bfloat16" in run(ROOT / "examples" / "train.py", *FLAGS, "--log", tmp_path / "log")
-    curve = losses((tmp_path / "log").read_text())
-    assert curve[-1] < curve[0] - 1
-
-
-def test_the_wheel_runs_the_example_outside_the_checkout(tmp_path, alone):
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
-    run("-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=source)
-    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
-    with zipfile.ZipFile(wheel) as archive:
-        archive.extractall(tmp_path / "site")
-        packed = {name for name in archive.namelist() if name.endswith(".py")}
-    roots = (ROOT, "cpattn"), (ROOT / "kernels", "cpattn_kernels")
-    assert packed == {path.relative_to(root).as_posix() for root, name in roots for path in (root / name).rglob("*.py")}
-    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    where = "from importlib.util import find_spec; print(find_spec('cpattn').origin)"
-    assert str(tmp_path / "site") in run("-c", where, **outside)
-    command = "-m", "cpattn.cli.launch", 2, "--", source / "examples" / "train.py", *FLAGS, "--device", "cpu"
-    assert "tokens/s" in run(*command, "--log", "logs/losses.jsonl", **outside)
-    assert losses((tmp_path / "logs" / "losses.jsonl").read_text()) == pytest.approx(alone, abs=1e-4)
 
 
 def test_the_kernels_never_import_cpattn():

@@ -50,5 +50,5 @@ def test_bad_files_are_named_with_the_cure(tmp_path, name, content, message):
 
 
 def test_a_short_corpus_loops_and_marks_its_documents():
-    tokens, boundaries = Corpus(["ab"], seed=0).sequence(step=1, seq_len=7)
+    tokens, boundaries = Corpus(["ab"], seed=0).sequence(1, seq_len=7)
     assert tokens.tolist() == [[97, 98, START, 97, 98, START, 97]] and boundaries == [0, 2, 5, 7]

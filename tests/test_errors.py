@@ -1,6 +1,5 @@
 """Bad input gets an error that names the argument, before anything is sent."""
 
-import time
 from unittest import mock
 
 import pytest
@@ -114,24 +113,6 @@ def test_nothing_is_sent_before_the_error_and_the_group_lives_on(ranks, strategy
     ranks(2).run(refuse_on_every_rank, strategy)
     assert not any(ranks(2).logs)
     ranks(2).run(cases.check, cases.Case(), strategy)
-
-
-def wait_for_an_absent_rank(strategy):
-    group = dist.new_group()
-    cp = ContextParallel(group, strategy, timeout=2)
-    cases.assert_matches(cases.Case(), cases.sharded(cases.Case(), cp))
-    if cp.rank == 0:
-        for message in (r"rank 0 and ranks \[.*1\] failed", "unusable"):
-            with pytest.raises(RuntimeError, match=message):
-                attention(X, X, X, None, cp.sharding(16))
-    nccl_rules.CALLS.clear()
-    dist.barrier()
-    time.sleep(0.1)
-
-
-@pytest.mark.parametrize("strategy", ["p2p", "all_gather", "a2a"])
-def test_timeout(ranks, strategy):
-    ranks(2).run(wait_for_an_absent_rank, strategy, replay=False)
 
 
 def retry_after_a_failure():

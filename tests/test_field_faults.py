@@ -175,9 +175,8 @@ def test_a_window_sends_only_its_own_width(ranks, size):
     [("p2p", "p2p"), ("all_gather", "all_gather all_to_all"), ("a2a", "all_to_all"), ("a2a+p2p", "all_to_all p2p")],
 )
 def test_each_strategy_uses_the_operation_it_is_named_for(ranks, strategy, kinds):
-    for _ in range(2):  # the first call on a group also introduces the ranks
-        ranks(4).run(train_step, strategy, Mask(causal=True), 16)
-    assert {call.kind for call in ranks(4).logs[0]} == set(kinds.split())
+    ranks(4).run(train_step, strategy, Mask(causal=True), 16)
+    assert {call.kind for call in nccl_rules.payload(ranks(4).logs[0])} == set(kinds.split())
 
 
 def compile_many_packings(strategy):

@@ -157,6 +157,7 @@ def test_packed_sequences_with_padding_and_a_group_per_batch(ranks):
 def check_mla_and_qk_clip():
     with megatron_on_the_cpu() as state:
         from megatron.core.transformer import dot_product_attention as own
+        from megatron.core.transformer import multi_latent_attention
 
         from cpattn.integrations import megatron
 
@@ -173,6 +174,7 @@ def check_mla_and_qk_clip():
                     lambda _, given: largest.append(given[0].detach().masked_fill(given[1], -1e9).amax((0, 2, 3)))
                 )
 
+        multi_latent_attention.HAVE_TE = False  # 0.16.1 takes TransformerEngine for installed, and then fails
         with mock.patch("megatron.core.models.backends.DotProductAttention", Widths):
             plain = build(state, False, **options)
         model, batch = build(state, True, **options), whole_batch()

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 
-def start_ranks(ranks: int, arguments: Sequence[str]) -> None:
+def start_ranks(ranks: int | str, arguments: Sequence[str]) -> None:
     from torch.distributed.run import main as torchrun
 
     os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
@@ -50,4 +50,4 @@ def smallest_factor(ranks: int) -> int:
 
 
 if __name__ == "__main__":
-    start_ranks(int(sys.argv[1]), sys.argv[2:])
+    start_ranks(sys.argv[1], sys.argv[2:])

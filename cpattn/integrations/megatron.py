@@ -13,7 +13,7 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from .. import fp8
+from .. import comm, fp8
 from ..context import ContextParallel
 from ..mask import Mask
 from ..modules import te_masks
@@ -173,7 +173,9 @@ def convert_spec(spec: Any) -> Any:
 
 
 def shard_batch(batch: dict[str, Any], cp_group: Any = None, packed_seq_params: Any = None) -> dict[str, Any]:
-    """This rank's part of a batch, in Megatron's token order. It communicates nothing.
+    """This rank's part of a batch, in Megatron's token order. All ranks of the group must call it.
+
+    It sends only the check that they have the same batch.
 
     Args:
         batch: Tensors of `[batch, seq, ...]`, such as `tokens`, `labels`, `loss_mask` and `position_ids`, with
@@ -202,4 +204,7 @@ def shard_batch(batch: dict[str, Any], cp_group: Any = None, packed_seq_params: 
     sharding = ContextParallel(group).sharding(length, layout="zigzag", mask=mask)
     if "attention_mask" in split and split["attention_mask"].shape[-2] == 1:
         del split["attention_mask"]  # a padding mask over the keys stays whole
-    return batch | {name: sharding.shard(x, -2 if name == "attention_mask" else 1) for name, x in split.items()}
+    parts = {name: sharding.shard(x, -2 if name == "attention_mask" else 1) for name, x in split.items()}
+    # Attention never sees this sharding, so it cannot compare the batches as it does elsewhere.
+    with sharding._team.calling(comm.device_of(group), "shard_batch", dict, sharding._batch):
+        return batch | parts

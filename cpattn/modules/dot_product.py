@@ -173,8 +173,8 @@ class DotProductAttention(AmaxHistory):
         """The mask and shardings, then `visible` and the padded queries, for what the mask cannot express."""
         if torch.compiler.is_compiling():
             return *te_traced.describe(stated, self._cp, q, k, sharding, kv_sharding), None
-        ranks = (None, 1) if self._cp is None else (self._cp._team, self._cp.size)
-        splits = Split(*ranks, q.shape[1], sharding), Split(*ranks, k.shape[1], kv_sharding or sharding)
+        team, ranks = (None, 1) if self._cp is None else (self._cp._team, self._cp.size)
+        splits = Split(team, ranks, q.shape[1], sharding), Split(team, ranks, k.shape[1], kv_sharding or sharding)
         batch = te_batch.describe(stated, splits, len(q))
         return place(*batch[:3]), batch.visible, batch.hidden_queries
 

@@ -4,7 +4,10 @@ The replay gives each rank one queue, as `CUDA_DEVICE_MAX_CONNECTIONS=1` does, a
 call ends only when every peer has reached the matching call, and nothing behind it can start.
 """
 
+import sys
+import traceback
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -56,7 +59,7 @@ def _log(kind, group, sends, receives, tensors):
 
 def record():
     """Wrap the calls of `torch.distributed` that cpattn may make, and return the list that they log to."""
-    batch, gather, all_to_all = dist.batch_isend_irecv, getattr(dist, GATHER), dist.all_to_all_single
+    batch = dist.batch_isend_irecv
 
     def logged_batch(operations):
         sent = [each for each in operations if each.op is dist.isend]
@@ -67,20 +70,33 @@ def record():
             call.faults.append("a tag, or a send to oneself")
         return [_Work(call, batch(operations), [each.tensor for each in sent])]  # one work for all, as NCCL
 
-    def logged_gather(output, source, group, async_op):
-        if not async_op:  # FSDP's, not cpattn's
-            return gather(output, source, group=group)
+    def logged_gather(start, group, output, source):
         sizes = [(peer, source.nbytes) for peer in range(group.size())]
-        call = _log("all_gather", group, sizes, sizes, [output, source])
-        return _Work(call, [gather(output, source, group=group, async_op=async_op)], [source])
+        is_poll = any(frame.f_code.co_name == "poll" for frame, _ in traceback.walk_stack(None))
+        call = _log("poll" if is_poll else "all_gather", group, sizes, sizes, [output, source])
+        return _Work(call, [start()], [source])
 
-    def logged_all_to_all(output, source, *splits, group, async_op):
+    def logged_all_to_all(start, group, output, source, *splits):
         receives, sends = ([(peer, n * source.element_size()) for peer, n in enumerate(side)] for side in splits)
         call = _log("all_to_all", group, sends, receives, [output, source])
-        return _Work(call, [all_to_all(output, source, *splits, group=group, async_op=async_op)], [source])
+        return _Work(call, [start()], [source])
 
-    dist.batch_isend_irecv, dist.all_to_all_single = logged_batch, logged_all_to_all
-    setattr(dist, GATHER, logged_gather)
+    def wrap(owner, name, logged):
+        real = getattr(owner, name)
+
+        def call(*arguments, **keywords):
+            start = partial(real, *arguments, **keywords)
+            if sys._getframe(1).f_globals["__name__"] != "cpattn.comm":  # FSDP's, for example
+                return start()
+            return logged(start, keywords["group"], *arguments) if owner is dist else logged(start, *arguments[:-1])
+
+        setattr(owner, name, call)
+
+    dist.batch_isend_irecv = logged_batch
+    wrap(dist, GATHER, logged_gather)
+    wrap(dist, "all_to_all_single", logged_all_to_all)
+    wrap(dist.ProcessGroup, "_allgather_base", logged_gather)  # these two take a timeout
+    wrap(dist.ProcessGroup, "alltoall_base", logged_all_to_all)
     return CALLS
 
 
@@ -141,5 +157,10 @@ def replay(logs):
         assert moved, f"deadlock at {[queue[:1] for queue in queues]}"
 
 
+def payload(log):
+    """The calls but for the checks of agreement."""
+    return [call for call in log if call.kind != "poll"]
+
+
 def bytes_sent(log, rank):
-    return sum(size for call in log for peer, size in call.sends if peer != rank)
+    return sum(size for call in payload(log) for peer, size in call.sends if peer != rank)

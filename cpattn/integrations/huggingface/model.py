@@ -32,7 +32,8 @@ def _own_value(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *re
     """Stands in for attention: each token's result depends on its own query, key and value alone."""
     if not keywords.get(KEYWORD):
         raise NotImplementedError("it does not pass its keywords on to attention")
-    attend(module, query, key, value, *rest, **keywords | {KEYWORD: None})  # for its refusals
+    keywords[KEYWORD] = None
+    attend(module, query, key, value, *rest, **keywords)  # for its refusals
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     return (value * (1 + (query + key).mean(3, keepdim=True).tanh())).transpose(1, 2).contiguous(), None
 
@@ -47,18 +48,19 @@ def _trial(model: Any) -> str | None:
     model.eval().set_attn_implementation("cpattn_trial")
     try:
         with torch.no_grad():
-            first, second = (
+            outputs = [
                 model(
                     input_ids=(rows[None] + 11) % len(weight), position_ids=rows[None], use_cache=False,
                     attention_mask=torch.ones_like(rows)[None], **{KEYWORD: True},
-                )[0][0].float()
+                )[:]
                 for rows in (order.sort().values, order)
-            )  # fmt: skip
+            ]  # fmt: skip
     except (NotImplementedError, AttributeError, TypeError) as error:
         return f"a trial call failed: {error}"
     finally:
         for module, mode in modes.items():
             module.training = mode
+    first, second = (next(x for x in each if x.ndim)[0].float() for each in outputs)  # a router's loss comes first
     tolerance = 1e-4 if weight.element_size() > 2 and not torch.is_autocast_enabled(weight.device.type) else 2e-2
     if first.shape != second.shape or first.ndim < 2 or (first[order] - second).norm() > tolerance * first.norm():
         return "it mixes tokens outside attention, or takes their positions from something else than position_ids"

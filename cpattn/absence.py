@@ -1,0 +1,38 @@
+"""Naming the ranks that never reached a call, from a count of calls that each leaves in the group's store."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+_GRACE = 1.0  # seconds; a death is noticed at once, when the living may be only a little late
+_PATIENCE = 3.0  # for the store, whose host may be the one that is gone
+
+
+def note(store: Any, rank: int, count: int) -> None:
+    with suppress(RuntimeError):  # the transfers will tell whether the job can go on
+        store.set(f"cpattn/calls/{rank}", str(count))
+
+
+def missing(store: Any, ranks: Sequence[int], count: int) -> list[int]:
+    """Those of `ranks` that have made fewer than `count` calls. Empty if the store does not answer."""
+    answer: list[int] = []
+
+    def behind(rank: int) -> bool:
+        key = f"cpattn/calls/{rank}"
+        return not store.check([key]) or int(store.get(key)) < count
+
+    def ask() -> None:
+        with suppress(RuntimeError):
+            deadline, late = time.monotonic() + _GRACE, list(ranks)
+            while len(late := list(filter(behind, late))) > 1 and time.monotonic() < deadline:
+                time.sleep(0.05)
+            answer.extend(late)
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_PATIENCE)
+    return list(answer)

@@ -1,0 +1,91 @@
+"""Checking that all ranks make the same call, before any of its rows travel.
+
+Messages here have a fixed size, since gloo aborts on one that is too long and accepts one that is too short.
+A hash goes first. Only if the hashes differ do the ranks exchange what went into them.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import comm
+from .layout import Layout
+from .mask import STORED, Mask
+
+Fields = dict[str, Any]  # what ranks must agree on, by the name that an error uses; values are short and plain
+_TEXT_BYTES = 8192
+_COUNT_BITS = 16
+
+
+def _digest(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest(), "big")
+
+
+@lru_cache(maxsize=32)
+def mask_fields(mask: Mask) -> Fields:
+    def short(array: np.ndarray) -> str:
+        more = f" and {len(array) - 6} more (hash {_digest(array.tobytes()):x})" if len(array) > 6 else ""
+        return f"{array[:6].tolist()}{more}"
+
+    arrays = {name: mask._array(name) for name in STORED}
+    fields = {name: None if array is None else short(array) for name, array in arrays.items()}
+    named = {"causal": mask.causal, "bottom_right": mask.bottom_right, "window": mask.window, "chunk": mask.chunk}
+    return {f"the mask's {name}": value for name, value in (fields | named).items()}
+
+
+@lru_cache(maxsize=32)
+def layout_field(layout: Layout) -> str:
+    return f"{len(layout._owners)} runs (hash {_digest(layout._key):x})"
+
+
+def checksum(x: Tensor) -> Tensor:
+    """One int64 for a whole integer tensor, with no sync. In a sum of these the low bits count the tensors."""
+    mixed = x.flatten().long() * 0x2545F4914F6CDD1D + torch.arange(x.numel(), device=x.device) * 0x1B03738712FAD5C9
+    return ((mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85).sum() * 2**_COUNT_BITS + 1
+
+
+def _who_has_what(values: dict[int, Any]) -> str:
+    ranks: dict[str, list[int]] = {}
+    for rank, value in values.items():
+        ranks.setdefault(str(value), []).append(rank)
+    sides = [f"{value} on {comm.name_ranks(holders)}" for value, holders in ranks.items()]
+    return ", ".join(sides[:4]) + ", ..." * (len(sides) > 4)
+
+
+def _differences(groups: Sequence[comm.Group], text: bytes, ranks: list[int], device: torch.device) -> str:
+    padded = torch.tensor([list(text.ljust(_TEXT_BYTES))], dtype=torch.uint8, device=device)
+    calls = [json.loads(bytes(row)) for row in comm.poll(groups, padded)]
+    names = [name for name in calls[0] if any(call.get(name) != calls[0][name] for call in calls)]
+    return "; and on ".join(
+        f"{name}: {_who_has_what({rank: call.get(name) for rank, call in zip(ranks, calls, strict=True)})}"
+        for name in names[: 1 if "the operation" in names else 3]
+    )
+
+
+def check(groups: Sequence[comm.Group], device: torch.device, fields: Fields, batch: Tensor | None) -> None:
+    """Raise on every rank if any two differ. `batch` is the sum of the checksums of what this rank has sharded."""
+    text = json.dumps(fields).encode()
+    mine = torch.tensor([[comm.own_global_rank(), _digest(text), 0]], device=device)
+    if batch is not None:
+        mine[0, 2] = batch
+    ranks, digests, batches = map(list, zip(*comm.poll(groups, mine), strict=True))
+    problems = []
+    if len(set(digests)) > 1:
+        problems.append(_differences(groups, text, ranks, device))
+    # A rank may shard more tensors than its peers, say for a log. Then the sums say nothing.
+    if len({each % 2**_COUNT_BITS for each in batches}) == 1 < len(set(batches)):
+        sums = {rank: f"checksum {each % 2**64 >> _COUNT_BITS:x}" for rank, each in zip(ranks, batches, strict=True)}
+        problems.append(f"the batch that they sharded: {_who_has_what(sums)}")
+    if problems:
+        raise ValueError(
+            f"the ranks disagree on {'; and on '.join(problems)}. All ranks of a group must shard the same whole "
+            "batch, and make the same calls in the same order; seed the data loader by the data-parallel rank."
+        )

@@ -1,0 +1,14 @@
+"""The largest problems that cpattn takes. docs/multi-node.md says what planning costs at these sizes."""
+
+_MOST = {"tokens": 2**27, "documents": 2**22, "ranks": 4096}
+_CURES = {
+    "tokens": "split the batch into shorter rows",
+    "documents": "split the batch into several calls",
+    "ranks": "use the others for data or tensor parallelism",
+}
+
+
+def check(name: str, count: int, kind: str) -> int:
+    if count > _MOST[kind]:
+        raise ValueError(f"{name} means {count:,} {kind}, past cpattn's limit of {_MOST[kind]:,}; {_CURES[kind]}")
+    return count

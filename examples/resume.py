@@ -1,0 +1,102 @@
+"""What a training run must remember to go on where it stopped."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+import checkpoints
+from corpus import Corpus
+from model import Llama
+
+_SETTINGS = ("seq_len", "batch_size", "window", "dropout", "lr", "seed")
+
+
+def _generators(device: torch.device) -> dict[str, torch.Generator]:
+    """All ranks seed these alike and draw alike, so one copy of their state serves any number of ranks."""
+    on_gpu = {"cuda": torch.cuda.default_generators[torch.cuda.current_device()]} if device.type == "cuda" else {}
+    return {"cpu": torch.default_generator, **on_gpu}
+
+
+def _tensors(model: Llama, optimizer: torch.optim.AdamW, step: int) -> dict[str, Any]:
+    """Named after the weights, so that they fit any split of the model, and any torch's AdamW."""
+    tensors = {}
+    for name, weight in model.named_parameters():
+        if not (state := optimizer.state[weight]):
+            state |= {moment: torch.zeros_like(weight) for moment in ("exp_avg", "exp_avg_sq")}
+            state["step"] = torch.tensor(float(step))
+        tensors[f"model.{name}"] = weight.detach()
+        tensors |= {f"optimizer.{name}.{moment}": state[moment] for moment in ("exp_avg", "exp_avg_sq")}
+    return tensors
+
+
+class Run:
+    """The position of a run, and its checkpoints if it has a `--checkpoint-dir`."""
+
+    def __init__(self, args: argparse.Namespace, corpus: Corpus, replicas: int) -> None:
+        self._folder, self.terminated = args.checkpoint_dir, False
+        found = checkpoints.latest(self._folder) if self._folder else None
+        self._path, self._saved = found[0] if found else None, found[1] if found else {}
+        if self._path is not None and self._path == self._folder:
+            raise checkpoints.CheckpointError(f"{self._folder} is one checkpoint; name the folder that holds it")
+        self.step, self.rows = self._saved.get("step", 0), self._saved.get("rows", 0)
+        saved = self._saved.get("settings", {})
+        args.batch_size = args.batch_size or saved.get("batch_size", replicas)
+        self._settings = asdict(args.shape) | {name: getattr(args, name) for name in _SETTINGS}
+        self._settings["data"] = corpus.digest()
+        if changed := [name for name in saved if saved[name] != self._settings[name]]:
+            flags = (f"--{name.replace('_', '-')} {saved[name]}, not {self._settings[name]}" for name in changed)
+            raise checkpoints.CheckpointError(
+                f"{self._path} was trained with {'; '.join(flags)}. Pass the same again, or name another folder."
+            )
+
+    def restore(self, model: Llama, optimizer: torch.optim.AdamW, device: torch.device) -> None:
+        if self._path is None:
+            return
+        checkpoints.load(self._path, _tensors(model, optimizer, self.step))
+        for name, generator in _generators(device).items():
+            if state := self._saved["rng"].get(name):
+                generator.set_state(torch.tensor(list(bytes.fromhex(state)), dtype=torch.uint8))
+        if dist.get_rank() == 0:
+            print(f"resumed from {self._path}", flush=True)
+
+    def save(self, model: Llama, optimizer: torch.optim.AdamW, device: torch.device) -> None:
+        rng = {name: bytes(each.get_state().tolist()).hex() for name, each in _generators(device).items()}
+        tensors = _tensors(model, optimizer, self.step)
+        checkpoints.save(self._folder, tensors, self.step, rows=self.rows, settings=self._settings, rng=rng)
+
+    @contextmanager
+    def catching_sigterm(self) -> Iterator[None]:
+        """The handler only takes note. The ranks save together, at the end of the step."""
+        handler = (lambda *_: setattr(self, "terminated", True)) if self._folder else signal.getsignal(signal.SIGTERM)
+        before = signal.signal(signal.SIGTERM, handler)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+
+def cut_log(path: Path, step: int) -> None:
+    """Keep the records up to `step`. Later ones will be written again, and the last may be torn."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.is_file():
+        return
+    with path.open("r+b") as log:
+        size = 0
+        for line in log:
+            try:
+                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                break
+            size += len(line)
+        log.truncate(size)
