@@ -1,5 +1,6 @@
 """Context-parallel attention for PyTorch. The names here are the whole public interface."""
 
+from .cache.params import InferenceParams
 from .context import ContextParallel
 from .fp8 import DelayedScaling, Float8CurrentScaling, fp8_autocast
 from .functional import attention, explain_backends
@@ -13,6 +14,7 @@ from .modules.fused_softmax import (
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
+from .modules.multihead import MultiheadAttention
 from .reference import reference_attention
 from .sharding import Batch, Sharding
 
@@ -24,8 +26,10 @@ __all__ = [
     "DotProductAttention",
     "Float8CurrentScaling",
     "FusedScaleMaskSoftmax",
+    "InferenceParams",
     "Layout",
     "Mask",
+    "MultiheadAttention",
     "ScaledAlignedCausalMaskedSoftmax",
     "ScaledMaskedSoftmax",
     "ScaledSoftmax",

@@ -29,12 +29,13 @@ def _digest(content: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest(), "big")
 
 
+def short(array: np.ndarray) -> str:
+    more = f" and {len(array) - 6} more (hash {_digest(array.tobytes()):x})" if len(array) > 6 else ""
+    return f"{array[:6].tolist()}{more}"
+
+
 @lru_cache(maxsize=32)
 def mask_fields(mask: Mask) -> Fields:
-    def short(array: np.ndarray) -> str:
-        more = f" and {len(array) - 6} more (hash {_digest(array.tobytes()):x})" if len(array) > 6 else ""
-        return f"{array[:6].tolist()}{more}"
-
     arrays = {name: mask._array(name) for name in STORED}
     fields = {name: None if array is None else short(array) for name, array in arrays.items()}
     named = {"causal": mask.causal, "bottom_right": mask.bottom_right, "window": mask.window, "chunk": mask.chunk}
@@ -46,10 +47,14 @@ def layout_field(layout: Layout) -> str:
     return f"{len(layout._owners)} runs (hash {_digest(layout._key):x})"
 
 
+def _mix(x: Tensor) -> Tensor:
+    x = x * 0x2545F4914F6CDD1D
+    return (x ^ (x >> 29)) * 0x369DEA0F31A53F85
+
+
 def checksum(x: Tensor) -> Tensor:
     """One int64 for a whole integer tensor, with no sync. In a sum of these the low bits count the tensors."""
-    mixed = x.flatten().long() * 0x2545F4914F6CDD1D + torch.arange(x.numel(), device=x.device) * 0x1B03738712FAD5C9
-    return ((mixed ^ (mixed >> 29)) * 0x369DEA0F31A53F85).sum() * 2**_COUNT_BITS + 1
+    return _mix(x.flatten().long() + _mix(torch.arange(x.numel(), device=x.device))).sum() * 2**_COUNT_BITS + 1
 
 
 def _who_has_what(values: dict[int, Any]) -> str:
@@ -70,16 +75,34 @@ def _differences(groups: Sequence[comm.Group], text: bytes, ranks: list[int], de
     )
 
 
-def check(groups: Sequence[comm.Group], device: torch.device, fields: Fields, batch: Tensor | None) -> None:
-    """Raise on every rank if any two differ. `batch` is the sum of the checksums of what this rank has sharded."""
+def _sketch(x: Tensor) -> Tensor:
+    """The bits of two numbers: a projection of `x`, which rounding barely moves, and its norm."""
+    x = x.detach().flatten().float()
+    negated = _mix(torch.arange(len(x), device=x.device)) < 0
+    return torch.stack([x.where(negated, -x).sum(), x.norm()]).double().view(torch.int64)
+
+
+def check(
+    groups: Sequence[comm.Group], device: torch.device, fields: Fields, batch: Tensor | None, alike: Tensor | None
+) -> None:
+    """Raise on every rank if any two differ.
+
+    `batch` is the sum of the checksums of what this rank has sharded. `alike` must be equal up to rounding.
+    """
     text = json.dumps(fields).encode()
-    mine = torch.tensor([[comm.own_global_rank(), _digest(text), 0]], device=device)
+    mine = torch.tensor([[comm.own_global_rank(), _digest(text), 0, 0, 0]], device=device)
     if batch is not None:
         mine[0, 2] = batch
-    ranks, digests, batches = map(list, zip(*comm.poll(groups, mine), strict=True))
+    if alike is not None:
+        mine[0, 3:] = _sketch(alike)
+    ranks, digests, batches, *sketches = map(list, zip(*comm.poll(groups, mine), strict=True))
+    projections, norms = np.array(sketches, dtype=np.int64).view(np.float64)
     problems = []
     if len(set(digests)) > 1:
         problems.append(_differences(groups, text, ranks, device))
+    elif (apart := abs(projections - projections[0]) > norms.max() / 20).any():
+        others = comm.name_ranks(np.array(ranks)[apart].tolist())
+        problems.append(f"the new tokens, which all must have whole: those of {others} differ from rank {ranks[0]}'s")
     # A rank may shard more tensors than its peers, say for a log. Then the sums say nothing.
     if len({each % 2**_COUNT_BITS for each in batches}) == 1 < len(set(batches)):
         sums = {rank: f"checksum {each % 2**64 >> _COUNT_BITS:x}" for rank, each in zip(ranks, batches, strict=True)}

@@ -12,12 +12,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import checks, fp8
+from . import checks, fp8, jagged
 from .call import Arguments
 from .mask import Mask
 from .sharding import Sharding
-
-_DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
 
 class Placement(NamedTuple):
@@ -49,6 +47,20 @@ def place(mask: Mask | None, sharding: Sharding | None, kv_sharding: Sharding | 
     batch = sharding._batch if kv_sharding is sharding else sharding._batch + kv_sharding._batch
     team = sharding._encoded_team, sharding._team.first_rank
     return Placement(encoded, *layouts, *team, sharding._some_rank_has_one, batch)
+
+
+def mask_over_rows(
+    mask: Mask | None,
+    queries: jagged.Ragged,
+    keys: jagged.Ragged,
+    sharding: Sharding | None,
+    kv_sharding: Sharding | None,
+) -> Mask:
+    """`mask` with the rows of the whole jagged batch as its documents."""
+    place(mask, sharding, kv_sharding)  # for its checks
+    if sharding is not None:
+        queries, keys = sharding._jagged.whole("q", queries), (kv_sharding or sharding)._jagged.whole("k", keys)
+    return jagged.over_rows(mask, queries, keys)
 
 
 def prepare(
@@ -127,7 +139,7 @@ def prepare(
 
 def _on_device(name: str, x: Tensor, q: Tensor, boolean: bool = False) -> Tensor:
     checks.instance(name, x, Tensor)
-    if x.dtype not in ((torch.bool,) if boolean else _DTYPES):
+    if x.dtype not in ((torch.bool,) if boolean else checks.DTYPES):
         raise TypeError(f"{name} has dtype {x.dtype}; a boolean mask goes to visible=, and numbers must be floats")
     if x.device != q.device:
         raise ValueError(f"{name} is on {x.device} but q is on {q.device}; move them to one device")
@@ -164,13 +176,13 @@ def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Ten
     for name, x in (("q", q), ("k", k), ("v", v)):
         checks.instance(name, x, Tensor)
         if x.is_nested or x.layout != torch.strided:
-            raise TypeError(f"{name} must be a dense tensor; pack ragged rows and pass Mask(cu_seqlens=...)")
+            raise TypeError(f"{name} must be a dense tensor, or a nested one made with layout=torch.jagged")
         if x.ndim not in (3, 4) or x.ndim != q.ndim:
             raise ValueError(
                 f"{name} has shape {tuple(x.shape)}; q, k and v must all be [batch, seq, heads, dim] "
                 "or all be [tokens, heads, dim]"
             )
-        if x.dtype not in _DTYPES:
+        if x.dtype not in checks.DTYPES:
             raise TypeError(f"{name} has dtype {x.dtype}; use float64, float32, bfloat16 or float16")
         if x.device != q.device:
             raise ValueError(f"{name} is on {x.device} but q is on {q.device}; move them to one device")

@@ -11,6 +11,8 @@ import torch
 
 from cpattn_kernels.ranges import Ints
 
+DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
 
 def integer(name: str, value: Any, least: int) -> int:
     try:

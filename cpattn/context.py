@@ -6,7 +6,9 @@ import math
 from numbers import Real
 from typing import Any
 
-from . import checks, comm, limits
+from torch import Tensor
+
+from . import checks, comm, jagged, limits
 from .geometry import documents
 from .layout import Layout, by_name
 from .mask import Mask
@@ -77,19 +79,23 @@ class ContextParallel:
     def strategy(self) -> str:
         return self._team.strategy
 
-    def sharding(self, seq_len: int, *, layout: str | Layout = "auto", mask: Mask | None = None) -> Sharding:
+    def sharding(self, seq_len: int | Tensor, *, layout: str | Layout = "auto", mask: Mask | None = None) -> Sharding:
         """This rank's part of a sequence of `seq_len` tokens. It communicates nothing.
 
         Args:
-            seq_len: The length of the whole sequence.
+            seq_len: The length of the whole sequence; or a jagged batch, whose rows become the mask's documents.
             layout: A `Layout`, `"contiguous"`, `"zigzag"`, `"balanced"`, or `"auto"`: the fastest known for
                 `mask`, whose order may change between releases.
             mask: The mask to lay the tokens out for. Its documents also guide `Sharding.shard_batch`.
                 Attention is right under any other mask too.
         """
-        seq_len = checks.integer("seq_len", seq_len, least=0)
         if mask is not None:
             checks.instance("mask", mask, Mask)
+        if jagged.is_jagged(seq_len):
+            rows = jagged.unwrap("the batch", seq_len)[1]
+            seq_len, mask = rows.tokens, jagged.over_rows(mask, rows)
+        seq_len = checks.integer("seq_len", seq_len, least=0)
+        if mask is not None:
             documents(mask, seq_len)
         if not isinstance(layout, Layout):
             layout = by_name(layout, seq_len, self._size, mask)

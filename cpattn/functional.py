@@ -8,10 +8,21 @@ from torch import Tensor
 
 from cpattn_kernels import dispatch
 
-from . import operators
-from .arguments import place, prepare
+from . import jagged, operators
+from .arguments import mask_over_rows, place, prepare
 from .mask import Mask
 from .sharding import Sharding
+
+
+def _unwrap(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, sharding: Any, kv_sharding: Any, bias: Any, visible: Any
+) -> tuple[Tensor, Tensor, Tensor, Mask, jagged.Ragged]:
+    if bias is not None or visible is not None:
+        raise ValueError(
+            "bias and visible cannot be jagged twice; pass the tensors' values() and a Mask with documents"
+        )
+    (q, k, v), queries, keys = jagged.unwrap_all({"q": q, "k": k, "v": v}, 4)
+    return q, k, v, mask_over_rows(mask, queries, keys, sharding, kv_sharding), queries
 
 
 def attention(
@@ -39,7 +50,8 @@ def attention(
     A score is `scale * q.k`, then `softcap`, then ALiBi and `bias`.
 
     Args:
-        q: `[batch, seq, heads, dim]` or `[tokens, heads, dim]`, with any strides.
+        q: `[batch, seq, heads, dim]` or `[tokens, heads, dim]`, with any strides. `seq` may be jagged; each
+            row is then a document.
         k: Like `q`, with `kv_heads` heads. `kv_heads` divides `heads`.
         v: Like `k`. Its `dim` may differ.
         mask: In positions of the whole sequence. `None` shows every key.
@@ -63,6 +75,9 @@ def attention(
         `out`, in the form of `q`, or a tuple of it and the other results asked for, in the order above.
         A query that sees no key gives 0, and an `lse` of `-inf` or its sink.
     """
+    rows = None
+    if any(map(jagged.is_jagged, (q, k, v))):
+        q, k, v, mask, rows = _unwrap(q, k, v, mask, sharding, kv_sharding, bias, visible)
     call = prepare(
         q, k, v, place(mask, sharding, kv_sharding), scale=scale, dropout_p=dropout_p, seed=seed, sinks=sinks,
         softcap=softcap, alibi_slopes=alibi_slopes, bias=bias, visible=visible, return_lse=return_lse,
@@ -73,6 +88,8 @@ def attention(
     if return_lse:
         lse = lse.squeeze(3).transpose(1, 2).contiguous()
         results.append(lse.squeeze(0) if q.ndim == 3 else lse)
+    if rows is not None:
+        results = [rows.wrap(x, dim) for dim, x in enumerate(results)]
     if return_max_logit:
         results.append(max_logit)
     return results[0] if len(results) == 1 else tuple(results)
@@ -86,5 +103,8 @@ def explain_backends(
     It takes the arguments of `attention`, and communicates nothing.
     """
     options["seed"] = 0  # asking must not advance the generator
-    request = prepare(q, k, v, place(mask, sharding, options.pop("kv_sharding", None)), **options).request()
+    shardings = sharding, options.pop("kv_sharding", None)
+    if any(map(jagged.is_jagged, (q, k, v))):
+        q, k, v, mask, _ = _unwrap(q, k, v, mask, *shardings, options.get("bias"), options.get("visible"))
+    request = prepare(q, k, v, place(mask, *shardings), **options).request()
     return {name: dispatch.refusal(name, request) for name in dispatch.BACKENDS}

@@ -54,6 +54,10 @@ def documents(mask: Mask, length: int, *, keys: bool = False) -> Documents:
     return Documents(start, stop, np.arange(len(per_row)).repeat(per_row), len(per_row))
 
 
+def has_documents(mask: Mask) -> bool:
+    return _described(mask, keys=False) is not None
+
+
 def is_regular(mask: Mask) -> bool:
     """Whether it is full or causal, and nothing more."""
     return sum(array is not None for array in mask._arrays) == 2  # `causal` and `bottom_right`

@@ -37,7 +37,7 @@ class Layout(Encoded):
     @staticmethod
     def contiguous(seq_len: int, ranks: int) -> Layout:
         """One run of tokens per rank: `0 0 1 1 2 2`."""
-        return _of_runs(_token_counts(seq_len, ranks), np.arange(ranks), ranks)
+        return of_runs(_token_counts(seq_len, ranks), np.arange(ranks), ranks)
 
     @staticmethod
     def zigzag(seq_len: int, ranks: int, mask: Mask | None = None) -> Layout:
@@ -95,6 +95,9 @@ class Layout(Encoded):
         rows[order] = offsets(np.diff(self._bounds)[order])[:-1]
         return rows - offsets(self._counts)[self._owners]
 
+    def _owner_of(self, positions: Ints) -> Ints:
+        return self._owners[self._bounds.searchsorted(positions, "right") - 1]
+
     def _rows(self, positions: Ints) -> Ints:
         """The row at which its owner holds each position."""
         run = self._bounds.searchsorted(positions, "right") - 1
@@ -105,7 +108,7 @@ class Layout(Encoded):
         return Ranges(self._bounds[:-1][mine], self._bounds[1:][mine])
 
 
-def _of_runs(lengths: Ints, owners: Ints, ranks: int) -> Layout:
+def of_runs(lengths: Ints, owners: Ints, ranks: int) -> Layout:
     lengths, owners = lengths[lengths > 0], owners[lengths > 0]
     bounds = offsets(lengths)
     if len(owners):
@@ -128,18 +131,18 @@ def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
     rank = (bounds[document] + turn) % ranks
     tokens = (lengths[document] + ranks - 1 - turn) // ranks
     order = np.concatenate([document * 2 * ranks + rank, (document + 1) * 2 * ranks - 1 - rank]).argsort()
-    return _of_runs(np.concatenate([tokens - tokens // 2, tokens // 2])[order], np.tile(rank, 2)[order], ranks)
+    return of_runs(np.concatenate([tokens - tokens // 2, tokens // 2])[order], np.tile(rank, 2)[order], ranks)
 
 
 @lru_cache(maxsize=16)
 def _balanced(seq_len: int, ranks: int, mask: Mask) -> Layout:
-    return _of_runs(*balance(bands(mask, seq_len, likely_keys(mask, seq_len)), _token_counts(seq_len, ranks)), ranks)
+    return of_runs(*balance(bands(mask, seq_len, likely_keys(mask, seq_len)), _token_counts(seq_len, ranks)), ranks)
 
 
 @lru_cache(maxsize=32)
 def in_blocks(layout: Layout, size: int) -> Layout:
     """The layout of the blocks of `size` consecutive ranks."""
-    return layout if size == 1 else _of_runs(np.diff(layout._bounds), layout._owners // size, layout.ranks // size)
+    return layout if size == 1 else of_runs(np.diff(layout._bounds), layout._owners // size, layout.ranks // size)
 
 
 def by_name(name: str, seq_len: int, ranks: int, mask: Mask | None) -> Layout:

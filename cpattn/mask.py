@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -227,3 +228,15 @@ class Mask(Encoded):
     def __repr__(self) -> str:
         given = {name: value for name in _FIELDS if (value := getattr(self, name)) is not None and value is not False}
         return f"Mask({', '.join(f'{name}={value}' for name, value in given.items())})"
+
+
+def with_documents(mask: Mask, queries: Ints, keys: Ints) -> Mask:
+    """`mask`, which has no documents, with these spans: `[documents, 2]`, or `[batch, documents, 2]`."""
+    return _with_documents(mask, queries.shape, queries.tobytes(), keys.tobytes())
+
+
+@lru_cache(maxsize=32)
+def _with_documents(mask: Mask, shape: tuple[int, ...], *sides: bytes) -> Mask:
+    queries, keys = (np.frombuffer(side, dtype=np.int64).reshape(shape).tolist() for side in sides)
+    spans = {"documents": queries, "documents_kv": None if keys == queries else keys}
+    return Mask(**{name: getattr(mask, name) for name in _FIELDS} | spans)

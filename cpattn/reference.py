@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from cpattn_kernels.reference import dense_attention
 
+from .cache.params import InferenceParams
 from .mask import Mask
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -94,12 +96,31 @@ def dropout_pattern(seed: int, p: float, shape: tuple[int, ...]) -> Tensor:
     return torch.from_numpy(draw.view(np.int32).astype(np.int64) + 2**31 >= int(p * 2**32))
 
 
+def _from_cache(q: Tensor, cache: InferenceParams, layer_number: int, mask: Any) -> tuple[Tensor, Tensor, Mask]:
+    """Keys and values in the form of `q`, and the mask with each sequence as a document."""
+    mask = Mask() if mask is None else mask
+    if not isinstance(mask, Mask) or (mask.cu_seqlens, mask.documents, mask.bands) != (None, None, None):
+        raise TypeError("with a cache, mask must be a Mask without documents or bands; visible= takes a tensor")
+    lengths = list(cache.sequences.values())
+    new = [length - past for length, past in zip(lengths, cache.get_seqlens_pre_step().tolist(), strict=True)]
+    sides = [[x.to(q.dtype) for x in side] for side in zip(*cache.gather(layer_number), strict=True)]
+    if q.ndim == 3:
+        k, v = map(torch.cat, sides)
+        spans: list[Any] = [list(pairwise(accumulate(side, initial=0))) for side in (new, lengths)]
+    else:
+        k, v = (pad_sequence(side, batch_first=True) for side in sides)
+        spans = [[[(0, length)] for length in side] for side in (new, lengths)]
+    edges = {name: getattr(mask, name) for name in ("causal", "window", "prefix", "chunk")}
+    return k, v, Mask(**edges, bottom_right=True, documents=spans[0], documents_kv=spans[1])
+
+
 def reference_attention(
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    k: Tensor | InferenceParams,
+    v: Tensor | InferenceParams | None = None,
     mask: Mask | Tensor | MaskFunction | None = None,
     *,
+    layer_number: int | None = None,
     scale: float | None = None,
     dropout_p: float = 0.0,
     seed: int | Tensor | None = None,
@@ -116,7 +137,17 @@ def reference_attention(
     The arguments are those of `attention`. `mask` may also be a boolean tensor that broadcasts to
     `[batch, heads, queries, keys]`, or a function of such broadcast indices `(batch, head, query, key)`;
     True is visible. Ragged lengths are a `Mask` with `cu_seqlens` or `documents`.
+
+    In place of `k` and `v` it takes a cache whose layer `layer_number` (by default 1) has run in this step. `q`
+    then has the step's new tokens, padded on the right or packed, and each sequence is a document whose
+    diagonal ends at the bottom right. All ranks of a sharded cache must make the call.
     """
+    if isinstance(k, InferenceParams) and (v is None or v is k):
+        k, v, mask = _from_cache(q, k, 1 if layer_number is None else layer_number, mask)
+    elif layer_number is not None:
+        raise ValueError("layer_number picks a layer of a cache; drop it, or pass an InferenceParams as k")
+    if not isinstance(k, Tensor) or not isinstance(v, Tensor):
+        raise TypeError("k and v must be two tensors, or one InferenceParams; with a cache, pass mask by keyword")
     if q.ndim not in (3, 4) or not q.ndim == k.ndim == v.ndim or q.shape[-2] % k.shape[-2]:
         raise ValueError(
             "q, k and v must be [batch, seq, heads, dim] or [tokens, heads, dim], with the heads of k dividing "

@@ -13,7 +13,7 @@ from torch import Tensor
 from cpattn_kernels.merge import wide
 from cpattn_kernels.rows import Rows, upload
 
-from . import agreement, checks, comm, geometry
+from . import agreement, checks, comm, geometry, jagged
 from .layout import Layout
 from .mask import Mask
 from .team import Team
@@ -50,7 +50,11 @@ class Sharding:
         """This rank's part of `x`, whose axis `dim` is the whole sequence. It communicates nothing.
 
         Integer tensors, such as tokens, must be the same on every rank. The next call of attention checks that.
+        The part of a jagged `x` is jagged too, with this rank's tokens of each row.
         """
+        if jagged.is_jagged(x):
+            values, rows = _unwrap(x, dim)
+            return self._jagged.part(rows).wrap(self.shard(values, 0))
         _check_length("x", x, dim, self.layout.seq_len, "the whole sequence")
         if self.layout.ranks > 1 and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool):
             self._batch = self._batch + agreement.checksum(x)
@@ -64,6 +68,9 @@ class Sharding:
         """
         if grad not in ("sum", "slice"):
             raise ValueError(f"grad must be 'sum' or 'slice', got {grad!r}")
+        if jagged.is_jagged(x):
+            values, rows = _unwrap(x, dim)
+            return self._jagged.whole("x", rows).wrap(self.unshard(values, 0, grad=grad))
         _check_length("x", x, dim, len(self.positions), "this rank's part")
         return x.clone() if self.layout.ranks == 1 else _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
 
@@ -78,11 +85,18 @@ class Sharding:
         and average the gradients over the ranks, as DDP and FSDP do.
 
         Args:
-            tokens: The whole batch, `[batch, seq]` or `[seq]`, the same on every rank.
+            tokens: The whole batch, `[batch, seq]` or `[seq]`, the same on every rank. Jagged gives jagged parts.
             labels: Unshifted, like `tokens`, with `ignore_index` at tokens that are not to be predicted.
                 The default is `tokens`.
             ignore_index: The label that counts for nothing.
         """
+        if not jagged.is_jagged(tokens):
+            return self._shard_batch(tokens, labels, ignore_index, self._mask or Mask())
+        tokens, labels, rows = jagged.unwrap_pair({"tokens": tokens, "labels": tokens if labels is None else labels}, 2)
+        *parts, weight = self._shard_batch(tokens, labels, ignore_index, jagged.over_rows(None, rows))
+        return Batch._make([*map(self._jagged.part(rows).wrap, parts), weight])
+
+    def _shard_batch(self, tokens: Tensor, labels: Tensor | None, ignore_index: int, mask: Mask) -> Batch:
         seq_len = self.layout.seq_len
         _check_length("tokens", tokens, -1, seq_len, "the whole sequence")
         labels = tokens if labels is None else labels
@@ -94,7 +108,6 @@ class Sharding:
             )
         if labels.is_floating_point():
             raise TypeError(f"tokens and labels must hold integers, got {labels.dtype}")
-        mask = self._mask or Mask()
         geometry.check_batch(mask, len(tokens) if tokens.ndim > 1 else 1)
         spans, position = geometry.documents(mask, seq_len), np.arange(seq_len)
         start, stop = spans.fill(seq_len, spans.start, seq_len), spans.fill(seq_len, spans.stop, 0)
@@ -105,6 +118,10 @@ class Sharding:
         within = np.maximum(position - start, 0).take(self._ranges.positions(), axis=-1)
         weight = self.layout.ranks / count.double()
         return Batch(self.shard(tokens, -1), self.shard(shifted, -1), upload(within, tokens.device), weight)
+
+    @cached_property
+    def _jagged(self) -> jagged.Shards:
+        return jagged.Shards(self._ranges)
 
     @cached_property
     def _gathered_rows(self) -> Rows:
@@ -148,6 +165,12 @@ class _Unshard(torch.autograd.Function):
     def backward(ctx: Any, whole: Tensor) -> tuple[Tensor, None, None]:
         sharding = ctx.sharding
         return sharding._reduce_scatter(whole) if ctx.grad == "sum" else sharding.shard(whole, 0), None, None
+
+
+def _unwrap(x: Tensor, dim: int) -> tuple[Tensor, jagged.Ragged]:
+    if dim not in (1, 1 - x.ndim):
+        raise ValueError(f"a jagged tensor is split along its ragged axis, dim=1; got dim={dim}")
+    return jagged.unwrap("x", x)
 
 
 def _check_length(name: str, x: Tensor, dim: int, length: int, what: str) -> None:

@@ -45,14 +45,19 @@ class Team:
 
     @contextmanager
     def calling(
-        self, device: torch.device, operation: str, fields: Callable[[], agreement.Fields], batch: Tensor | None = None
+        self,
+        device: torch.device,
+        operation: str,
+        fields: Callable[[], agreement.Fields],
+        batch: Tensor | None = None,
+        alike: Tensor | None = None,
     ) -> Iterator[list[Group]]:
         """The groups, for one call that moves tensors of `device`, once the ranks agree on it."""
         groups = self.groups()
         if comm.arrive(groups, device):
             common = {"strategy": self.strategy, "a2a_size": self.a2a_size}
             switch = {"CPATTN_CHECK_ALL_CALLS": comm.checks_all_calls()}
-            agreement.check(groups, device, {"the operation": operation} | common | fields() | switch, batch)
+            agreement.check(groups, device, {"the operation": operation} | common | fields() | switch, batch, alike)
         try:
             yield groups
         except BaseException as error:

@@ -36,7 +36,7 @@ def _unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
@@ -79,7 +79,7 @@ def _json_documents(path: Path, text: str, field: str) -> list[str]:
 
 
 def _file_documents(path: Path, field: str) -> list[str]:
-    text = _read_text(path)
+    text = read_text(path)
     return _json_documents(path, text, field) if path.suffix.lower() in _JSON_LINES else [text]
 
 
@@ -90,7 +90,7 @@ def read_documents(path: Path | None, field: str = "text") -> list[str]:
     """
     if path is None:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        documents = [definition for file in files for definition in _read_text(file).split("\n\n\n")]
+        documents = [definition for file in files for definition in read_text(file).split("\n\n\n")]
     elif path.is_dir():
         documents, skipped = [], []
         for file in sorted(path.rglob("*")):

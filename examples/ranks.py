@@ -77,3 +77,5 @@ def joined(args: argparse.Namespace) -> Iterator[torch.device]:
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", None, timeout, size, rank, store)
     yield device
     dist.destroy_process_group()  # not after an error, when it could wait for a dead rank
+    # A mesh keeps gloo's threads alive. If one frees its last tensor while Python shuts down, the process aborts.
+    time.sleep(0.1)

@@ -12,8 +12,7 @@ import torch
 import torch.distributed as dist
 
 import cpattn
-from cpattn import DotProductAttention
-from cpattn.modules import host_copies
+from cpattn import DotProductAttention, host_copies
 from cpattn.modules.te_masks import MASK_TYPES
 from cpattn_kernels.backends.cpu import Cpu
 from support import cases

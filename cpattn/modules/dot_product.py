@@ -12,11 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from .. import checks, comm, fp8, operators
-from ..arguments import Placement, place, prepare
+from .. import checks, comm, fp8, jagged, operators
+from ..arguments import Placement, mask_over_rows, place, prepare
+from ..cache.attend import attend as attend_over_cache
+from ..cache.params import InferenceParams
+from ..call import Arguments
 from ..context import ContextParallel
 from ..sharding import Sharding
-from . import te_batch, te_masks, te_traced
+from . import te_batch, te_cache, te_masks, te_traced
 from .amax_history import AmaxHistory
 from .te_batch import Split, Stated
 
@@ -25,17 +28,13 @@ _SWITCHES = {
     "NVTE_FUSED_ATTN": "cudnn triton cpu",
     "NVTE_UNFUSED_ATTN": "unfused tiled",
 }
+_Rows = tuple[jagged.Ragged, jagged.Ragged] | None  # of jagged queries and keys
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
 
 def _refuse_unsupported(**arguments: Any) -> None:
     for name, value in arguments.items():
-        if not name.startswith("score_mod") and name not in (
-            "inference_params",
-            "fp8_output",
-            "bf16_backward",
-            "num_splits",
-        ):
+        if not name.startswith("score_mod") and name not in ("fp8_output", "bf16_backward", "num_splits"):
             raise TypeError(f"DotProductAttention.forward() got an unexpected keyword argument {name!r}")
         if value is not None and value is not False and not (name == "num_splits" and value == 1):
             raise NotImplementedError(f"cpattn's DotProductAttention does not support {name}; leave it at its default")
@@ -167,18 +166,26 @@ class DotProductAttention(AmaxHistory):
             bias = bias.to(torch.promote_types(bias.dtype, torch.float32)) * scale
         return {"bias": bias, "alibi_slopes": slopes}
 
+    def _split(self, x: Tensor, sharding: Sharding | None) -> Split:
+        team, ranks = (None, 1) if self._cp is None else (self._cp._team, self._cp.size)
+        return Split(team, ranks, x.shape[1], sharding)
+
     def _describe(
-        self, stated: Stated, q: Tensor, k: Tensor, sharding: Sharding | None, kv_sharding: Sharding | None
+        self, stated: Stated, q: Tensor, k: Tensor, rows: _Rows, sharding: Sharding | None, kv_sharding: Sharding | None
     ) -> tuple[Placement, Tensor | None, Tensor | None]:
         """The mask and shardings, then `visible` and the padded queries, for what the mask cannot express."""
+        if rows is not None:
+            if sharding is None and self._split(q, None).ranks > 1:
+                raise ValueError("under context parallelism jagged input needs sharding=, the one that cut it")
+            edges = te_masks.edges(stated.kind, stated.window, stated.bottom_right)
+            return place(mask_over_rows(edges, *rows, sharding, kv_sharding), sharding, kv_sharding), None, None
         if torch.compiler.is_compiling():
             return *te_traced.describe(stated, self._cp, q, k, sharding, kv_sharding), None
-        team, ranks = (None, 1) if self._cp is None else (self._cp._team, self._cp.size)
-        splits = Split(team, ranks, q.shape[1], sharding), Split(team, ranks, k.shape[1], kv_sharding or sharding)
+        splits = self._split(q, sharding), self._split(k, kv_sharding or sharding)
         batch = te_batch.describe(stated, splits, len(q))
         return place(*batch[:3]), batch.visible, batch.hidden_queries
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, recompute: bool, **options: Any) -> Any:
+    def _prepare(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, **options: Any) -> Arguments:
         if self.softmax_type != "vanilla":
             options["sinks"] = (
                 q.new_zeros(q.shape[2]) if self.softmax_offset is None else self.softmax_offset.to(q.device)
@@ -188,15 +195,38 @@ class DotProductAttention(AmaxHistory):
             with nullcontext() if tracker is None else tracker().fork():
                 options |= {"dropout_p": self.attention_dropout, "seed": torch.randint(2**62, (), device=q.device)}
         options |= {"scale": self.softmax_scale, "return_max_logit": self.return_max_logit, "has_history": True}
-        call, recipe = prepare(q, k, v, placement, **options), fp8.current_recipe()
         switched_off = " ".join(names for switch, names in _SWITCHES.items() if os.environ.get(switch) == "0")
-        amax = self._delayed_amax(recipe, q.device) if isinstance(recipe, fp8.DelayedScaling) else None
-        call = call._replace(first_head=self._first_head, switched_off=switched_off, amax=amax)
+        return prepare(q, k, v, placement, **options)._replace(first_head=self._first_head, switched_off=switched_off)
+
+    def _attend(self, call: Arguments, recompute: bool) -> tuple[Tensor, Tensor]:
+        if isinstance(recipe := fp8.current_recipe(), fp8.DelayedScaling):
+            call = call._replace(amax=self._delayed_amax(recipe, call.q.device))
         run = partial(checkpoint, operators.forward, use_reentrant=False) if recompute else operators.forward
         out, _, max_logit, amaxes = run(*call)
         if isinstance(recipe, fp8.DelayedScaling):
             self._remember(recipe, amaxes[1])
         return out, max_logit
+
+    @torch.compiler.disable
+    def _attend_over_cache(
+        self, cache: InferenceParams, stated: Stated, qkv: list[Tensor], rows: _Rows, sharding: Any, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        checks.instance("inference_params", cache, InferenceParams, "Import it from cpattn.")
+        q, k, _ = qkv
+        if q.shape[:2] != k.shape[:2] or (rows is not None and (rows[0].spans != rows[1].spans).any()):
+            raise ValueError(
+                "with inference_params, pass the queries, keys and values of the new tokens, and no others"
+            )
+        placement = place(te_cache.edges(stated), sharding, None)._replace(layout=None, kv_layout=None, team=None)
+        call = self._prepare(*(x.flatten(0, 1) for x in qkv), placement, **options)
+        if call.bias is not None or call.dropout_p or call.fp8:
+            raise ValueError("inference_params takes no core_attention_bias, dropout or FP8; call eval() for dropout")
+        whole = rows and (sharding._jagged.whole("query_layer", rows[0]) if sharding else rows[0])
+        split = te_cache.resolved(self._split(q, sharding))
+        arriving = te_cache.arriving(cache._current(), stated, split, len(q), whole)
+        number = 1 if self.layer_number is None else self.layer_number
+        out, max_logit = attend_over_cache(cache, number, call, arriving, split.team, split.ranks)
+        return out[0].unflatten(0, q.shape[:2]), max_logit
 
     def forward(
         self,
@@ -219,7 +249,7 @@ class DotProductAttention(AmaxHistory):
         core_attention_bias: Tensor | None = None,
         alibi_slopes: Tensor | None = None,
         fast_zero_fill: bool = True,
-        inference_params: Any = None,
+        inference_params: InferenceParams | None = None,
         pad_between_seqs: bool | None = None,
         fp8_output: bool = False,
         *,
@@ -232,13 +262,18 @@ class DotProductAttention(AmaxHistory):
     ) -> Any:
         """`[s, b, h * d_v]`, `[b, s, h * d_v]` or `[t, h * d_v]`; with `return_max_logit`, that and `[h]`.
 
+        Jagged input is `[b, j, h, d]` whatever the format, and gives `[b, j, h * d_v]`.
         `sharding` and `kv_sharding` replace the module's group and Megatron's order for this call.
         `max_seqlen_*`, `pad_between_seqs` and `fast_zero_fill` are hints that the result never depends on:
         lengths and gaps are read from the offsets, and padding always gives zero.
         """
-        _refuse_unsupported(inference_params=inference_params, fp8_output=fp8_output, **unsupported)
+        _refuse_unsupported(fp8_output=fp8_output, **unsupported)
         form, kv_form = te_batch.formats(qkv_format or self.qkv_format)
         q, k, v = te_batch.unpack(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
+        rows = None
+        if any(map(jagged.is_jagged, (q, k, v))):
+            (q, k, v), queries, keys = jagged.unwrap_all({"query_layer": q, "key_layer": k, "value_layer": v}, 4)
+            form, kv_form, rows = "thd", "thd", (queries, keys)
         heads, kv_heads = self.num_attention_heads // self.tp_size, self.num_gqa_groups // self.tp_size
         q = te_batch.batch_first("query_layer", q, form, heads, self.qk_dim)
         k = te_batch.batch_first("key_layer", k, kv_form, kv_heads, self.qk_dim)
@@ -252,11 +287,16 @@ class DotProductAttention(AmaxHistory):
         offsets = (cu_seqlens_q, cu_seqlens_kv), (cu_seqlens_q_padded, cu_seqlens_kv_padded)
         stated = Stated(form, kind, window, bottom_right, attention_mask, *offsets)
         options = self._bias(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
-        placement, options["visible"], hidden_queries = self._describe(stated, q, k, sharding, kv_sharding)
-        out, max_logit = self._attend(q, k, v, placement, checkpoint_core_attention, **options)
-        if hidden_queries is not None:
-            out = out.masked_fill(hidden_queries, 0)
-        out = (
-            out.squeeze(0) if form == "thd" else out.transpose(0, 1).contiguous() if form == "sbhd" else out
-        ).flatten(-2)
+        if rows is not None:
+            te_batch.refuse_beside_jagged(stated, core_attention_bias)
+        if inference_params is not None:
+            if kv_sharding is not None or checkpoint_core_attention:
+                raise ValueError("kv_sharding and checkpoint_core_attention have no meaning with inference_params")
+            out, max_logit = self._attend_over_cache(inference_params, stated, [q, k, v], rows, sharding, **options)
+        else:
+            placement, options["visible"], hidden = self._describe(stated, q, k, rows, sharding, kv_sharding)
+            out, max_logit = self._attend(self._prepare(q, k, v, placement, **options), checkpoint_core_attention)
+            out = out if hidden is None else out.masked_fill(hidden, 0)
+        out = out.squeeze(0) if form == "thd" else out.transpose(0, 1).contiguous() if form == "sbhd" else out
+        out = out.flatten(-2) if rows is None else rows[0].wrap(out.flatten(-2))
         return (out, max_logit) if self.return_max_logit else out

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from cpattn_kernels.ranges import Ints
 
-from .. import checks
+from .. import checks, host_copies
 from ..layout import Layout
 from ..mask import Mask
 from ..sharding import Sharding
 from ..team import Team
-from . import host_copies, te_masks
+from . import te_masks
 from .te_masks import Side
 
 _FORMATS = ("sbhd", "bshd", "thd", "sbhd_2bshd", "bshd_2sbhd")
@@ -97,6 +97,13 @@ class Stated(NamedTuple):
     padded: tuple[Any, ...]
 
 
+def refuse_beside_jagged(stated: Stated, bias: Any) -> None:
+    if stated.kind == "arbitrary" or any(
+        x is not None for x in (stated.attention_mask, *stated.cu_seqlens, *stated.padded, bias)
+    ):
+        raise ValueError("jagged tensors bring their own lengths; pass no attention_mask, cu_seqlens or bias with them")
+
+
 class Described(NamedTuple):
     mask: Mask
     sharding: Sharding | None
@@ -112,7 +119,7 @@ def _packed(
         cu_seqlens, padded = (cu_seqlens[0], cu_seqlens[0]), (padded[0], padded[0] if padded[1] is None else padded[1])
     names = "cu_seqlens_q", "cu_seqlens_kv"
     queries, keys = (te_masks.packed(names[i], cu_seqlens[i], padded[i], splits[i].length) for i in (0, 1))
-    mask = te_masks.with_documents(edges, queries, keys)
+    mask = te_masks.over(edges, queries, keys)
     return Described(mask, splits[0].sharding(queries.slots), splits[1].sharding(keys.slots))
 
 
@@ -156,7 +163,7 @@ def _padded(
         queries = te_masks.by_lengths("cu_seqlens_q", cu_seqlens[0], batch, splits[0].length)
         of_keys = cu_seqlens[0] if cu_seqlens[1] is None else cu_seqlens[1]
         keys = te_masks.by_lengths("cu_seqlens_kv", of_keys, batch, splits[1].length)
-        return Described(te_masks.with_documents(edges, queries, keys), *shardings)
+        return Described(te_masks.over(edges, queries, keys), *shardings)
     pair = attention_mask if isinstance(attention_mask, tuple | list) else (attention_mask, attention_mask)
     if len(pair) != 2:
         raise ValueError("attention_mask for padding must be one mask, or a pair for the queries and the keys")
@@ -169,7 +176,7 @@ def _padded(
             raise ValueError(f"{name} and attention_mask disagree on the lengths; pass only one of them")
     hidden_q = (shardings[0].shard(hidden_q, 3) if shardings[0] else hidden_q).permute(0, 3, 1, 2)
     holes = ~hidden_k if keys.has_holes else None, hidden_q if queries.has_holes else None
-    return Described(te_masks.with_documents(edges, queries, keys), *shardings, *holes)
+    return Described(te_masks.over(edges, queries, keys), *shardings, *holes)
 
 
 def describe(stated: Stated, splits: tuple[Split, Split], batch: int) -> Described:

@@ -10,9 +10,8 @@ import numpy as np
 
 from cpattn_kernels.ranges import Ints
 
-from .. import checks
-from ..mask import Mask
-from . import host_copies
+from .. import checks, host_copies
+from ..mask import Mask, with_documents
 
 MASK_TYPES = (
     "no_mask", "padding", "causal", "padding_causal", "causal_bottom_right", "padding_causal_bottom_right", "arbitrary",
@@ -95,15 +94,7 @@ def by_padding(hidden: np.ndarray) -> Side:
     return Side(np.stack([start, stop], axis=1)[:, None], has_holes=bool((stop - start != real).any()))
 
 
-def with_documents(edges: Mask, queries: Side, keys: Side) -> Mask:
+def over(edges: Mask, queries: Side, keys: Side) -> Mask:
     if queries.spans.shape != keys.spans.shape:
         raise ValueError("cu_seqlens_q and cu_seqlens_kv must describe the same number of sequences")
-    return _with_documents(edges, queries.spans.shape, queries.spans.tobytes(), keys.spans.tobytes())
-
-
-@lru_cache(maxsize=32)
-def _with_documents(edges: Mask, shape: tuple[int, ...], *sides: bytes) -> Mask:
-    queries, keys = (np.frombuffer(side, dtype=np.int64).reshape(shape).tolist() for side in sides)
-    return Mask(
-        causal=edges.causal, window=edges.window, bottom_right=edges.bottom_right, documents=queries, documents_kv=keys
-    )
+    return with_documents(edges, queries.spans, keys.spans)

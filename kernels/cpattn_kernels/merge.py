@@ -32,6 +32,13 @@ def merge_(out: Tensor, lse: Tensor, part_out: Tensor | None, part_lse: Tensor) 
     torch.logaddexp(lse, part_lse, out=lse)
 
 
+def merge_all(outs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """The merge of partial results that are stacked along the first axis."""
+    if len(outs) == 1:
+        return outs[0], lses[0]
+    return (outs * lses.softmax(0).nan_to_num_(0.0)).sum(0), lses.logsumexp(0)  # NaN where no part has a key
+
+
 class Sum:
     """The sum of partial gradients of `like`, `[batch, rows, heads, dim]`."""
 

@@ -64,6 +64,9 @@ class Triton(Backend):
     features = FEATURES - {"deterministic bias gradient"}  # it sums that with atomics
     needs_check = True
 
+    def __init__(self, short: bool = False) -> None:
+        self._short = short  # whether forward has few queries per sequence
+
     def version(self) -> str:
         return f"triton {metadata.version('triton')}"
 
@@ -76,7 +79,9 @@ class Triton(Backend):
 
     def tilings(self, q: Tensor, v: Tensor, scores: Scores) -> tiling.Tilings:
         width = max(_width(q), _width(v))
-        return tiling.choose(gpu.capability(q.device), width, q.element_size(), bool(scores.dense))
+        shapes = tiling.choose(gpu.capability(q.device), width, q.element_size(), bool(scores.dense))
+        short = shapes.forward._replace(height=tiling.SHORT, warps=min(shapes.forward.warps, 4))
+        return shapes._replace(forward=short) if self._short else shapes
 
     def _launch(
         self, name: str, shape: tiling.Tiling, block: Block, scores: Scores, qkv: list[Tensor], *rest: Any, fresh: bool

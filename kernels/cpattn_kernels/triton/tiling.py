@@ -21,6 +21,7 @@ class Tilings(NamedTuple):
     dkv: Tiling
 
 
+SHORT = 16  # the height of a tile in decoding: the least that tensor cores take
 # By major compute capability and head size, for 16-bit inputs without options of a value per pair.
 TILINGS = {
     (8, 64): Tilings(Tiling(128, 64, 4, 3), Tiling(128, 32, 4, 3), Tiling(128, 32, 8, 3)),

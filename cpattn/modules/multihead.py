@@ -1,0 +1,132 @@
+"""`MultiheadAttention`: torch's module, for jagged and sharded input too."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import dropout, linear
+
+from .. import checks, jagged
+from ..arguments import mask_over_rows
+from ..functional import attention
+from ..mask import Mask
+from ..sharding import Sharding
+
+_MASKS = {causal: Mask(causal=causal) for causal in (False, True)}
+
+
+def _additive(name: str, mask: Tensor, like: Tensor) -> Tensor:
+    checks.instance(name, mask, Tensor)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"{name} must be boolean or floating point, got {mask.dtype}")
+    return mask if mask.is_floating_point() else torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -torch.inf)
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention` with the same constructor, call and state dict.
+
+    It also takes jagged tensors, needs no mask for `is_causal`, and splits the sequence with `sharding=`.
+    """
+
+    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        widths = query.shape[-1], key.shape[-1], value.shape[-1]
+        if widths != (expected := (self.embed_dim, self.kdim, self.vdim)):
+            raise ValueError(f"query, key and value have widths {widths}, but embed_dim, kdim and vdim are {expected}")
+        if query is key is value and self.in_proj_weight is not None:
+            parts = list(linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1))
+        else:
+            apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
+            weights = apart if self.in_proj_weight is None else self.in_proj_weight.chunk(3)
+            biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+            parts = list(map(linear, (query, key, value), weights, biases))
+        return [x.unflatten(-1, (self.num_heads, self.head_dim)) for x in parts]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, **options: Any) -> Tensor:
+        """On `[batch, seq, width]` or `[tokens, width]`."""
+        q, k, v = self._project(query, key, value)
+        options["dropout_p"] = self.dropout if self.training else 0.0
+        if self.add_zero_attn:  # a key of zeros is a sink
+            options["sinks"] = q.new_zeros(self.num_heads)
+        if self.bias_k is None or self.bias_v is None:
+            return self.out_proj(attention(q, k, v, mask, **options).flatten(-2))
+        # The learned key is in no row of the batch, so it is merged in afterwards.
+        out, lse = attention(q, k, v, mask, return_lse=True, **options)
+        extra_k, extra_v = (x.view(self.num_heads, self.head_dim) for x in (self.bias_k, self.bias_v))
+        weight = ((q * extra_k).sum(-1) * self.head_dim**-0.5 - lse.mT).sigmoid().unsqueeze(-1)
+        merged = out * (1 - weight) + dropout(weight, options["dropout_p"]) * extra_v
+        return self.out_proj(merged.to(out.dtype).flatten(-2))
+
+    def _jagged(self, inputs: dict[str, Tensor], causal: bool, **shardings: Any) -> Tensor:
+        if not self.batch_first:
+            raise ValueError("a jagged tensor's first axis is the batch; make the module with batch_first=True")
+        (query, key, value), queries, keys = jagged.unwrap_all(inputs, 3)
+        query = queries.without_holes(query)
+        if inputs["query"] is inputs["key"] is inputs["value"]:
+            key = value = query
+        else:
+            key, value = keys.without_holes(key), keys.without_holes(value)
+        mask = mask_over_rows(_MASKS[causal], queries, keys, **shardings)
+        return queries.wrap(self._attend(query, key, value, mask, **shardings))
+
+    def _dense(self, inputs: dict[str, Tensor], padding: Any, mask: Any, causal: bool, **shardings: Any) -> Tensor:
+        query, key, value = inputs.values()
+        if swapped := query.ndim == 3 and not self.batch_first:
+            same = query is key is value
+            query = query.transpose(0, 1)
+            key, value = (query, query) if same else (key.transpose(0, 1), value.transpose(0, 1))
+        terms = []
+        if padding is not None:
+            terms.append(_additive("key_padding_mask", padding, query)[..., None, None, :])
+        if mask is not None and not causal:  # `is_causal` says what the mask holds
+            mask = _additive("attn_mask", mask, query)
+            terms.append(mask.unflatten(0, (-1, self.num_heads)) if mask.ndim == 3 else mask)
+        bias = sum(terms[1:], terms[0]) if terms else None
+        out = self._attend(query, key, value, _MASKS[causal], bias=bias, **shardings)
+        return out.transpose(0, 1) if swapped else out
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool | None = None,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+        *,
+        sharding: Sharding | None = None,
+        kv_sharding: Sharding | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """As torch's, but `need_weights` defaults to False on jagged or sharded input, where True is refused.
+
+        With `sharding`, the masks have this rank's queries and all keys, in natural order.
+        """
+        inputs, causal = {"query": query, "key": key, "value": value}, checks.flag("is_causal", is_causal)
+        shardings = {"sharding": sharding, "kv_sharding": kv_sharding}
+        is_jagged, is_sharded = any(map(jagged.is_jagged, inputs.values())), sharding or kv_sharding
+        if need_weights and (is_jagged or is_sharded):
+            raise ValueError(
+                "need_weights=True needs dense, unsharded input: jagged weights would have two ragged axes, and "
+                "sharded ones are never built. Pass need_weights=False."
+            )
+        if is_jagged:
+            if key_padding_mask is not None or attn_mask is not None:
+                raise ValueError("jagged rows have no padding and share no mask; pass only is_causal")
+            return self._jagged(inputs, causal, **shardings), None
+        need_weights = need_weights is None or need_weights
+        is_plain = key_padding_mask is None and (attn_mask is None or causal) and not query.is_nested
+        if is_sharded or (is_plain and not (need_weights or self.add_zero_attn or self.bias_k is not None)):
+            return self._dense(inputs, key_padding_mask, attn_mask, causal, **shardings), None
+        # What is left builds a matrix of queries by keys anyway, and torch's own code does that exactly.
+        if causal and attn_mask is None:
+            axis = int(self.batch_first and query.ndim == 3)
+            attn_mask = torch.ones(query.shape[axis], key.shape[axis], dtype=torch.bool, device=query.device).triu(1)
+            if key_padding_mask is not None and key_padding_mask.is_floating_point():
+                attn_mask = _additive("attn_mask", attn_mask, key_padding_mask)
+            causal = False
+        return super().forward(
+            query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, causal
+        )
