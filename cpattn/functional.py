@@ -18,9 +18,7 @@ def _unwrap(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, sharding: Any, kv_sharding: Any, bias: Any, visible: Any
 ) -> tuple[Tensor, Tensor, Tensor, Mask, jagged.Ragged]:
     if bias is not None or visible is not None:
-        raise ValueError(
-            "bias and visible cannot be jagged twice; pass the tensors' values() and a Mask with documents"
-        )
+        raise ValueError("bias and visible need dense tensors; pass values() and a Mask with documents")
     (q, k, v), queries, keys = jagged.unwrap_all({"q": q, "k": k, "v": v}, 4)
     return q, k, v, mask_over_rows(mask, queries, keys, sharding, kv_sharding), queries
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,21 +65,19 @@ def unwrap(name: str, x: Any, ndim: int | None = None) -> tuple[Tensor, Ragged]:
     return values, Ragged(spans, len(values), offsets, lengths)
 
 
-def unwrap_pair(named: dict[str, Any], ndim: int) -> tuple[Tensor, Tensor, Ragged]:
-    """Two tensors that must have the same rows."""
-    (first, rows), (second, others) = (unwrap(name, x, ndim) for name, x in named.items())
-    if rows.tokens != others.tokens or not np.array_equal(rows.spans, others.spans):
-        raise ValueError(f"{' and '.join(named)} must have the same offsets and lengths")
-    return first, second, rows
+def check_same(names: Sequence[str], first: Ragged, *others: Ragged) -> None:
+    if any(first.tokens != other.tokens or not np.array_equal(first.spans, other.spans) for other in others):
+        raise ValueError(f"{' and '.join(names)} must have the same offsets and lengths")
 
 
-def unwrap_all(named: dict[str, Any], ndim: int) -> tuple[list[Tensor], Ragged, Ragged]:
-    """The tokens of queries, keys and values, then the rows of the queries and of the keys."""
-    (name, q), *rest = named.items()
-    (q, queries), (k, v, keys) = unwrap(name, q, ndim), unwrap_pair(dict(rest), ndim)
+def unwrap_all(named: dict[str, Any], ndim: int | None = None) -> tuple[list[Tensor], Ragged, Ragged]:
+    """The tokens of each, then the rows of the first, the queries, and those of the rest, the keys and values."""
+    tokens, rows = zip(*(unwrap(name, x, ndim) for name, x in named.items()), strict=True)
+    names, queries, keys = list(named), rows[0], rows[-1]
+    check_same(names[1:], keys, *rows[1:-1])
     if len(queries.spans) != len(keys.spans):
-        raise ValueError(f"{name} has batch size {len(queries.spans)} but {rest[0][0]} has {len(keys.spans)}")
-    return [q, k, v], queries, keys
+        raise ValueError(f"{names[0]} has batch size {len(queries.spans)} but {names[1]} has {len(keys.spans)}")
+    return list(tokens), queries, keys
 
 
 def over_rows(mask: Mask | None, queries: Ragged, keys: Ragged | None = None) -> Mask:

@@ -92,7 +92,9 @@ class Sharding:
         """
         if not jagged.is_jagged(tokens):
             return self._shard_batch(tokens, labels, ignore_index, self._mask or Mask())
-        tokens, labels, rows = jagged.unwrap_pair({"tokens": tokens, "labels": tokens if labels is None else labels}, 2)
+        named = {"tokens": tokens, "labels": tokens if labels is None else labels}
+        (tokens, labels), rows, same = jagged.unwrap_all(named, 2)
+        jagged.check_same(list(named), rows, same)
         *parts, weight = self._shard_batch(tokens, labels, ignore_index, jagged.over_rows(None, rows))
         return Batch._make([*map(self._jagged.part(rows).wrap, parts), weight])
 

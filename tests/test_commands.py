@@ -1,6 +1,9 @@
 """The `cpattn` command, run as a user runs it."""
 
+import io
 import json
+import os
+from contextlib import redirect_stdout
 from unittest import mock
 
 import pytest
@@ -29,6 +32,18 @@ def test_bench_starts_its_own_ranks():
 def test_bench_replays_one_rank_of_many():
     table = run("-m", "cpattn", "bench", *SMALL, "--replay", 8, "--window", 40)
     assert "one replayed rank of 8" in table and "a2a+p2p" in table
+
+
+def bench_here(*flags):
+    with redirect_stdout(io.StringIO()) as printed, mock.patch.dict(os.environ):
+        main(["bench", "--heads", "2", "--dim", "8", "--repeats", "1", "--device", "cpu", "--json", *flags])
+    return json.loads(printed.getvalue())["results"][0]["rows"]
+
+
+def test_bench_times_jagged_input_and_decoding():
+    assert [row["speedup"] > 0 for row in bench_here("--jagged", "--median", "8")] == [True, True]
+    rows = bench_here("--decode", "10", "300", "--ranks", "1", "--page-size", "16")
+    assert [(row["context"], row["seconds"] > 0) for row in rows] == [(10, True), (300, True)]
 
 
 def test_doctor_checks_every_backend_and_strategy():
@@ -66,6 +81,8 @@ def test_plan_draws_a_picture(tmp_path, capsys):
         ("plan --heads 7", "multiple of --kv-heads"),
         ("plan --mask causal --window 9", "no effect"),
         ("bench --replay 8 --ranks 2 --device cpu", "one process"),
+        ("bench --jagged --window 5", "--window does not go with --jagged"),
+        ("bench --page-size 16", "needs --decode"),
         ("bench --ranks 4 --a2a-size 3 --device cpu", "must divide"),
     ],
 )

@@ -330,7 +330,7 @@ HIDDEN = torch.zeros(2, 1, 1, 8, dtype=torch.bool)
         ("core_attention_bias", {}, {"core_attention_bias_type": "post_scale_bias"}),
         ("alibi_slopes", {}, {"alibi_slopes": torch.ones(2)}),
         ("fp8_output", {}, {"fp8_output": True}),
-        ("inference_params", {}, {"inference_params": object()}),
+        ("inference_params must be", {}, {"inference_params": object()}),
         ("score_mod", {}, {"score_mod": print}),
         ("num_splits", {}, {"num_splits": 4}),
         ("unexpected keyword argument 'causal'", {}, {"causal": True}),

@@ -55,7 +55,7 @@ def check_attention(seed, strategy=None):
         part = cpattn.attention(
             queries.shard(q, 1), keys.shard(k, 1), keys.shard(v, 1), mask, queries, kv_sharding=keys, **options
         )
-        assert (part + queries.shard(q, 1)[..., :6]).is_nested
+        assert part.shape[:3] == queries.shard(q, 1).shape[:3]
         out = queries.unshard(part, 1, grad="slice")
     assert out.offsets() is q.offsets() and out.shape[:3] == q.shape[:3]
     got = with_gradients(rows(out), [q, k, v])

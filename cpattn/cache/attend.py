@@ -93,11 +93,8 @@ class _Call:
             if sharding is not None:
                 holder = sharding.layout._owner_of(source)
                 source = sharding.layout._rows(source)
-            return (
-                holder,
-                target,
-                *(upload(x, k.device) for x in (source[holder == self.rank], row[target == self.rank])),
-            )
+            source, row = source[holder == self.rank], row[target == self.rank]
+            return holder, target, upload(source, k.device), upload(row, k.device)
 
         holder, target, sources, rows = self._derive("store", find)
         k, v = k[0, sources], v[0, sources]
@@ -149,7 +146,7 @@ class _Call:
         placement = place(mask, queries, None)
         call = self.call._replace(
             q=q, k=rows.take(self.layer.k), v=rows.take(self.layer.v), mask=placement.mask, layout=placement.layout,
-            kv_layout=keys and keys.layout._tensor, team=placement.team,
+            kv_layout=keys.layout._tensor if keys else None, team=placement.team,
         )  # fmt: skip
         out, _, largest, _ = operators.forward(*call)
         return own.unshard(out, 1) if own else out, largest

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.ranges import offsets
 from cpattn_kernels.rows import Rows
 
 from .. import agreement, checks, limits
@@ -75,10 +74,8 @@ class InferenceParams:
             raise ValueError("page_size and total_num_pages need is_paged=True")
         size = checks.integer("page_size", page_size, least=1) if is_paged else min(-(-longest // 64), _LONGEST_RUN)
         each = -(-longest // size)
-        count = checks.integer(
-            "total_num_pages", each * max_batch_size if total_num_pages is None else total_num_pages, 1
-        )
-        self._table = PageTable(count, size, None if is_paged else each)
+        count = each * self.max_batch_size if total_num_pages is None else total_num_pages
+        self._table = PageTable(checks.integer("total_num_pages", count, least=1), size, None if is_paged else each)
         self._step: Step | None = None
         self._layers: dict[int, Layer | None] = {}
         self._home: tuple[Team | None, torch.device] | None = None
@@ -184,8 +181,8 @@ class InferenceParams:
 
         def make() -> tuple[Rows, Sharding | None]:
             (owners, pages), mine = step.runs(ranks), step.held(rank, ranks)
-            limits.check("the step's sequences together", int(offsets(step.lengths)[-1]), "tokens")
-            sharding = team and Sharding(team, rank, of_runs(pages.stop - pages.start, owners, ranks), None)
+            limits.check("the step's sequences together", int(step.lengths.sum()), "tokens")
+            sharding = Sharding(team, rank, of_runs(pages.stop - pages.start, owners, ranks), None) if team else None
             return Rows(mine.row, mine.row + mine.stop - mine.start), sharding
 
         return step.derive("keys", make)

@@ -23,7 +23,7 @@ from ..functional import attention
 from ..mask import Mask
 from ..reference import reference_attention
 from ..strategies.build import NAMES
-from . import baselines, launch, measure, options, replay, report, workload
+from . import baselines, bench_modules, launch, measure, options, replay, report, workload
 from .baselines import Step, differentiate, random_inputs
 from .workload import Workload, above
 
@@ -33,6 +33,8 @@ _COLUMNS: report.Columns = {
     "seconds": ("ms", report.milliseconds),
     "spread": ("spread", "{:.0%}".format),
     "of_limit": ("of limit", "{:.1%}".format),
+    "speedup": ("speed-up", "{:.2f}".format),
+    "bytes_per_token": ("bytes sent per token", "{:,.0f}".format),
     "over_plain": ("time/plain", "{:.2f}".format),
     "modelled_seconds": ("modelled ms", report.milliseconds),
     "sent_bytes": ("sent MiB", report.mebibytes),
@@ -63,6 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threads", type=above(0), default=1, help="CPU threads per rank (default: 1)")
     add("--repeats", type=above(0), default=5, help="default: 5")
     add("--wire", action="store_true", help="count the bytes on loopback; use a private network namespace")
+    instead = parser.add_mutually_exclusive_group().add_argument
+    instead("--jagged", action="store_true", help="time MultiheadAttention on 32 log-normal lengths, beside torch's")
+    instead("--decode", type=above(0), nargs="*", metavar="CONTEXT", help="time decoding after so many tokens")
+    add("--page-size", type=above(0), help="for --decode: use a paged cache")
     report.add_argument(parser)
     workload.add_arguments(parser, several_masks=True)
 
@@ -172,11 +178,7 @@ class _Bench:
         modelled = self.calibrated(median(times["limit"])) if dist.get_world_size() > 1 else None
         rows = []
         for name, taken in times.items():
-            row: dict[str, Any] = {
-                "name": name,
-                "seconds": median(taken),
-                "spread": (max(taken) - min(taken)) / median(taken),
-            }
+            row = measure.summary(name, taken)
             row["of_limit"] = median(limit / each for limit, each in zip(times["limit"], taken, strict=True))
             if " with " in name:
                 plain = times[name.split()[0]]
@@ -194,7 +196,11 @@ class _Bench:
 def _check(args: argparse.Namespace, launched: int | None) -> int:
     """The number of processes, after refusing flags that cannot be honoured."""
     gpus = torch.cuda.device_count()
-    processes = launched or args.ranks or (1 if args.replay else gpus if args.device == "cuda" else 2)
+    processes = launched or args.ranks or (1 if args.replay or args.jagged else gpus if args.device == "cuda" else 2)
+    if args.jagged or args.decode is not None:
+        bench_modules.check(args)
+    elif args.page_size:
+        raise ValueError("--page-size needs --decode")
     if args.ranks not in (None, processes):
         raise ValueError(f"--ranks {args.ranks} differs from the {processes} ranks that torchrun started; drop it")
     if args.replay and (processes > 1 or args.wire or args.option):
@@ -210,7 +216,10 @@ def _check(args: argparse.Namespace, launched: int | None) -> int:
 
 def run(args: argparse.Namespace) -> None:
     launched = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else None
-    processes, loads = _check(args, launched), workload.from_arguments(args, args.device)
+    processes = _check(args, launched)
+    # The lengths of a jagged batch are no mask's.
+    shape = argparse.Namespace(**vars(args) | {"median": None, "sigma": None, "kv_heads": 1}) if args.jagged else args
+    loads = workload.from_arguments(shape, args.device)
     if not launched and processes > 1:
         return launch.start_ranks(processes, ["-m", "--", "cpattn", *args.argv])
     torch.set_num_threads(args.threads)
@@ -221,11 +230,14 @@ def run(args: argparse.Namespace) -> None:
             hardware = torch.cuda.get_device_name(device)
         results = []
         for load in loads:
-            rows = _Bench(args, load, device).rows()
-            results.append({"mask": load.name, "workload": str(load), "rows": rows})
+            other = bench_modules.jagged if args.jagged else None if args.decode is None else bench_modules.decode
+            title, rows = other(args, load, device) if other else (str(load), _Bench(args, load, device).rows())
+            results.append({"mask": load.name, "workload": title, "rows": rows})
             if dist.get_rank() == 0 and args.json != "-":
-                ranks = f"one replayed rank of {args.replay}" if args.replay else f"{processes} ranks"
-                print(f"{load}\n{ranks}, {hardware}, torch {torch.__version__}; median of {args.repeats}")
+                ranks = (
+                    f"one replayed rank of {args.replay}" if args.replay else f"{processes} rank{'s' * (processes > 1)}"
+                )
+                print(f"{title}\n{ranks}, {hardware}, torch {torch.__version__}; median of {args.repeats}")
                 named = [row | {"name": f"auto ({row['strategy']})"} if row["name"] == "auto" else row for row in rows]
                 print(report.table(_COLUMNS, named), end="\n\n", flush=True)
         if dist.get_rank() == 0:

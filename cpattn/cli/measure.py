@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
@@ -66,6 +67,10 @@ def seconds(steps: list[Callable[[], object]], repeats: int, device: torch.devic
                 torch.cuda.synchronize(device)
             times[index][repeat] = time.perf_counter() - began
     return [over_ranks(each[1:], device) for each in times]  # the first repeat is a warm-up
+
+
+def summary(name: str, times: list[float]) -> dict[str, Any]:
+    return {"name": name, "seconds": median(times), "spread": (max(times) - min(times)) / median(times)}
 
 
 def loopback_bytes(step: Callable[[], object], device: torch.device) -> int:

@@ -212,13 +212,11 @@ class DotProductAttention(AmaxHistory):
         self, cache: InferenceParams, stated: Stated, qkv: list[Tensor], rows: _Rows, sharding: Any, **options: Any
     ) -> tuple[Tensor, Tensor]:
         checks.instance("inference_params", cache, InferenceParams, "Import it from cpattn.")
-        q, k, _ = qkv
+        q, k, v = qkv
         if q.shape[:2] != k.shape[:2] or (rows is not None and (rows[0].spans != rows[1].spans).any()):
-            raise ValueError(
-                "with inference_params, pass the queries, keys and values of the new tokens, and no others"
-            )
-        placement = place(te_cache.edges(stated), sharding, None)._replace(layout=None, kv_layout=None, team=None)
-        call = self._prepare(*(x.flatten(0, 1) for x in qkv), placement, **options)
+            raise ValueError("with inference_params, pass the queries, keys and values of the new tokens only")
+        placement = Placement(place(te_cache.edges(stated), sharding, None).mask)
+        call = self._prepare(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), placement, **options)
         if call.bias is not None or call.dropout_p or call.fp8:
             raise ValueError("inference_params takes no core_attention_bias, dropout or FP8; call eval() for dropout")
         whole = rows and (sharding._jagged.whole("query_layer", rows[0]) if sharding else rows[0])
@@ -269,11 +267,10 @@ class DotProductAttention(AmaxHistory):
         """
         _refuse_unsupported(fp8_output=fp8_output, **unsupported)
         form, kv_form = te_batch.formats(qkv_format or self.qkv_format)
-        q, k, v = te_batch.unpack(query_layer, key_layer, value_layer, qkv_layer, kv_layer, qkv_interleave_dim)
-        rows = None
-        if any(map(jagged.is_jagged, (q, k, v))):
-            (q, k, v), queries, keys = jagged.unwrap_all({"query_layer": q, "key_layer": k, "value_layer": v}, 4)
-            form, kv_form, rows = "thd", "thd", (queries, keys)
+        layers, rows = te_batch.unwrap_jagged(query_layer, key_layer, value_layer, qkv_layer, kv_layer)
+        q, k, v = te_batch.unpack(layers, qkv_interleave_dim)
+        if rows is not None:
+            form = kv_form = "thd"
         heads, kv_heads = self.num_attention_heads // self.tp_size, self.num_gqa_groups // self.tp_size
         q = te_batch.batch_first("query_layer", q, form, heads, self.qk_dim)
         k = te_batch.batch_first("key_layer", k, kv_form, kv_heads, self.qk_dim)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cpattn_kernels.ranges import Ints
 
-from .. import checks, host_copies
+from .. import checks, host_copies, jagged
 from ..layout import Layout
 from ..mask import Mask
 from ..sharding import Sharding
@@ -19,6 +19,7 @@ from ..team import Team
 from . import te_masks
 from .te_masks import Side
 
+_LAYERS = ("query_layer", "key_layer", "value_layer", "qkv_layer", "kv_layer")
 _FORMATS = ("sbhd", "bshd", "thd", "sbhd_2bshd", "bshd_2sbhd")
 
 
@@ -30,9 +31,18 @@ def formats(qkv_format: str) -> tuple[str, str]:
     return sides[0], sides[-1]
 
 
-def unpack(q: Any, k: Any, v: Any, qkv: Tensor | None, kv: Tensor | None, dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def unwrap_jagged(*layers: Any) -> tuple[list[Any], tuple[jagged.Ragged, jagged.Ragged] | None]:
+    """The tensors of `unpack` as packed tokens, with the rows of the queries and the keys, if any is jagged."""
+    if not any(map(jagged.is_jagged, layers)):
+        return list(layers), None
+    given = {name: x for name, x in zip(_LAYERS, layers, strict=True) if x is not None}
+    tokens, queries, keys = jagged.unwrap_all(given)
+    return list(map(dict(zip(given, tokens, strict=True)).get, _LAYERS)), (queries, keys)
+
+
+def unpack(layers: list[Any], dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """Views of `q`, `k` and `v`, from whichever way they were passed."""
-    given = tuple(x is not None for x in (q, k, v, qkv, kv))
+    (q, k, v, qkv, kv), given = layers, tuple(x is not None for x in layers)
     if given == (True, True, True, False, False):
         return q, k, v
     if given not in ((False, False, False, True, False), (True, False, False, False, True)):
@@ -98,9 +108,8 @@ class Stated(NamedTuple):
 
 
 def refuse_beside_jagged(stated: Stated, bias: Any) -> None:
-    if stated.kind == "arbitrary" or any(
-        x is not None for x in (stated.attention_mask, *stated.cu_seqlens, *stated.padded, bias)
-    ):
+    given = stated.attention_mask, *stated.cu_seqlens, *stated.padded, bias
+    if stated.kind == "arbitrary" or any(x is not None for x in given):
         raise ValueError("jagged tensors bring their own lengths; pass no attention_mask, cu_seqlens or bias with them")
 
 

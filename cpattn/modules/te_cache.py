@@ -69,7 +69,7 @@ def _repeated(sharding: Sharding, times: int) -> Sharding:
 
 def arriving(step: Step, stated: Stated, split: Split, batch: int, rows: Ragged | None) -> Arriving:
     """`rows` are those of the whole batch, if it is jagged."""
-    new, padded = step.new, stated.padded[0]
+    new, (padded, kv_padded) = step.new, stated.padded
     if stated.kind == "arbitrary" or ("padding" in stated.kind and stated.attention_mask is not None):
         raise ValueError(
             "with inference_params, pre_step tells the padding, which is on the right; drop attention_mask"
@@ -78,7 +78,7 @@ def arriving(step: Step, stated: Stated, split: Split, batch: int, rows: Ragged 
     for name, given in zip(("cu_seqlens_q", "cu_seqlens_kv"), stated.cu_seqlens, strict=True):
         if given is not None:
             _check_lengths(name, np.diff(host_copies.read(given)), new, *[step.lengths] * name.endswith("kv"))
-    if stated.padded[1] is not padded and not np.array_equal(*map(host_copies.read, stated.padded)):
+    if kv_padded is not padded and not np.array_equal(host_copies.read(padded), host_copies.read(kv_padded)):
         raise ValueError("with inference_params, cu_seqlens_kv_padded must equal cu_seqlens_q_padded")
     if rows is not None:
         _check_lengths("query_layer", np.diff(rows.spans)[:, 0], new)
@@ -92,4 +92,5 @@ def arriving(step: Step, stated: Stated, split: Split, batch: int, rows: Ragged 
         raise ValueError(f"{stated.form} needs a row for each of the {len(new)} sequences, and no cu_seqlens_q_padded")
     split = _as_seen(split, int(new.max(initial=0)), False)
     sharding = split.sharding()
-    return Arriving(np.arange(len(new)) * split.length, sharding and _repeated(sharding, batch))
+    repeated = sharding and step.derive((sharding, batch), lambda: _repeated(sharding, batch))
+    return Arriving(np.arange(len(new)) * split.length, repeated)

@@ -96,10 +96,8 @@ class Decoder:
         bands = _joined(bands if self._fold == 1 else Bands.of(bands.q0, bands.q0 + self._fold, bands.k0, bands.k1))
 
         if in_place and len(bands):
-            longest, programs = (
-                int(np.bincount(sequence, size).max()),
-                len(new) * rows // SHORT * heads[0] // self._fold,
-            )
+            longest = int(np.bincount(sequence, size).max())
+            programs = len(new) * rows // SHORT * heads[0] // self._fold
             self._copies = max(min(_PROGRAMS // programs, longest // _FEWEST_KEYS), 1)
             share = -(-longest // self._copies)
             bands = bands.transpose().split_queries(share).transpose()
