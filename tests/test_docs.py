@@ -1,6 +1,8 @@
 """The Python in the docs runs, and their links lead somewhere."""
 
 import re
+import warnings
+from importlib.util import find_spec
 
 import pytest
 
@@ -16,16 +18,31 @@ def run_examples(page):
     return names
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_resolve(page):
+STACKS = {"megatron.md": "megatron", "huggingface.md": "transformers"}
+
+
+def run_quietly(page):
+    warnings.simplefilter("ignore")
     run_examples(page)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+def test_examples_run(ranks, page):
+    if not find_spec(STACKS.get(page.name, "cpattn")):
+        pytest.skip(f"needs {STACKS[page.name]}")
+    if page.name not in STACKS:
+        run_examples(page)
+    ranks(4).run(run_quietly, page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_resolve(page):
     for target, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:
-            assert anchor in [
-                title.lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", linked.read_text())
-            ]
+            titles = re.findall(r"(?m)^#+ (.*)", linked.read_text())
+            assert anchor in [re.sub(r"[^\w-]", "", title.lower().replace(" ", "-")) for title in titles]
 
 
 def usage_gradient():
