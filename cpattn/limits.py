@@ -1,6 +1,6 @@
-"""The largest problems that cpattn takes. docs/multi-node.md says what planning costs at these sizes."""
+"""The largest problems that cpattn takes. docs/performance.md says what planning costs at these sizes."""
 
-_MOST = {"tokens": 2**27, "documents": 2**22, "ranks": 4096}
+_MOST = {"tokens": 2**27, "documents": 2**20, "ranks": 4096}
 _CURES = {
     "tokens": "split the batch into shorter rows",
     "documents": "split the batch into several calls",

@@ -162,7 +162,7 @@ def test_a_dead_rank_is_named(ranks):
     [
         ("134,217,729 tokens", lambda: ContextParallel().sharding(2**27 + 1)),
         ("134,217,729 tokens", lambda: attention(*[torch.ones(1, 1, 1).expand(2**27 + 1, 1, 1)] * 3)),
-        ("4,194,305 documents", lambda: Mask(cu_seqlens=torch.arange(2**22 + 2))),
+        ("1,048,577 documents", lambda: Mask(cu_seqlens=torch.arange(2**20 + 2))),
         ("4,097 ranks", lambda: Layout.zigzag(8, 4097)),
     ],
 )

@@ -26,7 +26,9 @@ def run_quietly(page):
     run_examples(page)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
 def test_examples_run(ranks, page):
     if not find_spec(STACKS.get(page.name, "cpattn")):
         pytest.skip(f"needs {STACKS[page.name]}")

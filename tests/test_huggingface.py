@@ -25,6 +25,7 @@ MODELS = {
     "qwen3": {},
     "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
     "gpt_oss": {"sliding_window": 5, **EXPERTS},
+    "stablelm": {},  # passes no keywords to its attention
     # These two state their window or chunk only to the mask function.
     "qwen2_moe": {
         "use_sliding_window": True, "sliding_window": 5, "num_experts": 4, "moe_intermediate_size": 8,
@@ -120,6 +121,7 @@ def check_refusals():
         ("computes attention itself", AutoModelForCausalLM.from_config(BloomConfig(vocab_size=64))),
         ("layers need the whole sequence", build("lfm2", layer_types=["conv", "full_attention"])),
         ("mixes tokens outside attention", shifted),
+        ("count from 0", build("roberta", is_decoder=True)),
     ):
         with pytest.raises(ValueError, match=reason):
             huggingface.enable(model)

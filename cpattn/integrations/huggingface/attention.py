@@ -38,6 +38,7 @@ class LazyMask:
 
     def __init__(self, **request: Any) -> None:
         self._request = request
+        self.shard = getattr(request.get("attention_mask"), KEYWORD, None)
 
     @cached_property
     def edges(self) -> dict[str, Any]:
@@ -46,6 +47,11 @@ class LazyMask:
     @cached_property
     def dense(self) -> Tensor | None:
         return sdpa_mask(**self._request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+
+
+def find_shard(attention_mask: Any, keywords: dict[str, Any]) -> Shard | None:
+    """Most models pass their keywords on to attention. For the others the shard rides on the padding mask."""
+    return keywords.get(KEYWORD) or getattr(attention_mask, "shard", None)
 
 
 def attend(
@@ -65,7 +71,7 @@ def attend(
         raise NotImplementedError(f"the model passes {unknown[0]} to its attention, which cpattn does not know")
     if keywords.get("output_attentions"):
         raise NotImplementedError("cpattn never builds the attention weights; unset output_attentions")
-    shard: Shard | None = keywords.get(KEYWORD)
+    shard = find_shard(attention_mask, keywords)
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     options: dict[str, Any] = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "sinks": s_aux}
     if shard is not None and isinstance(attention_mask, LazyMask):

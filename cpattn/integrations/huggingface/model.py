@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from ... import checks
-from .attention import LazyMask, attend
+from .attention import LazyMask, attend, find_shard
 from .batch import KEYWORD, Sealed
 
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
@@ -28,12 +28,21 @@ def _reasons(model: Any) -> Iterator[str]:
         yield "it computes attention itself, not through transformers' AttentionInterface"
 
 
-def _own_value(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *rest: Any, **keywords: Any) -> Any:
+def _carrying(shard: Any, attention_mask: Tensor) -> dict[str, Any]:
+    """The keywords that bring `shard` to attention. A boolean mask reaches the mask function as the same object."""
+    mask = attention_mask != 0
+    setattr(mask, KEYWORD, shard)
+    return {"attention_mask": mask, KEYWORD: shard}
+
+
+def _own_value(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **keywords: Any
+) -> Any:
     """Stands in for attention: each token's result depends on its own query, key and value alone."""
-    if not keywords.get(KEYWORD):
-        raise NotImplementedError("it does not pass its keywords on to attention")
+    if not find_shard(attention_mask, keywords):
+        raise NotImplementedError("it passes neither its keywords nor its mask on to attention")
     keywords[KEYWORD] = None
-    attend(module, query, key, value, *rest, **keywords)  # for its refusals
+    attend(module, query, key, value, getattr(attention_mask, "dense", attention_mask), *rest, **keywords)  # to refuse
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     return (value * (1 + (query + key).mean(3, keepdim=True).tanh())).transpose(1, 2).contiguous(), None
 
@@ -46,24 +55,23 @@ def _trial(model: Any) -> str | None:
     order = torch.tensor([5, 2, 7, 0, 3, 6, 1, 4], device=weight.device)
     modes = {module: module.training for module in model.modules()}
     model.eval().set_attn_implementation("cpattn_trial")
+
+    def run(rows: Tensor, **given: Tensor) -> Tensor:
+        given |= _carrying(True, torch.ones_like(rows)[None])
+        results = model(input_ids=(rows[None] + 11) % len(weight), use_cache=False, **given)[:]
+        return next(x for x in results if x.ndim)[0].float()  # a router's loss comes first
+
     try:
         with torch.no_grad():
-            outputs = [
-                model(
-                    input_ids=(rows[None] + 11) % len(weight), position_ids=rows[None], use_cache=False,
-                    attention_mask=torch.ones_like(rows)[None], **{KEYWORD: True},
-                )[:]
-                for rows in (order.sort().values, order)
-            ]  # fmt: skip
+            first, second = run(order.sort().values), run(order, position_ids=order[None])
     except (NotImplementedError, AttributeError, TypeError) as error:
         return f"a trial call failed: {error}"
     finally:
         for module, mode in modes.items():
             module.training = mode
-    first, second = (next(x for x in each if x.ndim)[0].float() for each in outputs)  # a router's loss comes first
     tolerance = 1e-4 if weight.element_size() > 2 and not torch.is_autocast_enabled(weight.device.type) else 2e-2
     if first.shape != second.shape or first.ndim < 2 or (first[order] - second).norm() > tolerance * first.norm():
-        return "it mixes tokens outside attention, or takes their positions from something else than position_ids"
+        return "it mixes tokens outside attention, or its positions are not position_ids that count from 0"
     return None
 
 
@@ -74,7 +82,7 @@ def _open_batch(model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[A
         raise ValueError("the model's attention was changed after huggingface.enable; call that again")
     if keywords[KEYWORD].sharding.layout.ranks > 1:
         _check_batch(model, keywords)
-    return arguments, keywords | {"attention_mask": sealed.mask}
+    return arguments, keywords | _carrying(keywords[KEYWORD], sealed.mask)
 
 
 def _check_batch(model: Any, keywords: dict[str, Any]) -> None:
