@@ -23,7 +23,7 @@ def missing(store: Any, ranks: Sequence[int], count: int) -> list[int]:
 
     def behind(rank: int) -> bool:
         key = f"cpattn/calls/{rank}"
-        return not store.check([key]) or int(store.get(key)) < count
+        return (int(store.get(key)) if store.check([key]) else 0) < count
 
     def ask() -> None:
         with suppress(RuntimeError):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from . import checks, fp8, jagged
 from .call import Arguments
+from .encoding import untraced
 from .mask import Mask
 from .sharding import Sharding
 
@@ -49,6 +50,7 @@ def place(mask: Mask | None, sharding: Sharding | None, kv_sharding: Sharding | 
     return Placement(encoded, *layouts, *team, sharding._some_rank_has_one, batch)
 
 
+@untraced
 def mask_over_rows(
     mask: Mask | None,
     queries: jagged.Ragged,

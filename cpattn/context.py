@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from . import checks, comm, jagged, limits
+from .encoding import untraced
 from .geometry import documents
 from .layout import Layout, by_name
 from .mask import Mask
@@ -79,6 +80,7 @@ class ContextParallel:
     def strategy(self) -> str:
         return self._team.strategy
 
+    @untraced
     def sharding(self, seq_len: int | Tensor, *, layout: str | Layout = "auto", mask: Mask | None = None) -> Sharding:
         """This rank's part of a sequence of `seq_len` tokens. It communicates nothing.
 

@@ -17,6 +17,8 @@ from torch import Tensor
 from cpattn_kernels.ranges import Ints, ints, offsets
 
 E = TypeVar("E", bound="Encoded")
+# For planning on the host: `torch.compile` breaks its graph there. `torch.compiler.disable` would import the compiler.
+untraced = torch._disable_dynamo
 
 
 class Encoded:

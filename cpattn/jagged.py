@@ -14,6 +14,7 @@ from cpattn_kernels.ranges import Ints, Ranges
 from cpattn_kernels.rows import upload
 
 from . import geometry, host_copies
+from .encoding import untraced
 from .mask import Mask, with_documents
 
 
@@ -29,6 +30,7 @@ class Ragged(NamedTuple):
     offsets: Tensor | None = None  # `None` for a dense batch
     lengths: Tensor | None = None  # only where there may be holes
 
+    @untraced
     def wrap(self, values: Tensor, dim: int = 0) -> Tensor:
         """The batch whose packed tokens lie along `dim` of `values`. It shares the offsets, so sums work."""
         lengths = np.diff(self.spans)[:, 0].tolist() or [0]
@@ -38,6 +40,7 @@ class Ragged(NamedTuple):
             values, self.offsets, self.lengths, dim + 1, min(lengths), max(lengths)
         )
 
+    @untraced
     def without_holes(self, values: Tensor) -> Tensor:
         """`values` with zeros in the holes, which may hold anything."""
         if self.lengths is None:
@@ -47,6 +50,7 @@ class Ragged(NamedTuple):
         return values.where(upload(real, values.device).view(-1, *[1] * (values.ndim - 1)), 0)
 
 
+@untraced
 def unwrap(name: str, x: Any, ndim: int | None = None) -> tuple[Tensor, Ragged]:
     """The packed tokens of a jagged or dense `[batch, seq, ...]`."""
     if not isinstance(x, Tensor) or (x.is_nested and not is_jagged(x)):
@@ -70,6 +74,7 @@ def check_same(names: Sequence[str], first: Ragged, *others: Ragged) -> None:
         raise ValueError(f"{' and '.join(names)} must have the same offsets and lengths")
 
 
+@untraced
 def unwrap_all(named: dict[str, Any], ndim: int | None = None) -> tuple[list[Tensor], Ragged, Ragged]:
     """The tokens of each, then the rows of the first, the queries, and those of the rest, the keys and values."""
     tokens, rows = zip(*(unwrap(name, x, ndim) for name, x in named.items()), strict=True)

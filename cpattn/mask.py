@@ -14,7 +14,7 @@ from cpattn_kernels.bands import FAR, Bands
 from cpattn_kernels.ranges import Ints, expand, ints, offsets
 
 from . import checks, limits
-from .encoding import Encoded
+from .encoding import Encoded, untraced
 
 Integers = Sequence[int] | Tensor
 Documents = Sequence[Sequence[int]] | Sequence[Sequence[Sequence[int]]] | Tensor
@@ -124,6 +124,7 @@ class Mask(Encoded):
             `(lo, hi)` for the part of it where `lo <= key - query <= hi`.
     """
 
+    @untraced
     def __init__(
         self,
         *,

@@ -14,6 +14,7 @@ from cpattn_kernels.merge import wide
 from cpattn_kernels.rows import Rows, upload
 
 from . import agreement, checks, comm, geometry, jagged
+from .encoding import untraced
 from .layout import Layout
 from .mask import Mask
 from .team import Team
@@ -40,8 +41,10 @@ class Sharding:
         self.layout, self.positions = layout, layout.positions(rank)
         self._team, self._encoded_team, self._mask = team, team.encode(), mask
         self._ranges, self._some_rank_has_one = layout._ranges(rank), bool((layout._counts == 1).any())
+        self._seq_len, self._is_split = layout.seq_len, layout.ranks > 1  # as plain values, which can be traced
         self._own_rows = Rows(self._ranges.starts, self._ranges.stops)
-        self._batch = torch.zeros((), dtype=torch.int64, device="cpu")  # for `agreement.check`
+        with torch.inference_mode(False):  # activation checkpointing may save it later
+            self._batch = torch.zeros((), dtype=torch.int64, device="cpu")  # for `agreement.check`
 
     def __repr__(self) -> str:
         return f"<Sharding with {len(self.positions)} of {self.layout.seq_len} tokens>"
@@ -53,13 +56,20 @@ class Sharding:
         The part of a jagged `x` is jagged too, with this rank's tokens of each row.
         """
         if jagged.is_jagged(x):
-            values, rows = _unwrap(x, dim)
-            return self._jagged.part(rows).wrap(self.shard(values, 0))
-        _check_length("x", x, dim, self.layout.seq_len, "the whole sequence")
-        if self.layout.ranks > 1 and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool):
-            self._batch = self._batch + agreement.checksum(x)
-        return x.index_select(dim, self._own_rows.index(x.device))
+            return self._shard_jagged(x, dim)
+        _check_length("x", x, dim, self._seq_len, "the whole sequence")
+        if self._is_split and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool):
+            with torch.inference_mode(False):
+                self._batch = self._batch + agreement.checksum(x)
+        traced = torch.compiler.is_compiling()
+        return x.index_select(dim, self.positions.to(x.device) if traced else self._own_rows.index(x.device))
 
+    @untraced
+    def _shard_jagged(self, x: Tensor, dim: int) -> Tensor:
+        values, rows = _unwrap(x, dim)
+        return self._jagged.part(rows).wrap(self.shard(values, 0))
+
+    @untraced
     def unshard(self, x: Tensor, dim: int, *, grad: str = "sum") -> Tensor:
         """Gather every rank's `x` along `dim`, in natural order. All ranks must call it.
 
@@ -74,6 +84,7 @@ class Sharding:
         _check_length("x", x, dim, len(self.positions), "this rank's part")
         return x.clone() if self.layout.ranks == 1 else _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
 
+    @untraced
     def shard_batch(self, tokens: Tensor, labels: Tensor | None = None, *, ignore_index: int = -100) -> Batch:
         """Shift the labels, then shard tokens, labels and positions. It communicates nothing.
 

@@ -131,6 +131,9 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> Non
             f"text, {dp_size} data x {cp_size} context x {args.tp_size} tensor ranks, {device.type} in {args.dtype}"
         )
 
+    if first and run.step >= args.steps:
+        print(f"the checkpoint already has {run.step} steps; raise --steps to train on")
+
     with run.catching_sigterm():
         while run.step < args.steps:
             began = time.perf_counter()

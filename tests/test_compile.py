@@ -108,3 +108,62 @@ def keep_attention(strategy):
 @pytest.mark.parametrize("strategy", STRATEGIES[:4])
 def test_selective_checkpointing_repeats_neither_attention_nor_its_transfers(ranks, strategy):
     ranks(2).run(keep_attention, strategy)
+
+
+def train_after_inference():
+    module, x, sharding = module_for("p2p"), torch.randn(7, 1, 2, 8), cases.context("p2p").sharding(14)
+    with torch.inference_mode():
+        sharding.shard(torch.arange(14), 0)
+        want = module(x, x, x)
+    for keywords in ({}, {"sharding": sharding}):
+        out = module(x.requires_grad_(), x, x, checkpoint_core_attention=True, **keywords)
+        out.sum().backward()
+        assert torch.equal(out, want)
+
+
+def test_what_inference_mode_left_in_caches_can_be_checkpointed(ranks):
+    ranks(2).run(train_after_inference)
+
+
+def test_jagged_input_and_a_cache_break_the_graph_and_stay_right():
+    torch._dynamo.reset()
+    modules = cpattn.MultiheadAttention(16, 2, batch_first=True), DotProductAttention(2, 8, qkv_format="bshd")
+    multihead, dot_product = (torch.compile(module, backend="aot_eager") for module in modules)
+    caches = [cpattn.InferenceParams(1, 16, 2, 8, torch.float32) for _ in range(2)]
+    for lengths in ((3, 5), (1, 7), (4, 2)):
+        x = torch.nested.nested_tensor([torch.randn(n, 16) for n in lengths], layout=torch.jagged)
+        torch.testing.assert_close(*(f(x, x, x, is_causal=True)[0].values() for f in (multihead, modules[0])))
+        x, results = torch.randn(1, lengths[0], 2, 8), []
+        for function, cache in zip((dot_product, modules[1]), caches, strict=True):
+            cache.pre_step({0: lengths[0]})
+            results.append(function(x, x, x, inference_params=cache))
+        torch.testing.assert_close(*results)
+
+
+def make_all_inside():
+    def layer(q, k, v, boundaries):
+        mask = Mask(causal=True, cu_seqlens=boundaries)
+        sharding = cpattn.ContextParallel().sharding(12, mask=mask)
+        positions = sharding.shard_batch(torch.arange(12)).positions.view(-1, 1, 1)
+        return sharding.unshard(cpattn.attention(sharding.shard(q, 0) + positions, k[:6], v[:6], mask, sharding), 0)
+
+    torch._dynamo.reset()
+    for boundaries in ([0, 5, 12], [0, 2, 9, 12]):
+        assert_same((torch.compile(layer, backend="aot_eager"), layer), torch.randn(12, 2, 8), boundaries)
+
+
+def test_a_mask_and_a_sharding_made_inside_break_the_graph_and_stay_right(ranks):
+    ranks(2).run(make_all_inside)
+
+
+def shard_inside():
+    def layer(q, k, v, sharding):
+        return sharding.shard(q, 0) * sharding.shard(torch.arange(12).view(-1, 1), 0)
+
+    function = compiled(layer)[0]
+    for layout in ("zigzag", "contiguous"):
+        assert_same((function, layer), torch.randn(12, 8), cpattn.ContextParallel().sharding(12, layout=layout))
+
+
+def test_shard_stays_in_the_graph(ranks):
+    ranks(2).run(shard_inside)

@@ -189,5 +189,5 @@ def test_a_pretrained_model_keeps_its_loss_on_real_text(ranks, tmp_path):
 
 
 def test_importing_cpattn_imports_no_stack():
-    code = "import sys, cpattn; assert not {'megatron', 'transformers'} & {*sys.modules}"
+    code = "import sys, cpattn; assert not {'megatron', 'transformers', 'torch._dynamo'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)

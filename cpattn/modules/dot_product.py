@@ -18,6 +18,7 @@ from ..cache.attend import attend as attend_over_cache
 from ..cache.params import InferenceParams
 from ..call import Arguments
 from ..context import ContextParallel
+from ..encoding import untraced
 from ..sharding import Sharding
 from . import te_batch, te_cache, te_masks, te_traced
 from .amax_history import AmaxHistory
@@ -207,7 +208,7 @@ class DotProductAttention(AmaxHistory):
             self._remember(recipe, amaxes[1])
         return out, max_logit
 
-    @torch.compiler.disable
+    @untraced
     def _attend_over_cache(
         self, cache: InferenceParams, stated: Stated, qkv: list[Tensor], rows: _Rows, sharding: Any, **options: Any
     ) -> tuple[Tensor, Tensor]:

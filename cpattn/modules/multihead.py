@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import wraps
 from typing import Any
 
 import torch
@@ -13,8 +14,6 @@ from ..arguments import mask_over_rows
 from ..functional import attention
 from ..mask import Mask
 from ..sharding import Sharding
-
-_MASKS = {causal: Mask(causal=causal) for causal in (False, True)}
 
 
 def _additive(name: str, mask: Tensor, like: Tensor) -> Tensor:
@@ -29,6 +28,11 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     It also takes jagged tensors, needs no mask for `is_causal`, and splits the sequence with `sharding=`.
     """
+
+    @wraps(nn.MultiheadAttention.__init__)  # type: ignore[misc]
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._masks = {causal: Mask(causal=causal) for causal in (False, True)}
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         widths = query.shape[-1], key.shape[-1], value.shape[-1]
@@ -67,7 +71,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             key = value = query
         else:
             key, value = keys.without_holes(key), keys.without_holes(value)
-        mask = mask_over_rows(_MASKS[causal], queries, keys, **shardings)
+        mask = mask_over_rows(self._masks[causal], queries, keys, **shardings)
         return queries.wrap(self._attend(query, key, value, mask, **shardings))
 
     def _dense(self, inputs: dict[str, Tensor], padding: Any, mask: Any, causal: bool, **shardings: Any) -> Tensor:
@@ -83,7 +87,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             mask = _additive("attn_mask", mask, query)
             terms.append(mask.unflatten(0, (-1, self.num_heads)) if mask.ndim == 3 else mask)
         bias = sum(terms[1:], terms[0]) if terms else None
-        out = self._attend(query, key, value, _MASKS[causal], bias=bias, **shardings)
+        out = self._attend(query, key, value, self._masks[causal], bias=bias, **shardings)
         return out.transpose(0, 1) if swapped else out
 
     def forward(

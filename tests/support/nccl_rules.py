@@ -30,7 +30,7 @@ class Call:
 class _Work:
     def __init__(self, call, works, inputs):
         self.call, self.works = call, works
-        self.inputs = [(x, x._version) for x in inputs]
+        self.inputs = [(x, x._version) for x in inputs if not x.is_inference()]
 
     def wait(self, *timeout):
         for work in self.works:
