@@ -81,7 +81,7 @@ class Arguments(NamedTuple):
         } | {name: getattr(self, name) for name in numbers}
 
     def request(self, *, forward: bool = True, backward: bool = True) -> Request:
-        deterministic = backward and torch.are_deterministic_algorithms_enabled()
+        deterministic = torch.are_deterministic_algorithms_enabled()
         wanted = {
             "softcap": self.softcap is not None,
             "alibi": self.slopes is not None,
@@ -94,7 +94,7 @@ class Arguments(NamedTuple):
             "bias gradient": self.bias_grad and backward,
             "lse gradient": self.return_lse and backward,
             "determinism": deterministic,
-            "deterministic bias gradient": self.bias_grad and deterministic,
+            "deterministic bias gradient": self.bias_grad and deterministic and backward,
         }
         features = frozenset(name for name, given in wanted.items() if given)
         return Request(self.q.device, self.q.dtype, self.q.shape[3], self.v.shape[3], features)

@@ -61,3 +61,4 @@ def test_it_leaves_other_masks_and_a_deterministic_backward_to_others():
             cases.assert_matches(Case(dtype=torch.float16), cases.local(Case(dtype=torch.float16)))
         finally:
             torch.use_deterministic_algorithms(False)
+        assert cpattn.explain_backends(*[x.half()] * 3)["cudnn"] is None

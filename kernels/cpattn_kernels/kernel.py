@@ -25,7 +25,8 @@ FEATURES = frozenset(
     [
         *("softcap", "alibi", "bias", "visible", "dropout", "max logit", "fp8"),
         "irregular mask",  # any but a full or causal one
-        *("lse gradient", "bias gradient", "determinism", "deterministic bias gradient"),  # of backward
+        "determinism",  # asked of forward too, since a backend's first check runs its backward
+        *("lse gradient", "bias gradient", "deterministic bias gradient"),  # of backward
     ]
 )
 
