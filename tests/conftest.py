@@ -26,9 +26,7 @@ def ranks():
     pools = {}
 
     def get(size, device="cpu"):
-        if (size, device) not in pools or pools[size, device].closed:
-            pools[size, device] = Pool(size, device)
-        return pools[size, device]
+        return pools.setdefault((size, device), Pool(size, device))
 
     yield get
     for pool in pools.values():

@@ -1,6 +1,7 @@
 """Real megatron-core models on real ranks, against Megatron's own attention on the whole sequence."""
 
 import copy
+import gc
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
@@ -25,7 +26,8 @@ def megatron_on_the_cpu(tp=1, levels=None):
     from megatron.core import parallel_state
     from megatron.core.tensor_parallel import random
 
-    cp = dist.get_world_size() // tp
+    gc.collect()
+    cp, before = dist.get_world_size() // tp, set(dist.distributed_c10d._world.pg_map)
     parallel_state.initialize_model_parallel(tp, context_parallel_size=cp, hierarchical_context_parallel_sizes=levels)
     tensor, state = torch.tensor, torch.zeros(1)
     with ExitStack() as stack:
@@ -41,6 +43,9 @@ def megatron_on_the_cpu(tp=1, levels=None):
         ):
             stack.enter_context(mock.patch.object(target, name, value))
         yield parallel_state
+        dist.barrier()
+    for group in set(dist.distributed_c10d._world.pg_map) - before:  # Megatron only forgets them
+        dist.destroy_process_group(group)
 
 
 def build(state, convert, rope=False, mla=False, **options):

@@ -8,6 +8,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -44,7 +45,13 @@ def _serve(rank, size, device, store, pipe):
 
 
 class Pool:
+    """It starts its ranks when it needs them, and again after `close`."""
+
     def __init__(self, size, device="cpu"):
+        self._size, self._device, self.closed = size, device, True
+
+    def _start(self):
+        size, device = self._size, self._device
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes, self.closed = [], [], False
         # Triton reads its variable at import, and the fork server has imported it.
@@ -60,6 +67,8 @@ class Pool:
 
     def run(self, function, *arguments, replay=True, **keywords):
         """Call `function` on every rank and return the results. `self.logs` holds each rank's transfers."""
+        if self.closed:
+            self._start()
         replies, deadline = {}, time.monotonic() + 300
         try:
             for pipe in self._pipes:
@@ -74,11 +83,16 @@ class Pool:
             self.close()  # the others may be stuck in a transfer
             raise
         results, self.logs = zip(*(replies[pipe] for pipe in self._pipes), strict=True)
+        # Every process group has threads that poll for as long as it lives, and hundreds would choke the machine.
+        if len(list(Path(f"/proc/{self._processes[0].pid}/task").glob("*"))) > 60:
+            self.close()
         if replay:
             nccl_rules.replay(self.logs)
         return list(results)
 
     def close(self):
+        if self.closed:
+            return
         self.closed = True
         for process in self._processes:
             process.kill()
