@@ -110,10 +110,10 @@ def test_where_a_check_costs_a_sync_only_the_first_calls_have_it(ranks):
 def miss_a_rank(calls_before, strategy):
     group, x = dist.new_group([1, 2, 3]), torch.ones(4, 1, 8)
     if dist.get_rank():
+        for _ in range(calls_before):
+            attention(x, x, x, None, ContextParallel(group, strategy).sharding(12))
         sharding = ContextParallel(group, strategy, timeout=1.5).sharding(12)
         dist.barrier(group)
-        for _ in range(calls_before):
-            attention(x, x, x, None, sharding)
     if dist.get_rank() in (1, 3):
         for message in ("^rank 2 died or never reached this call", "unusable since rank 2"):
             with pytest.raises(RuntimeError, match=message):
@@ -127,7 +127,9 @@ def test_a_rank_that_never_arrives_is_named(ranks, calls_before, strategy):
 
 
 def stall_midway(strategy):
-    sharding, x = ContextParallel(dist.new_group(), strategy, timeout=1).sharding(8), torch.ones(4, 2, 8)
+    group, x = dist.new_group(), torch.ones(4, 2, 8)
+    attention(x, x, x, None, ContextParallel(group, strategy).sharding(8))  # a first call may be slow
+    sharding = ContextParallel(group, strategy, timeout=1).sharding(8)
     dist.barrier()
     with mock.patch("cpattn.team.Team.build", side_effect=MemoryError) if dist.get_rank() else mock.MagicMock():
         for message in (r"^[\w ]+ between rank 0 and rank 1 failed", "unusable"):
@@ -144,7 +146,7 @@ def test_a_rank_that_stops_within_a_call_ends_it_for_its_peers(ranks, strategy):
 
 def outlive_a_peer():
     sharding, x = ContextParallel(timeout=5).sharding(12), torch.ones(4, 1, 8)
-    attention(x, x, x, None, sharding)
+    attention(x, x, x, None, ContextParallel().sharding(12))
     dist.barrier()
     if dist.get_rank() == 1:
         return threading.Timer(0.5, os._exit, [1]).start()

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import multiprocessing
 import warnings
 from contextlib import ExitStack, contextmanager, nullcontext
 from importlib.util import find_spec
@@ -210,6 +211,8 @@ def check_checkpoint(folder):
                 dist_checkpointing.save(model.sharded_state_dict(metadata=metadata), folder)
             else:
                 model.load_state_dict(dist_checkpointing.load(model.sharded_state_dict(metadata=metadata), folder))
+    for helper in multiprocessing.active_children():  # Megatron's writer would outlive this rank
+        helper.kill()
     assert sinks.tolist() == [0, 1, 2, 3]
 
 

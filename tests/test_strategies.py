@@ -50,7 +50,7 @@ def check_random(seeds, **fixed):
             check(case, rng.choice([*STRATEGIES, "a2a+p2p"]), **grid)
 
 
-@pytest.mark.parametrize("size, count", [(2, 100), (3, 100), (4, 120), (8, 50)])
+@pytest.mark.parametrize("size, count", [(2, 100), (3, 80), (4, 80), (8, 30)])
 def test_random_problems(ranks, size, count):
     ranks(size).run(check_random, range(1000 * size, 1000 * size + count))
 

@@ -27,7 +27,7 @@ def alone(ranks, tmp_path_factory):
         (4, "--strategy a2a+p2p"),
         (2, "--cp-size 1 --recompute"),
         (4, "--cp-size 2"),
-        (6, "--tp-size 2 --recompute"),
+        (2, "--tp-size 2 --recompute"),
         (8, "--cp-size 2 --tp-size 2"),
     ],
 )

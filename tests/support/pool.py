@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -65,10 +67,16 @@ class Pool:
             self._pipes.append(ours)
             theirs.close()
 
+    def _signal(self, number):
+        for process in self._processes:
+            if process.is_alive():
+                os.kill(process.pid, number)
+
     def run(self, function, *arguments, replay=True, **keywords):
         """Call `function` on every rank and return the results. `self.logs` holds each rank's transfers."""
         if self.closed:
             self._start()
+        self._signal(signal.SIGCONT)
         replies, deadline = {}, time.monotonic() + 300
         try:
             for pipe in self._pipes:
@@ -84,8 +92,11 @@ class Pool:
             raise
         results, self.logs = zip(*(replies[pipe] for pipe in self._pipes), strict=True)
         # Every process group has threads that poll for as long as it lives, and hundreds would choke the machine.
-        if len(list(Path(f"/proc/{self._processes[0].pid}/task").glob("*"))) > 60:
-            self.close()
+        self._signal(signal.SIGSTOP)
+        threads = Path(f"/proc/{self._processes[0].pid}/task").glob("*/comm")
+        with suppress(OSError):  # a thread may end meanwhile
+            if sum("gloo" in thread.read_text() for thread in threads) > 50:
+                self.close()
         if replay:
             nccl_rules.replay(self.logs)
         return list(results)
