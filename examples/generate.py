@@ -41,7 +41,7 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def load(folder: Path, device: torch.device) -> tuple[Llama, Shape, dict[str, Any]]:
-    if not (found := checkpoints.latest(folder)):
+    if not (found := checkpoints.latest(folder) if folder.is_dir() else None):
         sys.exit(f"there is no checkpoint in {folder}; make one with train.py --checkpoint-dir {folder}")
     settings = found[1]["settings"]
     shape = Shape(**{field.name: settings[field.name] for field in fields(Shape)})

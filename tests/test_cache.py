@@ -58,7 +58,7 @@ def call(module, cache, form, how, parts, cp, **keywords):
     return [x[:n] for x, n in zip(rows, new, strict=True)]
 
 
-def check_session(seed, strategy=None, device="cpu", dtype=torch.float64, steps=9, tolerance=1e-10):
+def check_steps(seed, strategy=None, device="cpu", dtype=torch.float64, steps=9, tolerance=1e-10):
     rng, group = random.Random(seed), strategy and (cases.grid(2) if strategy == "a2a+p2p" else dist.group.WORLD)
     torch.manual_seed(seed)
     cp = cpattn.ContextParallel(group, strategy or "auto")
@@ -100,19 +100,19 @@ def check_session(seed, strategy=None, device="cpu", dtype=torch.float64, steps=
 
 @pytest.mark.parametrize("seed", range(16))
 def test_one_process(seed):
-    check_session(seed)
+    check_steps(seed)
 
 
 @pytest.mark.parametrize("size, strategy", [(2, "auto"), (3, "p2p"), (3, "all_gather"), (3, "a2a"), (4, "a2a+p2p")])
 def test_sharded(ranks, size, strategy):
     for seed in range(3):
-        ranks(size).run(check_session, seed + 3 * len(strategy) + size, strategy)
+        ranks(size).run(check_steps, seed + 3 * len(strategy) + size, strategy)
 
 
 def test_on_a_vendors_kernel():
     with flash_models.modelled("torch_flash"):
         for seed in (2, 3):
-            check_session(seed, dtype=torch.float16, tolerance=4e-3)
+            check_steps(seed, dtype=torch.float16, tolerance=4e-3)
 
 
 def check_pages_in_place(device):
@@ -122,7 +122,7 @@ def check_pages_in_place(device):
         cases.unchecked() if device == "cpu" else nullcontext(),
     ):
         for seed in (3, 4):
-            check_session(seed, "p2p", device, torch.float32, 5, 1e-5)
+            check_steps(seed, "p2p", device, torch.float32, 5, 1e-5)
         module, cache = simple(device=device, is_paged=True, page_size=2)
         for _ in range(5):
             run(module, cache, {"a": 1, "b": 1}, device=device)
