@@ -19,7 +19,7 @@ from cpattn_kernels.ranges import Ints, expand, offsets
 from cpattn_kernels.rows import Rows, upload
 from cpattn_kernels.scores import Scores
 
-from .. import comm, operators
+from .. import agreement, comm, operators
 from ..arguments import place
 from ..call import Arguments
 from ..layout import Layout
@@ -78,7 +78,8 @@ class _Call:
 
         def fields() -> dict[str, Any]:
             layout = sharding.layout if sharding else Layout.contiguous(q.shape[1], 1)
-            return {"layer_number": layer_number} | self.cache._fields() | self.call.shared_fields((layout, layout))
+            own = {"layer_number": layer_number, "where the sequences start": agreement.short(self.arriving.starts)}
+            return self.cache._fields() | own | self.call.shared_fields((layout, layout))
 
         batch, alike = (sharding._batch, None) if sharding else (None, self.tokens.take(q))
         with self.team.calling(q.device, "attention over a cache", fields, batch, alike) as groups:
