@@ -272,18 +272,16 @@ class Group:
         return self._post("all_to_all", range(self.size), start, result)
 
 
-def gather(groups: Sequence[Group], rows: Tensor) -> Tensor:
+def gather(groups: Sequence[Group], rows: Tensor, *, is_poll: bool = False) -> Tensor:
     """The equally shaped `rows` of every rank of the mesh that `groups` span, end to end."""
     for group in groups:
-        rows = group.all_gather(rows).wait()
+        rows = group.all_gather(rows, is_poll=is_poll).wait()
     return rows
 
 
 def poll(groups: Sequence[Group], rows: Tensor) -> list[list[int]]:
     """As `gather`, for a few integers that the host waits for."""
-    for group in groups:
-        rows = group.all_gather(rows, is_poll=True).wait()
-    return rows.tolist()
+    return gather(groups, rows, is_poll=True).tolist()
 
 
 def _costs_a_sync(device: torch.device) -> bool:

@@ -63,6 +63,12 @@ def is_regular(mask: Mask) -> bool:
     return sum(array is not None for array in mask._arrays) == 2  # `causal` and `bottom_right`
 
 
+def reach(mask: Mask) -> tuple[int, int]:
+    """How far the window extends to the left and to the right, with `FAR` for no bound."""
+    left, right = (FAR if side < 0 else side for side in mask.window or (-1, -1))
+    return left, right
+
+
 def check_batch(mask: Mask, batch: int) -> None:
     per_row = mask._array("per_row")
     if per_row is not None and len(per_row) != batch:
@@ -100,7 +106,7 @@ def bands(mask: Mask, q_len: int, kv_len: int) -> Bands:
         k0 = k0 + chunk * mask.chunk
         q0, q1 = np.maximum(q0, k0 - diagonal), np.minimum(q1, k0 + mask.chunk - diagonal)
         k1 = np.minimum(k1, k0 + mask.chunk)
-    left, right = (FAR if side < 0 else side for side in mask.window or (-1, -1))
+    left, right = reach(mask)
     batch = (0, FAR) if rows is None else (row, row + 1)
     lo, hi = diagonal - left, diagonal + right
     # Queries whose diagonal lies in the prefix see the prefix; the later ones are plainly causal.

@@ -52,7 +52,7 @@ class Run:
         saved = self._saved.get("settings", {})
         args.batch_size = args.batch_size or saved.get("batch_size", replicas)
         self._settings = asdict(args.shape) | {name: getattr(args, name) for name in _SETTINGS}
-        self._settings["data"] = corpus.digest()
+        self._settings["data"] = corpus.digest() if self._folder else None
         if changed := [name for name in saved if saved[name] != self._settings[name]]:
             flags = (f"--{name.replace('_', '-')} {saved[name]}, not {self._settings[name]}" for name in changed)
             raise checkpoints.CheckpointError(

@@ -12,14 +12,13 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels import dispatch, sinks
-from cpattn_kernels.bands import FAR
 from cpattn_kernels.decoding import Decoder
 from cpattn_kernels.merge import merge_all, wide
 from cpattn_kernels.ranges import Ints, expand, offsets
 from cpattn_kernels.rows import Rows, upload
 from cpattn_kernels.scores import Scores
 
-from .. import agreement, comm, operators
+from .. import agreement, comm, geometry, operators
 from ..arguments import place
 from ..call import Arguments
 from ..layout import Layout
@@ -110,7 +109,7 @@ class _Call:
         request = request._replace(features=request.features | {"irregular mask"})
         forced = None if dispatch.refusal("triton", request, call.switched_off) else "triton"
         backend = dispatch.choose(request, forced, call.switched_off)
-        left, right = (FAR if side < 0 else side for side in self.mask.window or (-1, -1))
+        left, right = geometry.reach(self.mask)
         by_head = call.slopes is not None or call.return_max_logit
         shape = (-left, 0 if self.mask.causal else right), (call.q.shape[2], call.k.shape[2]), by_head
         return step.derive(

@@ -18,6 +18,12 @@ from cpattn_kernels.ranges import Ints, expand, ints, offsets
 T = TypeVar("T")
 
 
+def full(reason: str) -> RuntimeError:
+    return RuntimeError(
+        f"the cache is full: {reason}. It still holds what it did; leave a sequence out, or make a larger cache."
+    )
+
+
 @dataclass(frozen=True)
 class Step:
     """The sequences of one call of the model, in the order of its batch."""
@@ -74,7 +80,7 @@ class PageTable:
             return np.arange(self._reserve) + int(self._free.argmax())
         free = [np.flatnonzero(self._free[rank :: self.ranks]) for rank in range(self.ranks)]
         first = int(np.argmax([len(each) for each in free])) if last is None else last + 1
-        turn, rank = expand(np.zeros(self.ranks, dtype=np.int64), ints([min(len(each), wanted) for each in free]))[::-1]
+        rank, turn = expand(np.zeros(self.ranks, dtype=np.int64), ints([min(len(each), wanted) for each in free]))
         pages = np.concatenate([each[:wanted] for each in free]) * self.ranks + rank
         return pages[np.lexsort(((rank - first) % self.ranks, turn))[:wanted]]
 
@@ -83,10 +89,7 @@ class PageTable:
         past, added = ints([self.lengths.get(name, 0) for name in new]), ints(list(new.values()))
         counts = -(-(past + added) // self.size)
         if counts.sum() > self.count:
-            raise RuntimeError(
-                f"the cache is full: this step needs {counts.sum()} pages, and total_num_pages is {self.count}. "
-                "It still holds what it did; leave a sequence out, or make a larger cache."
-            )
+            raise full(f"this step needs {counts.sum()} pages, and total_num_pages is {self.count}")
         for name in self._pages.keys() - new.keys():
             self._free[self._pages.pop(name)] = True
         for name, count in zip(new, counts.tolist(), strict=True):

@@ -16,7 +16,7 @@ from .. import agreement, checks, limits
 from ..layout import of_runs
 from ..sharding import Sharding
 from ..team import Team
-from .pages import PageTable, Step
+from .pages import PageTable, Step, full
 
 _LONGEST_RUN = 256  # of a contiguous cache's tokens on one rank
 
@@ -109,14 +109,12 @@ class InferenceParams:
         """
         checks.instance("step_dict", step_dict, Mapping, "Pass {sequence id: number of new tokens}.")
         new = {name: checks.integer(f"step_dict[{name!r}]", count, least=0) for name, count in step_dict.items()}
-        kept = "It still holds what it did; leave a sequence out, or make a larger cache."
         if len(new) > self.max_batch_size:
-            raise RuntimeError(f"the cache is full: {len(new)} sequences, max_batch_size={self.max_batch_size}. {kept}")
+            raise full(f"{len(new)} sequences, max_batch_size={self.max_batch_size}")
         for name, count in new.items():
             if (length := self._table.lengths.get(name, 0) + count) > self.max_sequence_length:
-                raise RuntimeError(
-                    f"the cache is full: sequence {name!r} would have {length} tokens, "
-                    f"max_sequence_length={self.max_sequence_length}. {kept}"
+                raise full(
+                    f"sequence {name!r} would have {length} tokens, max_sequence_length={self.max_sequence_length}"
                 )
             if count > (self.max_ctx_len or count):
                 raise ValueError(
@@ -156,11 +154,12 @@ class InferenceParams:
             raise ValueError(f"the cache's dtype, num_heads_kv and head dims are {shape}, but the keys' are {given}")
         if self._home is None:
             self._home, self._table.ranks = (team, k.device), ranks
+            for waiting in self._layers:
+                self.allocate_memory(waiting)
         known = self._team.group_names if self._team else None
         if k.device != self._home[1] or (team is not None and team.group_names != known):
             raise ValueError("the cache was first used on another device or group of ranks; make a new one")
-        for each in (*self._layers, number):
-            self.allocate_memory(each)
+        self.allocate_memory(number)
         layer = self._layers[number]
         assert layer is not None
         if layer.step == step.number:
