@@ -9,12 +9,13 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from cpattn_kernels.caches import cached
 
 from . import comm
 from .layout import Layout
@@ -34,7 +35,7 @@ def short(array: np.ndarray) -> str:
     return f"{array[:6].tolist()}{more}"
 
 
-@lru_cache(maxsize=32)
+@cached(32)
 def mask_fields(mask: Mask) -> Fields:
     arrays = {name: mask._array(name) for name in STORED}
     fields = {name: None if array is None else short(array) for name, array in arrays.items()}
@@ -42,7 +43,7 @@ def mask_fields(mask: Mask) -> Fields:
     return {f"the mask's {name}": value for name, value in (fields | named).items()}
 
 
-@lru_cache(maxsize=32)
+@cached(32)
 def layout_field(layout: Layout) -> str:
     return f"{len(layout._owners)} runs (hash {_digest(layout._key):x})"
 

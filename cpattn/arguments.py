@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import checks, fp8, jagged
-from .call import Arguments
+from .call import Call, Encodings, Inputs, Options
 from .encoding import untraced
 from .mask import Mask
 from .sharding import Sharding
@@ -22,32 +22,32 @@ from .sharding import Sharding
 class Placement(NamedTuple):
     """A mask and the shardings, as far as the operator and its checks need them."""
 
-    mask: Tensor | None
-    layout: Tensor | None = None
-    kv_layout: Tensor | None = None
-    team: str | None = None
+    encodings: Encodings
     first_rank: int = 0
-    some_rank_has_one: bool = False
-    batch: Tensor | None = None
+    some_rank_has_one_token: bool = False
 
 
 def place(mask: Mask | None, sharding: Sharding | None, kv_sharding: Sharding | None) -> Placement:
     if mask is not None:
         checks.instance("mask", mask, Mask, "Describe it with cpattn.Mask, or pass a boolean tensor as visible=.")
-    encoded = None if mask is None else mask._tensor
+    encoded_mask = None if mask is None else mask._tensor
     if sharding is None:
         if kv_sharding is not None:
             raise ValueError("kv_sharding needs sharding too, for the queries")
-        return Placement(encoded)
+        return Placement(Encodings(encoded_mask))
     kv_sharding = sharding if kv_sharding is None else kv_sharding
     checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
     checks.instance("kv_sharding", kv_sharding, Sharding, "Make one with cp.sharding(kv_len).")
     if kv_sharding._encoded_team != sharding._encoded_team:
         raise ValueError("sharding and kv_sharding must come from the same ContextParallel")
-    layouts = sharding.layout._tensor, kv_sharding.layout._tensor
-    batch = sharding._batch if kv_sharding is sharding else sharding._batch + kv_sharding._batch
-    team = sharding._encoded_team, sharding._team.first_rank
-    return Placement(encoded, *layouts, *team, sharding._some_rank_has_one, batch)
+    encodings = Encodings(
+        mask=encoded_mask,
+        layout=sharding.layout._tensor,
+        kv_layout=kv_sharding.layout._tensor,
+        team=sharding._encoded_team,
+        batch_checksum=sharding._batch if kv_sharding is sharding else sharding._batch + kv_sharding._batch,
+    )
+    return Placement(encodings, sharding._team.first_rank, sharding._some_rank_has_one)
 
 
 @untraced
@@ -83,7 +83,9 @@ def prepare(
     return_max_logit: bool = False,
     backend: str | None = None,
     has_history: bool = False,
-) -> Arguments:
+    first_head: int = 0,
+    switched_off: str = "",
+) -> Call:
     """`has_history` says that the caller supplies `amax` under delayed scaling."""
     q, k, v = _check_tensors(q, k, v)
     if q.ndim == 3:
@@ -110,7 +112,7 @@ def prepare(
         raise ValueError(
             "DelayedScaling needs a history, which only DotProductAttention keeps; use that or Float8CurrentScaling"
         )
-    return Arguments(
+    inputs = Inputs(
         q=q,
         k=k,
         v=v,
@@ -120,23 +122,21 @@ def prepare(
         slopes=alibi_slopes,
         seed=_seed(seed, q, placement) if dropout_p else None,
         amax=None,
-        mask=placement.mask,
-        layout=placement.layout,
-        kv_layout=placement.kv_layout,
-        team=placement.team,
-        batch=placement.batch,
+    )
+    options = Options(
         scale=dim**-0.5 if scale is None else float(scale),
         softcap=None if softcap is None else float(softcap),
         dropout_p=float(dropout_p),
-        first_head=0,
+        first_head=first_head,
         return_lse=checks.flag("return_lse", return_lse),
         return_max_logit=checks.flag("return_max_logit", return_max_logit),
         bias_grad=bias is not None and bias.requires_grad and torch.is_grad_enabled(),
         fp8=None if recipe is None else recipe.fp8_format,
         margin=recipe.margin if isinstance(recipe, fp8.DelayedScaling) else 0,
         backend=backend,
-        switched_off="",
+        switched_off=switched_off,
     )
+    return Call(inputs, placement.encodings, options)
 
 
 def _on_device(name: str, x: Tensor, q: Tensor, boolean: bool = False) -> Tensor:
@@ -158,7 +158,7 @@ def _dense(name: str, x: Tensor, q: Tensor, placement: Placement) -> Tensor:
         )
     x = x.reshape(shape).transpose(1, 2)
     # On a rank with one query, a single row could be its own or a broadcast one; all ranks must mean the same.
-    return x.expand(-1, rows, -1, -1) if placement.some_rank_has_one else x
+    return x.expand(-1, rows, -1, -1) if placement.some_rank_has_one_token else x
 
 
 def _seed(seed: int | Tensor | None, q: Tensor, placement: Placement) -> Tensor:
@@ -173,37 +173,45 @@ def _seed(seed: int | Tensor | None, q: Tensor, placement: Placement) -> Tensor:
     return torch.full((), wrapped, dtype=torch.int64, device=q.device)
 
 
+def _check_tensor(name: str, x: Tensor, q: Tensor) -> None:
+    checks.instance(name, x, Tensor)
+    if x.is_nested or x.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, or a nested one made with layout=torch.jagged")
+    shape = x.shape
+    if len(shape) not in (3, 4) or len(shape) != q.ndim:
+        raise ValueError(
+            f"{name} has shape {tuple(shape)}; q, k and v must all be [batch, seq, heads, dim] "
+            "or all be [tokens, heads, dim]"
+        )
+    if x.dtype not in checks.DTYPES:
+        raise TypeError(f"{name} has dtype {x.dtype}; use float64, float32, bfloat16 or float16")
+    if x is not q and x.device != q.device:
+        raise ValueError(f"{name} is on {x.device} but q is on {q.device}; move them to one device")
+    if shape[-2] == 0 or shape[-1] == 0:
+        raise ValueError(f"{name} has shape {tuple(shape)}; heads and dim must be at least 1")
+
+
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Refuse tensors that do not fit together. Under autocast, cast them as PyTorch's attention does."""
-    for name, x in (("q", q), ("k", k), ("v", v)):
-        checks.instance(name, x, Tensor)
-        if x.is_nested or x.layout != torch.strided:
-            raise TypeError(f"{name} must be a dense tensor, or a nested one made with layout=torch.jagged")
-        if x.ndim not in (3, 4) or x.ndim != q.ndim:
-            raise ValueError(
-                f"{name} has shape {tuple(x.shape)}; q, k and v must all be [batch, seq, heads, dim] "
-                "or all be [tokens, heads, dim]"
-            )
-        if x.dtype not in checks.DTYPES:
-            raise TypeError(f"{name} has dtype {x.dtype}; use float64, float32, bfloat16 or float16")
-        if x.device != q.device:
-            raise ValueError(f"{name} is on {x.device} but q is on {q.device}; move them to one device")
-        if 0 in (x.shape[-2], x.shape[-1]):
-            raise ValueError(f"{name} has shape {tuple(x.shape)}; heads and dim must be at least 1")
-    if q.device.type != "meta" and torch.is_autocast_enabled(q.device.type):
-        low = torch.get_autocast_dtype(q.device.type)
+    _check_tensor("q", q, q)
+    _check_tensor("k", k, q)
+    _check_tensor("v", v, q)
+    device_type = q.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type):
+        low = torch.get_autocast_dtype(device_type)
         q, k, v = (x if x.dtype == torch.float64 else x.to(low) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    if k.shape[:-1] != v.shape[:-1]:
-        raise ValueError(f"k and v may differ only in their last dim, got {tuple(k.shape)} and {tuple(v.shape)}")
-    if q.shape[:-3] != k.shape[:-3]:
-        raise ValueError(f"q has batch size {q.shape[0]} but k has {k.shape[0]}; the order is [batch, seq, heads, dim]")
-    if q.shape[-1] != k.shape[-1]:
-        raise ValueError(f"q and k must have one head dim, got {q.shape[-1]} and {k.shape[-1]}")
-    if q.shape[-2] % k.shape[-2]:
+    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    if k_shape[:-1] != v_shape[:-1]:
+        raise ValueError(f"k and v may differ only in their last dim, got {k_shape} and {v_shape}")
+    if q_shape[:-3] != k_shape[:-3]:
+        raise ValueError(f"q has batch size {q_shape[0]} but k has {k_shape[0]}; the order is [batch, seq, heads, dim]")
+    if q_shape[-1] != k_shape[-1]:
+        raise ValueError(f"q and k must have one head dim, got {q_shape[-1]} and {k_shape[-1]}")
+    if q_shape[-2] % k_shape[-2]:
         raise ValueError(
-            f"q has {q.shape[-2]} heads, which is no multiple of the {k.shape[-2]} heads of k and v. "
+            f"q has {q_shape[-2]} heads, which is no multiple of the {k_shape[-2]} heads of k and v. "
             "Heads are the second to last axis."
         )
     return q, k, v

@@ -1,25 +1,22 @@
-"""One call of attention, as the plain values that its operators take."""
+"""One call of attention, as the plain values that its operators take. Their schema follows from these records."""
 
 from __future__ import annotations
 
-from functools import cache
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, get_type_hints
 
-import torch
 from torch import Tensor
 
-from cpattn_kernels.kernel import Request
+from cpattn_kernels.caches import cached
 
-from . import agreement, geometry
+from . import agreement
 from .encoding import decode
 from .layout import Layout
 from .mask import Mask
 
-_no_mask = cache(Mask)
 
-
-class Arguments(NamedTuple):
-    """Tensors have the axes that `cpattn_kernels` uses. The order is that of `SCHEMA`."""
+class Inputs(NamedTuple):
+    """The tensors on the device, with the axes that `cpattn_kernels` uses."""
 
     q: Tensor
     k: Tensor
@@ -30,11 +27,19 @@ class Arguments(NamedTuple):
     slopes: Tensor | None
     seed: Tensor | None
     amax: Tensor | None  # `[4]`: FP8's delayed amax of q, k, v and out
+
+
+class Encodings(NamedTuple):
+    """The mask and the shardings, in forms that an operator can take."""
+
     mask: Tensor | None
-    layout: Tensor | None
-    kv_layout: Tensor | None
-    team: str | None
-    batch: Tensor | None  # the checksum of what the sharding has sharded
+    layout: Tensor | None = None
+    kv_layout: Tensor | None = None
+    team: str | None = None
+    batch_checksum: Tensor | None = None  # of what the sharding has sharded
+
+
+class Options(NamedTuple):
     scale: float
     softcap: float | None
     dropout_p: float
@@ -47,62 +52,89 @@ class Arguments(NamedTuple):
     backend: str | None
     switched_off: str  # the names of backends, with spaces between
 
-    def decoded_mask(self) -> Mask:
-        return _no_mask() if self.mask is None else decode(Mask, self.mask)
 
-    def shared_fields(self, layouts: tuple[Layout, Layout]) -> agreement.Fields:
+class Call(NamedTuple):
+    inputs: Inputs
+    encodings: Encodings
+    options: Options
+
+    def flatten(self) -> tuple[Any, ...]:
+        """The arguments of `SCHEMA`."""
+        return *self.inputs, *self.encodings, *self.options
+
+    @staticmethod
+    def unflatten(arguments: Sequence[Any]) -> Call:
+        return Call(
+            Inputs(*arguments[:_FIRST_ENCODING]),
+            Encodings(*arguments[_FIRST_ENCODING:_FIRST_OPTION]),
+            Options(*arguments[_FIRST_OPTION:]),
+        )
+
+    def with_inputs(self, **changes: Any) -> Call:
+        return Call(self.inputs._replace(**changes), self.encodings, self.options)
+
+    def decoded_mask(self) -> Mask:
+        encoded = self.encodings.mask
+        return _full_mask() if encoded is None else decode(Mask, encoded)
+
+    def shared_fields(self, layout: Layout, kv_layout: Layout) -> agreement.Fields:
         """What all ranks must have in common. Seeds, weights and backends may differ without harm to the call."""
+        inputs, options = self.inputs, self.options
 
         def form(x: Tensor | None) -> str | None:
             return None if x is None else f"{x.dtype} for {len(x)} batch rows and {x.shape[2]} heads"
 
-        def dense(x: Tensor | None) -> str | None:
+        def per_pair_form(x: Tensor | None) -> str | None:
             if x is None:
                 return None
-            one_row = x.shape[1] == 1 and 1 not in layouts[0]._counts
-            return f"{form(x)}, with {x.shape[3]} keys{' and one row for all queries' * one_row}"
+            broadcasts = x.shape[1] == 1 and 1 not in layout._counts
+            return f"{form(x)}, with {x.shape[3]} keys" + (" and one row for all queries" if broadcasts else "")
 
-        numbers = "scale", "softcap", "dropout_p", "first_head", "return_lse", "return_max_logit", "fp8", "margin"
         return {
-            "the sequence length (seq_len of queries, keys)": [layout.seq_len for layout in layouts],
+            "the sequence length (seq_len of queries, keys)": [layout.seq_len, kv_layout.seq_len],
             **agreement.mask_fields(self.decoded_mask()),
-            "the layout": [agreement.layout_field(layout) for layout in dict.fromkeys(layouts)],
-            "dtype": str(self.q.dtype),
-            "the batch size": len(self.q),
-            "heads": self.q.shape[2],
-            "kv_heads": self.k.shape[2],
-            "the head dim of q and v": (self.q.shape[3], self.v.shape[3]),
-            "sinks": self.sinks is not None,
-            "alibi_slopes": form(self.slopes),
-            "bias": dense(self.bias),
-            "whether bias needs a gradient": self.bias_grad,
-            "visible": dense(self.visible),
-            "whether FP8 has a history": self.amax is not None,
-        } | {name: getattr(self, name) for name in numbers}
-
-    def request(self, *, forward: bool = True, backward: bool = True) -> Request:
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        wanted = {
-            "softcap": self.softcap is not None,
-            "alibi": self.slopes is not None,
-            "bias": self.bias is not None,
-            "visible": self.visible is not None,
-            "dropout": self.dropout_p > 0,
-            "fp8": self.fp8 is not None,
-            "irregular mask": not geometry.is_regular(self.decoded_mask()),
-            "max logit": self.return_max_logit and forward,
-            "bias gradient": self.bias_grad and backward,
-            "lse gradient": self.return_lse and backward,
-            "determinism": deterministic,
-            "deterministic bias gradient": self.bias_grad and deterministic and backward,
+            "the layout": [agreement.layout_field(each) for each in dict.fromkeys([layout, kv_layout])],
+            "dtype": str(inputs.q.dtype),
+            "the batch size": len(inputs.q),
+            "heads": inputs.q.shape[2],
+            "kv_heads": inputs.k.shape[2],
+            "the head dim of q and v": (inputs.q.shape[3], inputs.v.shape[3]),
+            "sinks": inputs.sinks is not None,
+            "alibi_slopes": form(inputs.slopes),
+            "bias": per_pair_form(inputs.bias),
+            "whether bias needs a gradient": options.bias_grad,
+            "visible": per_pair_form(inputs.visible),
+            "whether FP8 has a history": inputs.amax is not None,
+            **{name: value for name, value in options._asdict().items() if name not in _OPTIONS_LEFT_OUT},
         }
-        features = frozenset(name for name, given in wanted.items() if given)
-        return Request(self.q.device, self.q.dtype, self.q.shape[3], self.v.shape[3], features)
 
 
-SCHEMA = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sinks, Tensor? bias, Tensor? visible, Tensor? slopes, Tensor? seed, "
-    "Tensor? amax, Tensor? mask, Tensor? layout, Tensor? kv_layout, str? team, Tensor? batch, float scale, "
-    "float? softcap, float dropout_p, SymInt first_head, bool return_lse, bool return_max_logit, bool bias_grad, "
-    "str? fp8, SymInt margin, str? backend, str switched_off"
-)
+_OPTIONS_LEFT_OUT = ("bias_grad", "backend", "switched_off")
+_FIRST_ENCODING = len(Inputs._fields)
+_FIRST_OPTION = _FIRST_ENCODING + len(Encodings._fields)
+_SCHEMA_TYPES: dict[Any, str] = {
+    Tensor: "Tensor",
+    Tensor | None: "Tensor?",
+    bool: "bool",
+    bool | None: "bool?",
+    int: "SymInt",
+    list[int] | None: "SymInt[]?",
+    float: "float",
+    float | None: "float?",
+    str: "str",
+    str | None: "str?",
+}
+
+
+@cached(1)
+def _full_mask() -> Mask:
+    return Mask()
+
+
+def schema_of(*records: type) -> str:
+    """The fields of these records, as the arguments of a `torch.library` schema."""
+    fields = (field for record in records for field in get_type_hints(record).items())
+    return ", ".join(f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in fields)
+
+
+SCHEMA = schema_of(Inputs, Encodings, Options)

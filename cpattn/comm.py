@@ -13,13 +13,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
+
+from cpattn_kernels import gpu
 
 from . import absence, topology
 
@@ -39,6 +41,11 @@ class Pending(Generic[T]):
 
     def then(self, function: Callable[[T], U]) -> Pending[U]:
         return Pending(lambda: function(self.wait()))
+
+
+class Message(NamedTuple):
+    peer: int
+    buffer: Tensor  # contiguous
 
 
 @dataclass
@@ -199,15 +206,16 @@ class Group:
         operation: str,
         peers: Sequence[int],
         start: Callable[[], list[Any]],
-        result: Tensor,
-        block: bool = False,
-    ) -> Pending[Tensor]:
+        result: T,
+        block: bool,
+    ) -> Pending[T]:
+        """Start a transfer. `block` says that the host may wait for it, which a timeout needs."""
         with self._guard(operation, peers):
             works = start()
         # With a timeout, NCCL's wait would block the host.
-        timeout = [self.timeout] if self.timeout and (block or result.is_cpu) else []
+        timeout = [self.timeout] if self.timeout and block else []
 
-        def finish(keep_alive: Any = start) -> Tensor:
+        def finish(keep_alive: Any = start) -> T:
             with self._guard(operation, peers):
                 for work in works:
                     work.wait(*timeout)
@@ -220,22 +228,20 @@ class Group:
         options.timeout, options.asyncOp = self.timeout, True
         return options
 
-    def exchange(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
-        """Send `send[peer]` of `rows` to each peer in turn, and receive `receive[peer]` likewise."""
-        result = rows.new_empty(sum(receive.values()), *rows.shape[1:])
-        self._count(rows, send)
+    def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Pending[None]:
+        """One batch of sends and receives. The messages between two ranks pair up in order."""
+        self._state.sent += sum(message.buffer.nbytes for message in sends)
         operations = [
-            dist.P2POp(operation, _bytes(part), group=self.process_group, group_peer=self.members[peer])
-            for operation, buffer, counts in ((dist.irecv, result, receive), (dist.isend, rows, send))
-            for peer, part in zip(counts, buffer.split(list(counts.values())) if counts else (), strict=True)
-            if part.numel()
+            dist.P2POp(operation, _bytes(buffer), group=self.process_group, group_peer=self.members[peer])
+            for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
+            for peer, buffer in messages
+            if buffer.numel()
         ]
-        return self._post(
-            "send and receive",
-            [*send, *receive],
-            lambda: dist.batch_isend_irecv(operations) if operations else [],
-            result,
-        )
+        if not operations:
+            return Pending(lambda: None)
+        peers = [message.peer for message in (*sends, *receives)]
+        on_cpu = operations[0].tensor.is_cpu
+        return self._post("send and receive", peers, lambda: dist.batch_isend_irecv(operations), None, block=on_cpu)
 
     def all_gather(self, rows: Tensor, *, is_poll: bool = False) -> Pending[Tensor]:
         """The equally shaped `rows` of every rank of the whole process group, end to end."""
@@ -251,10 +257,15 @@ class Group:
             return [gather(*buffers, group=self.process_group, async_op=True)]
 
         operation = "the check that opens a call" if is_poll else "all_gather"
-        return self._post(operation, range(self.size), start if rows.numel() else list, result, block=is_poll)
+        return self._post(
+            operation, range(self.size), start if rows.numel() else list, result, block=is_poll or rows.is_cpu
+        )
 
     def all_to_all(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
-        """As `exchange`, but as a collective of the whole process group, with peers in ascending order."""
+        """Send `send[peer]` of `rows` to each peer in ascending order, and receive `receive[peer]` likewise.
+
+        It is a collective of the whole process group.
+        """
         result = rows.new_empty(sum(receive.values()), *rows.shape[1:])
         self._count(rows, send)
         row_bytes = _row_bytes(rows)
@@ -269,7 +280,7 @@ class Group:
                 return [self.process_group.alltoall_base(*arguments, self._bounded(c10d.AllToAllOptions()))]
             return [dist.all_to_all_single(*arguments, group=self.process_group, async_op=True)]
 
-        return self._post("all_to_all", range(self.size), start, result)
+        return self._post("all_to_all", range(self.size), start, result, block=rows.is_cpu)
 
 
 def gather(groups: Sequence[Group], rows: Tensor, *, is_poll: bool = False) -> Tensor:
@@ -296,7 +307,7 @@ def arrive(groups: Sequence[Group], device: torch.device) -> bool:
     calls, mesh = groups[0]._state.calls, tuple(group.process_group.group_name for group in groups)
     calls[mesh] += 1
     checked = not _costs_a_sync(device) or calls[mesh] <= CHECKED_CALLS or check_all
-    checked &= not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())  # a graph cannot sync
+    checked &= not gpu.is_capturing(device)  # a graph cannot sync
     for group in groups if checked else ():
         group._state.arrivals += 1
         absence.note(group.process_group.get_group_store(), dist.get_rank(), group._state.arrivals)

@@ -7,11 +7,11 @@ as the slowest rank needs for either. Work and bytes come from the real schedule
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import ints
 
 from . import plan
@@ -203,7 +203,7 @@ def best(candidates: list[Estimate]) -> Estimate:
     return min((each for each in candidates if each.seconds <= 1.02 * fastest), key=lambda each: each.sent)
 
 
-@lru_cache(maxsize=plan.CACHED_PLANS)
+@cached(plan.CACHED_PLANS)
 def choose(problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> tuple[str, int]:
     # Options of a value per pair would have to follow their queries through a head trade.
     chosen = best(

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import Ints, ints, offsets
 
 E = TypeVar("E", bound="Encoded")
@@ -50,7 +50,7 @@ class Encoded:
         return _restore, (type(self), self._key)
 
 
-@lru_cache(maxsize=64)
+@cached(64)
 def _restore(kind: Any, key: bytes) -> Any:
     content = np.frombuffer(key, dtype=np.int64)
     sizes, body = content[1 : 1 + content[0]], content[1 + content[0] :]
@@ -61,4 +61,4 @@ def _restore(kind: Any, key: bytes) -> Any:
 
 
 def decode(kind: type[E], tensor: Tensor) -> E:
-    return _restore(kind, tensor.numpy().tobytes())  # type: ignore[arg-type]
+    return _restore(kind, tensor.numpy().tobytes())

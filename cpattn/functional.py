@@ -12,6 +12,7 @@ from . import jagged, operators
 from .arguments import mask_over_rows, place, prepare
 from .mask import Mask
 from .sharding import Sharding
+from .signature import setup_of
 
 
 def _unwrap(
@@ -81,7 +82,7 @@ def attention(
         softcap=softcap, alibi_slopes=alibi_slopes, bias=bias, visible=visible, return_lse=return_lse,
         return_max_logit=return_max_logit, backend=backend,
     )  # fmt: skip
-    out, lse, max_logit, _ = operators.forward(*call)
+    out, lse, max_logit, _ = operators.attend(call)
     results = [out.squeeze(0) if q.ndim == 3 else out]
     if return_lse:
         lse = lse.squeeze(3).transpose(1, 2).contiguous()
@@ -89,6 +90,7 @@ def attention(
     if rows is not None:
         results = [rows.wrap(x, dim) for dim, x in enumerate(results)]
     if return_max_logit:
+        assert max_logit is not None
         results.append(max_logit)
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -104,5 +106,5 @@ def explain_backends(
     shardings = sharding, options.pop("kv_sharding", None)
     if any(map(jagged.is_jagged, (q, k, v))):
         q, k, v, mask, _ = _unwrap(q, k, v, mask, *shardings, options.get("bias"), options.get("visible"))
-    request = prepare(q, k, v, place(mask, *shardings), **options).request()
-    return {name: dispatch.refusal(name, request) for name in dispatch.BACKENDS}
+    request = setup_of(prepare(q, k, v, place(mask, *shardings), **options)).request_for_both
+    return {name: dispatch.refusal(name, request) for name in dispatch.order(request)}

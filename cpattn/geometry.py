@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,9 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
+from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import Ints, expand, ints, overlaps
-from cpattn_kernels.rows import upload
+from cpattn_kernels.uploads import upload
 
 from . import limits
 from .mask import Mask
@@ -63,6 +63,13 @@ def is_regular(mask: Mask) -> bool:
     return sum(array is not None for array in mask._arrays) == 2  # `causal` and `bottom_right`
 
 
+def kind_of_work(mask: Mask) -> str:
+    """Which of the kinds that `cpattn tune` times the mask is most like."""
+    if is_regular(mask):
+        return "dense"
+    return "packed" if mask.window is None else "window"
+
+
 def reach(mask: Mask) -> tuple[int, int]:
     """How far the window extends to the left and to the right, with `FAR` for no bound."""
     left, right = (FAR if side < 0 else side for side in mask.window or (-1, -1))
@@ -87,7 +94,7 @@ def _diagonals(mask: Mask, queries: Documents, keys: Documents) -> Ints:
     return keys.stop - queries.stop if mask.bottom_right else keys.start - queries.start
 
 
-@lru_cache(maxsize=8)
+@cached(8)
 def diagonal_keys(mask: Mask, q_len: int, kv_len: int, device: torch.device) -> Tensor | None:
     """The key on each query's diagonal, `[batch or 1, q_len]`, or `None` where that is the query's own position."""
     queries = documents(mask, q_len)
@@ -95,7 +102,7 @@ def diagonal_keys(mask: Mask, q_len: int, kv_len: int, device: torch.device) -> 
     return upload(queries.fill(q_len, diagonals, 0) + np.arange(q_len), device) if diagonals.any() else None
 
 
-@lru_cache(maxsize=32)
+@cached(32)
 def bands(mask: Mask, q_len: int, kv_len: int) -> Bands:
     queries, keys = documents(mask, q_len), documents(mask, kv_len, keys=True)
     (q0, q1, row, rows), (k0, k1, _, _), diagonal = queries, keys, _diagonals(mask, queries, keys)

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from cpattn_kernels.ranges import Ints, Ranges
-from cpattn_kernels.rows import upload
+from cpattn_kernels.uploads import upload
 
 from . import geometry, host_copies
 from .encoding import untraced

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import Ints, Ranges, expand, offsets, runs
 
 from . import checks, limits
@@ -119,7 +120,7 @@ def of_runs(lengths: Ints, owners: Ints, ranks: int) -> Layout:
     return layout
 
 
-@lru_cache(maxsize=16)
+@cached(16)
 def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
     # A gap goes with the document before it, and what follows `cu_seqlens` is like one more document.
     starts, stops, _, rows = documents(mask, seq_len)
@@ -134,12 +135,12 @@ def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
     return of_runs(np.concatenate([tokens - tokens // 2, tokens // 2])[order], np.tile(rank, 2)[order], ranks)
 
 
-@lru_cache(maxsize=16)
+@cached(16)
 def _balanced(seq_len: int, ranks: int, mask: Mask) -> Layout:
     return of_runs(*balance(bands(mask, seq_len, likely_keys(mask, seq_len)), _token_counts(seq_len, ranks)), ranks)
 
 
-@lru_cache(maxsize=32)
+@cached(32)
 def in_blocks(layout: Layout, size: int) -> Layout:
     """The layout of the blocks of `size` consecutive ranks."""
     return layout if size == 1 else of_runs(np.diff(layout._bounds), layout._owners // size, layout.ranks // size)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
+from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import Ints, expand, ints, offsets
 
 from . import checks, limits
@@ -236,7 +236,7 @@ def with_documents(mask: Mask, queries: Ints, keys: Ints) -> Mask:
     return _with_documents(mask, queries.shape, queries.tobytes(), keys.tobytes())
 
 
-@lru_cache(maxsize=32)
+@cached(32)
 def _with_documents(mask: Mask, shape: tuple[int, ...], *sides: bytes) -> Mask:
     queries, keys = (np.frombuffer(side, dtype=np.int64).reshape(shape).tolist() for side in sides)
     spans = {"documents": queries, "documents_kv": None if keys == queries else keys}

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from cpattn_kernels.bands import Bands
+from cpattn_kernels.caches import Derives, cached
 from cpattn_kernels.kernel import Block
-from cpattn_kernels.ranges import Ints, Ranges, ints, offsets
+from cpattn_kernels.ranges import Ints, Ranges, ints, offsets, runs
 from cpattn_kernels.rows import Rows
+from cpattn_kernels.uploads import upload
 
 from .geometry import bands
 from .layout import Layout
@@ -29,7 +33,22 @@ def _counts(peers: Ints, rows: Ints) -> dict[int, int]:
     return counts
 
 
-class Arrival:
+def _back_to_back(counts: dict[int, int]) -> dict[int, slice]:
+    """Each peer's rows in a buffer that holds them peer after peer."""
+    bounds = pairwise(accumulate(counts.values(), initial=0))
+    return {peer: slice(start, stop) for peer, (start, stop) in zip(counts, bounds, strict=True)}
+
+
+def _one_run_each(peers: Ints, starts: Ints, stops: Ints) -> dict[int, slice] | None:
+    """Each peer's rows, if they are one run for every peer. The runs come peer after peer."""
+    if not len(peers):
+        return {}
+    first, last = runs((peers[1:] == peers[:-1]) & (starts[1:] == stops[:-1]))
+    by_peer = dict(zip(peers[first].tolist(), map(slice, starts[first].tolist(), stops[last].tolist()), strict=True))
+    return by_peer if len(by_peer) == len(first) else None
+
+
+class Arrival(Derives):
     """Runs of positions that arrive owner by owner, and the way to and from ascending order."""
 
     def __init__(self, owners: Ints, starts: Ints, stops: Ints) -> None:
@@ -38,7 +57,7 @@ class Arrival:
         self._ascending = self._starts.argsort()
         self.counts = _counts(self._owners, self._rows)
         self.positions = Ranges(starts, stops)
-        self._gathered: Rows | None = None
+        self.by_owner = _back_to_back(self.counts)
 
     def _picks(self, first_rows: Ints) -> Rows:
         return Rows(first_rows[self._ascending], (first_rows + self._rows)[self._ascending])
@@ -49,12 +68,13 @@ class Arrival:
 
     def sort_gathered(self, layout: Layout) -> Rows:
         """As `sort`, but out of every rank's whole shard, each padded to the longest."""
-        if self._gathered is None:
-            self._gathered = self._picks(self._owners * layout._counts.max() + layout._rows(self._starts))
-        return self._gathered
+        return self.derive(
+            layout, lambda: self._picks(self._owners * layout._counts.max() + layout._rows(self._starts))
+        )
 
-    def owner_of_each_row(self) -> Ints:
-        return self._owners[self._ascending].repeat(self._rows[self._ascending])
+    def owner_of_each_row(self, device: torch.device) -> Tensor:
+        ascending = self._ascending
+        return self.derive(device, lambda: upload(self._owners[ascending].repeat(self._rows[ascending]), device))
 
     @cached_property
     def unsort(self) -> Rows:
@@ -66,15 +86,26 @@ class Arrival:
 class Round:
     send: Rows  # rows of this rank's keys, peer after peer; their gradients return in the same order
     send_counts: dict[int, int]
+    send_runs: dict[int, slice] | None  # the same rows by peer, where each peer needs one run of them
     arrival: Arrival
     remote: Block  # the work on the keys that arrive
     local: Block  # work on this rank's own keys that makes the round as long as on the other ranks
+
+    @cached_property
+    def packed_sends(self) -> dict[int, slice]:
+        """Each peer's rows within `send`."""
+        return _back_to_back(self.send_counts)
 
 
 @dataclass(frozen=True)
 class Plan:
     local: Block  # the work on this rank's own keys that is in no round; it hides the first fetch
     rounds: list[Round]
+
+    @cached_property
+    def own_keys(self) -> Rows:
+        """All of this rank's key rows."""
+        return Rows([0], [len(self.local.keys)])
 
     @cached_property
     def local_halves(self) -> list[Block]:
@@ -115,17 +146,25 @@ class _Planner:
         for number, remote in zip(numbers, self._remote_bands(incoming, numbers), strict=True):
             came, sent = incoming.select(incoming.round == number), outgoing.round == number
             arrival = Arrival(came.owner, came.start, came.stop)
-            send = Rows(first_rows[sent], first_rows[sent] + rows[sent]), _counts(outgoing.receiver[sent], rows[sent])
-            rounds.append(Round(*send, arrival, Block(remote, self.queries, arrival.positions), nothing))
+            peers, starts, stops = outgoing.receiver[sent], first_rows[sent], first_rows[sent] + rows[sent]
+            step = Round(
+                send=Rows(starts, stops),
+                send_counts=_counts(peers, stops - starts),
+                send_runs=_one_run_each(peers, starts, stops),
+                arrival=arrival,
+                remote=Block(remote, self.queries, arrival.positions),
+                local=nothing,
+            )
+            rounds.append(step)
         return rounds
 
 
-@lru_cache(maxsize=16)
+@cached(16)
 def schedule(mask: Mask, layout: Layout, kv_layout: Layout) -> Schedule:
     return Schedule(bands(mask, layout.seq_len, kv_layout.seq_len), layout, kv_layout)
 
 
-@lru_cache(maxsize=CACHED_PLANS)
+@cached(CACHED_PLANS)
 def ring_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Plan:
     """The plan of `p2p`: rounds that every rank takes equally long over, with bounded buffers."""
     whole = schedule(mask, layout, kv_layout)
@@ -143,7 +182,7 @@ def ring_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Plan:
     return Plan(opening, [replace(each, local=fill) for each, fill in zip(rounds, fills, strict=True)])
 
 
-@lru_cache(maxsize=CACHED_PLANS)
+@cached(CACHED_PLANS)
 def gather_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Plan:
     """The plan of `all_gather`: one round that every rank takes part in, or none if no rank needs it."""
     whole = schedule(mask, layout, kv_layout)
@@ -152,14 +191,20 @@ def gather_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> Pla
     return Plan(planner.local, planner.rounds(incoming, outgoing, np.arange(int(whole.fetched.any()))))
 
 
-@lru_cache(maxsize=CACHED_PLANS)
+@cached(CACHED_PLANS)
 def local_block(mask: Mask, q_len: int, kv_len: int) -> Block:
     return Block(bands(mask, q_len, kv_len), Ranges.whole(q_len), Ranges.whole(kv_len))
 
 
-@lru_cache(maxsize=CACHED_PLANS)
+@cached(CACHED_PLANS)
 def block_arrival(layout: Layout, first_rank: int, size: int) -> Arrival:
     """How the shards of `size` consecutive ranks come together. Owners count from `first_rank`."""
     owners = layout._owners - first_rank
     inside = (owners >= 0) & (owners < size)
     return Arrival(owners[inside], layout._bounds[:-1][inside], layout._bounds[1:][inside])
+
+
+@cached(CACHED_PLANS)
+def one_row_each(ranks: int) -> Arrival:
+    owners = np.arange(ranks)
+    return Arrival(owners, owners, owners + 1)

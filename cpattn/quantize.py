@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cpattn_kernels import fp8
+from cpattn_kernels.caches import cached
 from cpattn_kernels.fp8 import E4M3, E5M2, Fp8
-from cpattn_kernels.rows import upload
+from cpattn_kernels.uploads import upload
 
 from . import geometry
 from .comm import Group, largest
@@ -20,7 +20,7 @@ from .layout import Layout
 from .mask import Mask
 
 
-@lru_cache(maxsize=8)
+@cached(8)
 def _padding(mask: Mask, layout: Layout, rank: int, keys: bool, device: torch.device) -> Tensor | None:
     """`[batch or 1, rows]`: which of this rank's rows lie outside every document."""
     spans = geometry.documents(mask, layout.seq_len, keys=keys)

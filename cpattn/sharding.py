@@ -10,14 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.merge import wide
-from cpattn_kernels.rows import Rows, upload
+from cpattn_kernels import uploads
+from cpattn_kernels.caches import cached
+from cpattn_kernels.merge import accum_dtype
+from cpattn_kernels.rows import Rows
 
 from . import agreement, checks, comm, geometry, jagged
 from .encoding import untraced
 from .layout import Layout
 from .mask import Mask
 from .team import Team
+
+# Device tables are kept by value, so that a step that makes its own `Sharding` finds those of the step before.
+_CACHED_TABLES = 8
 
 
 class Batch(NamedTuple):
@@ -42,7 +47,7 @@ class Sharding:
         self._team, self._encoded_team, self._mask = team, team.encode(), mask
         self._ranges, self._some_rank_has_one = layout._ranges(rank), bool((layout._counts == 1).any())
         self._seq_len, self._is_split = layout.seq_len, layout.ranks > 1  # as plain values, which can be traced
-        self._own_rows = Rows(self._ranges.starts, self._ranges.stops)
+        self._rank = rank
         with torch.inference_mode(False):  # activation checkpointing may save it later
             self._batch = torch.zeros((), dtype=torch.int64, device="cpu")  # for `agreement.check`
 
@@ -61,8 +66,10 @@ class Sharding:
         if self._is_split and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool):
             with torch.inference_mode(False):
                 self._batch = self._batch + agreement.checksum(x)
-        traced = torch.compiler.is_compiling()
-        return x.index_select(dim, self.positions.to(x.device) if traced else self._own_rows.index(x.device))
+        if torch.compiler.is_compiling():
+            return x.index_select(dim, self.positions.to(x.device))
+        uploads.keep_if_capturing(x.device)
+        return x.index_select(dim, _own_rows(self.layout, self._rank).index(x.device))
 
     @untraced
     def _shard_jagged(self, x: Tensor, dim: int) -> Tensor:
@@ -122,26 +129,16 @@ class Sharding:
         if labels.is_floating_point():
             raise TypeError(f"tokens and labels must hold integers, got {labels.dtype}")
         geometry.check_batch(mask, len(tokens) if tokens.ndim > 1 else 1)
-        spans, position = geometry.documents(mask, seq_len), np.arange(seq_len)
-        start, stop = spans.fill(seq_len, spans.start, seq_len), spans.fill(seq_len, spans.stop, 0)
-        if spans.rows is None or tokens.ndim == 1:
-            start, stop = start[0], stop[0]
-        shifted = labels.long().roll(-1, -1).where(upload(position + 1 < stop, labels.device), ignore_index)
+        uploads.keep_if_capturing(tokens.device)
+        has_successor, positions = _batch_tables(mask, self.layout, self._rank, tokens.ndim > 1, tokens.device)
+        shifted = labels.long().roll(-1, -1).where(has_successor, ignore_index)
         count = (shifted != ignore_index).sum().clamp_min(1)
-        within = np.maximum(position - start, 0).take(self._ranges.positions(), axis=-1)
         weight = self.layout.ranks / count.double()
-        return Batch(self.shard(tokens, -1), self.shard(shifted, -1), upload(within, tokens.device), weight)
+        return Batch(self.shard(tokens, -1), self.shard(shifted, -1), positions.clone(), weight)
 
     @cached_property
     def _jagged(self) -> jagged.Shards:
         return jagged.Shards(self._ranges)
-
-    @cached_property
-    def _gathered_rows(self) -> Rows:
-        """Where each position lies among all ranks' rows, each rank's padded to the longest."""
-        layout = self.layout
-        first = layout._owners * layout._counts.max() + layout._first_rows
-        return Rows(first, first + np.diff(layout._bounds))
 
     def _calling(self, operation: str, x: Tensor) -> AbstractContextManager[list[comm.Group]]:
         def fields() -> agreement.Fields:
@@ -154,17 +151,50 @@ class Sharding:
         rows = x.new_zeros(int(self.layout._counts.max()), *x.shape[1:])
         rows[: len(x)] = x
         with self._calling(f"unshard with grad={grad!r}", x) as groups:
-            return comm.gather(groups, rows).index_select(0, self._gathered_rows.index(x.device))
+            return comm.gather(groups, rows).index_select(0, _gathered_rows(self.layout, x.device))
 
     def _reduce_scatter(self, x: Tensor) -> Tensor:
         rows = x.new_zeros(self.layout.ranks * int(self.layout._counts.max()), *x.shape[1:])
-        rows.index_copy_(0, self._gathered_rows.index(x.device), x)
+        rows.index_copy_(0, _gathered_rows(self.layout, x.device), x)
         with self._calling("unshard's backward", x) as groups:
             for group in reversed(groups):
                 counts = dict.fromkeys(range(group.size), len(rows) // group.size)
                 parts = group.all_to_all(rows, counts, counts).wait().unflatten(0, (group.size, counts[0]))
-                rows = parts.sum(0, dtype=wide(x.dtype)).to(x.dtype)
+                rows = parts.sum(0, dtype=accum_dtype(x.dtype)).to(x.dtype)
         return rows[: len(self.positions)]
+
+
+@cached(_CACHED_TABLES)
+def _own_rows(layout: Layout, rank: int) -> Rows:
+    ranges = layout._ranges(rank)
+    return Rows(ranges.starts, ranges.stops)
+
+
+@cached(_CACHED_TABLES)
+def _places_when_gathered(layout: Layout) -> Rows:
+    first = layout._owners * layout._counts.max() + layout._first_rows
+    return Rows(first, first + np.diff(layout._bounds))
+
+
+def _gathered_rows(layout: Layout, device: torch.device) -> Tensor:
+    """Where each position lies among all ranks' rows, each rank's padded to the longest."""
+    uploads.keep_if_capturing(device)
+    return _places_when_gathered(layout).index(device)
+
+
+@cached(_CACHED_TABLES)
+def _batch_tables(
+    mask: Mask, layout: Layout, rank: int, is_batched: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Which tokens of the whole batch have a successor in their document, and this rank's positions in theirs."""
+    seq_len = layout.seq_len
+    documents, position = geometry.documents(mask, seq_len), np.arange(seq_len)
+    start = documents.fill(seq_len, documents.start, seq_len)
+    stop = documents.fill(seq_len, documents.stop, 0)
+    if documents.rows is None or not is_batched:
+        start, stop = start[0], stop[0]
+    within = np.maximum(position - start, 0).take(layout._ranges(rank).positions(), axis=-1)
+    return uploads.upload(position + 1 < stop, device), uploads.upload(within, device)
 
 
 class _Unshard(torch.autograd.Function):

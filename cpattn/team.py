@@ -6,10 +6,11 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor
+
+from cpattn_kernels.caches import cached
 
 from . import agreement, comm, cost, machine
 from .comm import Group
@@ -29,7 +30,7 @@ class Team:
         return json.dumps(astuple(self))
 
     @staticmethod
-    @lru_cache(maxsize=64)
+    @cached(64)
     def decode(text: str) -> Team:
         names, *rest = json.loads(text)
         return Team(tuple(names), *rest)
@@ -50,14 +51,16 @@ class Team:
         operation: str,
         fields: Callable[[], agreement.Fields],
         batch: Tensor | None = None,
-        alike: Tensor | None = None,
+        alike: Callable[[], Tensor] | None = None,
     ) -> Iterator[list[Group]]:
         """The groups, for one call that moves tensors of `device`, once the ranks agree on it."""
         groups = self.groups()
         if comm.arrive(groups, device):
             common = {"strategy": self.strategy, "a2a_size": self.a2a_size}
             switch = {"CPATTN_CHECK_ALL_CALLS": comm.checks_all_calls()}
-            agreement.check(groups, device, {"the operation": operation} | common | fields() | switch, batch, alike)
+            agreement.check(
+                groups, device, {"the operation": operation} | common | fields() | switch, batch, alike and alike()
+            )
         try:
             yield groups
         except BaseException as error:

@@ -1,4 +1,5 @@
 import os
+import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from support.pool import Pool
 ROOT = Path(__file__).parent.parent
 # Subprocesses import this checkout, installed or not.
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "kernels")))
+# No test may see what `cpattn tune` has stored on this machine.
+_EMPTY_CACHE = tempfile.TemporaryDirectory()
+os.environ["CPATTN_CACHE_DIR"] = _EMPTY_CACHE.name
 torch.set_num_threads(1)
 
 

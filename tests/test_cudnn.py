@@ -57,7 +57,7 @@ def test_it_leaves_other_masks_and_a_deterministic_backward_to_others():
         assert cpattn.explain_backends(x, x, x, Mask(window=(1, 0)))["cudnn"] == "it has no irregular mask"
         torch.use_deterministic_algorithms(True)
         try:
-            assert cpattn.explain_backends(x, x, x)["cudnn"] == "it has no determinism"
+            assert cpattn.explain_backends(x, x, x)["cudnn"] == "it has no determinism, deterministic backward"
             cases.assert_matches(Case(dtype=torch.float16), cases.local(Case(dtype=torch.float16)))
         finally:
             torch.use_deterministic_algorithms(False)

@@ -143,7 +143,7 @@ def test_causal_zigzag_takes_one_call_per_round_and_copies_nothing():
     ring = plan.ring_plan(Mask(causal=True), layout, layout, 1)
     for block in (ring.local, *(each.remote for each in ring.rounds)):
         (pack,) = packing.packs(block, 1, CPU)
-        assert pack.queries.is_view and pack.keys.is_view
+        assert pack.queries.is_one_run and pack.keys.is_one_run
 
 
 @pytest.mark.parametrize("fault", ["mask", "gradient", "crash"])

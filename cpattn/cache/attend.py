@@ -1,38 +1,47 @@
-"""Attention of new tokens over a cache: store their keys, then move either the keys or the results."""
+"""Attention of new tokens over a cache: store their keys, then move either the keys or the results.
+
+| The step                                   | The path         | What travels        |
+|--------------------------------------------|------------------|---------------------|
+| One token per sequence, on every rank      | `_decode_tokens` | `out` and `lse`     |
+| Few tokens beside the context              | `decode`         | `out` and `lse`     |
+| Many tokens, or tokens split between ranks | `prefill`        | as a strategy has it |
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels import dispatch, sinks
+from cpattn_kernels import dispatch, gpu, sinks, token_decoding, uploads
+from cpattn_kernels.caches import cached
 from cpattn_kernels.decoding import Decoder
-from cpattn_kernels.merge import merge_all, wide
+from cpattn_kernels.kernel import Backend, Request
+from cpattn_kernels.merge import accum_dtype, merge_all
 from cpattn_kernels.ranges import Ints, expand, offsets
-from cpattn_kernels.rows import Rows, upload
+from cpattn_kernels.rows import Rows
 from cpattn_kernels.scores import Scores
+from cpattn_kernels.uploads import upload
 
 from .. import agreement, comm, geometry, operators
 from ..arguments import place
-from ..call import Arguments
+from ..call import Call
 from ..layout import Layout
-from ..mask import with_documents
+from ..mask import Mask, with_documents
 from ..sharding import Sharding
+from ..signature import Setup, setup_of
 from ..team import Team
+from .arriving import Arriving, TokenRows
+from .pages import Step
 from .params import InferenceParams, Layer
 
-
-class Arriving(NamedTuple):
-    """Where a step's new tokens lie in the one packed row of `q`, `k` and `v`."""
-
-    starts: Ints  # of each sequence, in the whole row
-    sharding: Sharding | None  # `None` if every rank has the whole row
+T = TypeVar("T")
+OutAndMaxLogit = tuple[Tensor, Tensor | None]
 
 
 def _route(groups: Sequence[comm.Group], rank: int, rows: Tensor, holder: Ints, target: Ints) -> Tensor:
@@ -40,124 +49,230 @@ def _route(groups: Sequence[comm.Group], rank: int, rows: Tensor, holder: Ints, 
     stride = 1
     for group in groups:
         here, there = holder // stride % group.size, target // stride % group.size
-        following = holder + (there - here) * stride
-        peers = there[holder == rank], here[following == rank]
-        counts = (dict(enumerate(np.bincount(side, minlength=group.size).tolist())) for side in peers)
-        rows = group.all_to_all(rows[upload(peers[0].argsort(kind="stable"), rows.device)], *counts).wait()
-        rows = rows[upload(peers[1].argsort(kind="stable").argsort(), rows.device)]
-        holder, stride = following, stride * group.size
+        next_holder = holder + (there - here) * stride
+        receivers, senders = there[holder == rank], here[next_holder == rank]
+        send = dict(enumerate(np.bincount(receivers, minlength=group.size).tolist()))
+        receive = dict(enumerate(np.bincount(senders, minlength=group.size).tolist()))
+        by_receiver = rows[upload(receivers.argsort(kind="stable"), rows.device)]
+        by_sender = group.all_to_all(by_receiver, send, receive).wait()
+        rows = by_sender[upload(senders.argsort(kind="stable").argsort(), rows.device)]
+        holder, stride = next_holder, stride * group.size
     return rows
 
 
-class _Call:
-    def __init__(self, cache: InferenceParams, layer: Layer, call: Arguments, arriving: Arriving, team: Team | None):
-        self.cache, self.layer, self.call, self.arriving, self.team = cache, layer, call, arriving, team
-        self.step, (self.rank, self.ranks) = cache._current(), cache._place()
-        self.mask, self.stops = call.decoded_mask(), arriving.starts + self.step.new
-        self.tokens = self._derive("tokens", lambda: Rows(arriving.starts, self.stops))
+@cached(64)
+def _backend(request: Request, switched_off: str) -> Backend:
+    """Triton's kernels if they can run, since only they read pages in place."""
+    request = request._replace(features=request.features | {"irregular mask"}, work="packed")
+    forced = None if dispatch.refusal("triton", request, switched_off) else "triton"
+    return dispatch.choose(request, forced, switched_off)
 
-    def _derive(self, name: str, make: Any) -> Any:
+
+@cached(64)
+def _diagonals(mask: Mask) -> tuple[int, int]:
+    """A query sees the keys where `lo <= key - query <= hi`."""
+    left, right = geometry.reach(mask)
+    return -left, 0 if mask.causal else right
+
+
+def _token_rows(step: Step, arriving: Arriving) -> Rows:
+    return step.derive(("tokens", arriving.starts.tobytes()), lambda: Rows(arriving.starts, arriving.starts + step.new))
+
+
+def _calling(
+    cache: InferenceParams, team: Team | None, layer_number: int, call: Call, arriving: Arriving | TokenRows
+) -> AbstractContextManager[Sequence[comm.Group]]:
+    """The groups, once the ranks agree on the step."""
+    if team is None:
+        return nullcontext(())
+    step, q = cache._current(), call.inputs.q
+    sharding = arriving.sharding if isinstance(arriving, Arriving) else None
+
+    def spelt_out() -> Arriving:
+        return arriving if isinstance(arriving, Arriving) else arriving.spelt_out(step)
+
+    def fields() -> agreement.Fields:
+        layout = sharding.layout if sharding else Layout.contiguous(q.shape[1], 1)
+        own = {"layer_number": layer_number, "where the sequences start": agreement.short(spelt_out().starts)}
+        return cache._fields() | own | call.shared_fields(layout, layout)
+
+    operation = "attention over a cache"
+    if sharding is not None:
+        return team.calling(q.device, operation, fields, sharding._batch)
+    return team.calling(q.device, operation, fields, alike=lambda: _token_rows(step, spelt_out()).take(q))
+
+
+def _scores(call: Call, setup: Setup) -> Scores:
+    q, slopes = call.inputs.q, call.inputs.slopes
+    if slopes is None and not call.options.return_max_logit:
+        return setup.plain_scores
+    max_logit = None
+    if call.options.return_max_logit:
+        max_logit = q.new_full((1, 1, q.shape[2], 1), -math.inf, dtype=accum_dtype(q.dtype))
+    return Scores(call.options.scale, slopes=slopes, max_logit=max_logit)
+
+
+def _max_logit(scores: Scores, groups: Sequence[comm.Group]) -> Tensor | None:
+    return None if scores.max_logit is None else comm.largest(groups, scores.max_logit.flatten())
+
+
+class _GeneralStep:
+    """One layer's work in a step whose tables are built on the host."""
+
+    def __init__(self, cache: InferenceParams, layer: Layer, call: Call, arriving: Arriving) -> None:
+        self.cache = cache
+        self.layer = layer
+        self.call = call
+        self.arriving = arriving
+        self.step = cache._current()
+        self.rank, self.ranks = cache._place()
+        self.mask = call.decoded_mask()
+        self.stops = arriving.starts + self.step.new
+
+    def _derive(self, name: Hashable, make: Callable[[], T]) -> T:
         layout = self.arriving.sharding and self.arriving.sharding.layout
         return self.step.derive((name, self.arriving.starts.tobytes(), layout), make)
 
     def moves_results(self) -> bool:
         """Whether the queries should meet the keys where they lie: in decoding, and where that sends less."""
-        step, heads, kv_heads = self.step, self.call.q.shape[2], self.call.k.shape[2]
-        if self.arriving.sharding is not None or not step.new.any():
+        step, heads, kv_heads = self.step, self.call.inputs.q.shape[2], self.call.inputs.k.shape[2]
+        if self.arriving.sharding is not None or not step.new_tokens:
             return False
-        results, keys = len(step.new) * step.new.max() * heads * max(self.ranks, 2), 2 * step.lengths.sum() * kv_heads
-        return bool(step.new.max() == 1 or results < keys)
+        result_rows = len(step.new) * step.new.max() * heads * max(self.ranks, 2)
+        key_rows = 2 * step.lengths.sum() * kv_heads
+        return bool(step.is_decoding or result_rows < key_rows)
 
-    @contextmanager
-    def calling(self, layer_number: int) -> Iterator[list[comm.Group]]:
-        if self.team is None:
-            yield []
-            return
-        sharding, q = self.arriving.sharding, self.call.q
-
-        def fields() -> dict[str, Any]:
-            layout = sharding.layout if sharding else Layout.contiguous(q.shape[1], 1)
-            own = {"layer_number": layer_number, "where the sequences start": agreement.short(self.arriving.starts)}
-            return self.cache._fields() | own | self.call.shared_fields((layout, layout))
-
-        batch, alike = (sharding._batch, None) if sharding else (None, self.tokens.take(q))
-        with self.team.calling(q.device, "attention over a cache", fields, batch, alike) as groups:
-            yield groups
-
-    def store(self, groups: list[comm.Group]) -> None:
-        (k, v), sharding = self.call[1:3], self.arriving.sharding
+    def store(self, groups: Sequence[comm.Group]) -> None:
+        k, v, sharding = self.call.inputs.k, self.call.inputs.v, self.arriving.sharding
 
         def find() -> tuple[Ints, Ints, Tensor, Tensor]:
-            target, row = self.step.destinations(self.ranks)
-            source, holder = expand(self.arriving.starts, self.stops)[1], target
+            target, pool_row = self.step.destinations(self.ranks)
+            _, source = expand(self.arriving.starts, self.stops)
+            holder = target
             if sharding is not None:
                 holder = sharding.layout._owner_of(source)
                 source = sharding.layout._rows(source)
-            source, row = source[holder == self.rank], row[target == self.rank]
-            return holder, target, upload(source, k.device), upload(row, k.device)
+            source, pool_row = source[holder == self.rank], pool_row[target == self.rank]
+            return holder, target, upload(source, k.device), upload(pool_row, k.device)
 
-        holder, target, sources, rows = self._derive("store", find)
+        holder, target, sources, pool_rows = self._derive("store", find)
         k, v = k[0, sources], v[0, sources]
         if sharding is not None:
-            k, v = _route(groups, self.rank, torch.cat([k, v], 2), holder, target).split([k.shape[2], v.shape[2]], 2)
-        self.layer.k[0].index_copy_(0, rows, k)
-        self.layer.v[0].index_copy_(0, rows, v)
+            both = _route(groups, self.rank, torch.cat([k, v], 2), holder, target)
+            k, v = both.split([k.shape[2], v.shape[2]], 2)
+        self.layer.k[0].index_copy_(0, pool_rows, k)
+        self.layer.v[0].index_copy_(0, pool_rows, v)
 
-    def decoder(self) -> Decoder:
-        call, step, request = self.call, self.step, self.call.request(backward=False)
-        # Only Triton's kernel reads pages in place.
-        request = request._replace(features=request.features | {"irregular mask"})
-        forced = None if dispatch.refusal("triton", request, call.switched_off) else "triton"
-        backend = dispatch.choose(request, forced, call.switched_off)
-        left, right = geometry.reach(self.mask)
-        by_head = call.slopes is not None or call.return_max_logit
-        shape = (-left, 0 if self.mask.causal else right), (call.q.shape[2], call.k.shape[2]), by_head
-        return step.derive(
-            (backend, shape), lambda: Decoder(backend, step.held(self.rank, self.ranks), step.past, step.new, *shape)
-        )
+    def decoder(self, backend: Backend) -> Decoder:
+        inputs, step = self.call.inputs, self.step
+        diagonals, heads = _diagonals(self.mask), (inputs.q.shape[2], inputs.k.shape[2])
+        by_position = inputs.slopes is not None or self.call.options.return_max_logit
 
-    def decode(self, decoder: Decoder, groups: list[comm.Group]) -> tuple[Tensor, Tensor]:
+        def make() -> Decoder:
+            pages = step.held(self.rank, self.ranks)
+            return Decoder(backend, pages, step.past, step.new, diagonals, heads, by_position)
+
+        return step.derive((backend, diagonals, heads, by_position), make)
+
+    def decode(self, decoder: Decoder, scores: Scores, groups: Sequence[comm.Group]) -> OutAndMaxLogit:
         """Every rank attends to the keys that it holds, and only `out` and `lse` travel."""
-        call, new, q = self.call, self.step.new, self.call.q
+        q, new, tokens = self.call.inputs.q, self.step.new, _token_rows(self.step, self.arriving)
         starts = np.arange(len(new)) * new.max()
-        real = self.step.derive("real", lambda: Rows(starts, starts + new))
+        unpadded = self.step.derive("unpadded", lambda: Rows(starts, starts + new))
         padded = q.new_zeros(1, len(new) * int(new.max()), *q.shape[2:])
-        real.put(padded, self.tokens.take(q))
-        largest = q.new_full((1, 1, q.shape[2], 1), -math.inf, dtype=wide(q.dtype))
-        scores = Scores(call.scale, slopes=call.slopes, max_logit=largest if call.return_max_logit else None)
+        unpadded.put(padded, tokens.take(q))
         results = decoder(padded[0].unflatten(0, (len(new), -1)), self.layer.k, self.layer.v, scores)
-        parts = comm.gather(groups, real.take(torch.cat(results, 3).flatten(0, 1)[None]))
+        parts = comm.gather(groups, unpadded.take(torch.cat(results, 3).flatten(0, 1)[None]))
         merged, lse = merge_all(parts[..., :-1], parts[..., -1:])
-        if call.sinks is not None:
-            sinks.add_(merged, lse, call.sinks)
+        if self.call.inputs.sinks is not None:
+            sinks.add_(merged, lse, self.call.inputs.sinks)
         out = q.new_zeros(*q.shape[:3], merged.shape[2])
-        self.tokens.put(out, merged[None].to(q.dtype))
-        return out, comm.largest(groups if call.return_max_logit else [], largest.flatten())
+        tokens.put(out, merged[None].to(q.dtype))
+        return out, _max_logit(scores, groups)
 
-    def prefill(self) -> tuple[Tensor, Tensor]:
+    def prefill(self, team: Team | None) -> OutAndMaxLogit:
         """Cross attention to all that the cache holds, under the call's strategy."""
-        (rows, keys), q, queries = self.cache._keys(), self.call.q, self.arriving.sharding
+        key_rows, kv_sharding = self.cache._keys()
+        q, sharding = self.call.inputs.q, self.arriving.sharding
         bounds = offsets(self.step.lengths)
-        spans = np.stack([self.arriving.starts, self.stops], axis=1), np.stack([bounds[:-1], bounds[1:]], axis=1)
-        mask, own = with_documents(self.mask, *spans), None
-        if self.team is not None and queries is None:
-            queries = own = Sharding(self.team, self.rank, Layout.zigzag(q.shape[1], self.ranks, mask), None)
-            q = own.shard(q, 1)
-        placement = place(mask, queries, None)
-        call = self.call._replace(
-            q=q, k=rows.take(self.layer.k), v=rows.take(self.layer.v), mask=placement.mask, layout=placement.layout,
-            kv_layout=keys.layout._tensor if keys else None, team=placement.team,
-        )  # fmt: skip
-        out, _, largest, _ = operators.forward(*call)
-        return own.unshard(out, 1) if own else out, largest
+        query_spans = np.stack([self.arriving.starts, self.stops], axis=1)
+        mask = with_documents(self.mask, query_spans, np.stack([bounds[:-1], bounds[1:]], axis=1))
+        own_sharding = None
+        if team is not None and sharding is None:
+            sharding = own_sharding = Sharding(team, self.rank, Layout.zigzag(q.shape[1], self.ranks, mask), None)
+            q = sharding.shard(q, 1)
+        encodings = place(mask, sharding, None).encodings._replace(
+            kv_layout=kv_sharding.layout._tensor if kv_sharding else None, batch_checksum=None
+        )
+        call = self.call.with_inputs(q=q, k=key_rows.take(self.layer.k), v=key_rows.take(self.layer.v))
+        results = operators.attend(call._replace(encodings=encodings))
+        return own_sharding.unshard(results.out, 1) if own_sharding else results.out, results.max_logit
+
+
+def _decode_tokens(
+    cache: InferenceParams,
+    layer: Layer,
+    call: Call,
+    setup: Setup,
+    decoder: token_decoding.TokenDecoder,
+    rows: TokenRows,
+    groups: Sequence[comm.Group],
+) -> OutAndMaxLogit:
+    inputs, scores = call.inputs, _scores(call, setup)
+    work = token_decoding.Work(
+        q=inputs.q,
+        new_k=inputs.k,
+        new_v=inputs.v,
+        k_pool=layer.k,
+        v_pool=layer.v,
+        tables=cache._token_tables(setup.signature.device),
+        is_packed=rows.is_packed,
+        window=-_diagonals(setup.mask)[0],
+        scores=scores,
+    )
+    if groups:
+        out = decoder.finish(comm.gather(groups, decoder.partial(work)), inputs.sinks, inputs.q.dtype)
+    else:
+        out = decoder.whole(work, inputs.sinks)
+    return out, _max_logit(scores, groups)
+
+
+def _attend(
+    cache: InferenceParams,
+    layer: Layer,
+    layer_number: int,
+    call: Call,
+    arriving: Arriving | TokenRows,
+    team: Team | None,
+) -> OutAndMaxLogit:
+    setup = setup_of(call)
+    request, switched_off = setup.request("forward"), call.options.switched_off
+    if isinstance(arriving, TokenRows):
+        decoder = token_decoding.decoder_for(_backend(request, switched_off).name, request)
+        if decoder is not None:
+            with _calling(cache, team, layer_number, call, arriving) as groups:
+                return _decode_tokens(cache, layer, call, setup, decoder, arriving, groups)
+        arriving = arriving.spelt_out(cache._current())
+
+    uploads.refuse_if_capturing(request.device)
+    work = _GeneralStep(cache, layer, call, arriving)
+    general = work.decoder(_backend(request, switched_off)) if work.moves_results() else None
+    with _calling(cache, team, layer_number, call, arriving) as groups:
+        work.store(groups)
+        if general is not None:
+            return work.decode(general, _scores(call, setup), groups)
+    return work.prefill(team)
 
 
 class _NoGradient(torch.autograd.Function):
     """Without this, backward would pass attention by in silence."""
 
     @staticmethod
-    def forward(ctx: Any, out: Tensor, *inputs: Tensor | None) -> Tensor:
-        return out.view_as(out)
+    def forward(ctx: Any, run: Callable[[], OutAndMaxLogit], *inputs: Tensor | None) -> OutAndMaxLogit:
+        out, max_logit = run()
+        if max_logit is not None:
+            ctx.mark_non_differentiable(max_logit)
+        return out, max_logit
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
@@ -165,16 +280,23 @@ class _NoGradient(torch.autograd.Function):
 
 
 def attend(
-    cache: InferenceParams, layer_number: int, call: Arguments, arriving: Arriving, team: Team | None, ranks: int
-) -> tuple[Tensor, Tensor]:
-    """`out` and the largest logits. `call` has one batch row, and a mask without documents."""
-    layer = cache._layer(layer_number, call.k, call.v, team, ranks)
-    work = _Call(cache, layer, call, arriving, team or cache._team)
-    with torch.no_grad(), torch.autocast(call.q.device.type, enabled=False):
-        decoder = work.decoder() if work.moves_results() else None
-        with work.calling(layer_number) as groups:
-            work.store(groups)
-            results = decoder and work.decode(decoder, groups)
-        out, largest = results or work.prefill()
-    layer.step = work.step.number
-    return _NoGradient.apply(out, *call[:4]), largest
+    cache: InferenceParams, layer_number: int, call: Call, arriving: Arriving | TokenRows, team: Team | None, ranks: int
+) -> OutAndMaxLogit:
+    """`call` has one batch row, and a mask without documents."""
+    inputs, device = call.inputs, call.inputs.q.device
+    layer = cache._layer(layer_number, inputs.k, inputs.v, team, ranks)
+
+    def run() -> OutAndMaxLogit:
+        if torch.is_autocast_enabled(device.type):
+            with torch.autocast(device.type, enabled=False):
+                return run()
+        return _attend(cache, layer, layer_number, call, arriving, team or cache._team)
+
+    differentiable = inputs.q, inputs.k, inputs.v, inputs.sinks
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in differentiable):
+        results = _NoGradient.apply(run, *differentiable)
+    else:
+        results = run()
+    layer.step = cache._current().number
+    layer.is_captured = layer.is_captured or gpu.is_capturing(device)
+    return results

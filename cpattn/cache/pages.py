@@ -6,16 +6,16 @@ round the ranks, so that each rank has a share of it, also of its last window.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
+from cpattn_kernels.caches import Derives
 from cpattn_kernels.decoding import Pages
-from cpattn_kernels.ranges import Ints, expand, ints, offsets
-
-T = TypeVar("T")
+from cpattn_kernels.ranges import Ints, cdiv, expand, ints, offsets
 
 
 def full(reason: str) -> RuntimeError:
@@ -24,27 +24,52 @@ def full(reason: str) -> RuntimeError:
     )
 
 
-@dataclass(frozen=True)
-class Step:
-    """The sequences of one call of the model, in the order of its batch."""
+@dataclass(eq=False)
+class Sequence:
+    slot: int  # its line in the device's page table; no other sequence has it meanwhile
+    length: int = 0
+    pages: list[int] = field(default_factory=list)  # only ever appended to
+
+
+@dataclass(eq=False)
+class Step(Derives):
+    """The sequences of one call of the model, in the order of its batch. Its layers derive their tables from it.
+
+    The arrays are made on demand, since a decoding step needs none.
+    """
 
     number: int
-    past: Ints
-    new: Ints
     page_size: int
-    page_counts: Ints
-    pages: Ints  # sequence after sequence
-    _derived: dict[Hashable, Any] = field(default_factory=dict)
+    sequences: list[Sequence]
+    past_counts: list[int]
+    new_counts: list[int]
 
-    @property
+    def __post_init__(self) -> None:
+        self.new_tokens = sum(self.new_counts)
+        self.is_decoding = max(self.new_counts, default=0) == 1  # no sequence gets more than one token
+
+    @cached_property
+    def past(self) -> Ints:
+        return ints(self.past_counts)
+
+    @cached_property
+    def new(self) -> Ints:
+        return ints(self.new_counts)
+
+    @cached_property
     def lengths(self) -> Ints:
         return self.past + self.new
 
-    def derive(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What every layer of the step needs alike, made once."""
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
+    @cached_property
+    def page_counts(self) -> Ints:
+        return cdiv(self.lengths, self.page_size)
+
+    @cached_property
+    def pages(self) -> Ints:
+        """Those in use, sequence after sequence."""
+        counts = self.page_counts.tolist()
+        used = (sequence.pages[:count] for sequence, count in zip(self.sequences, counts, strict=True))
+        return ints(list(chain.from_iterable(used)))
 
     def runs(self, ranks: int) -> tuple[Ints, Pages]:
         """Each page's rank, and what it holds."""
@@ -68,14 +93,17 @@ class PageTable:
     """With `reserve`, each sequence gets so many consecutive pages when it joins: a contiguous cache."""
 
     def __init__(self, count: int, size: int, reserve: int | None) -> None:
-        self.count, self.size, self._reserve = count, size, reserve
-        self.ranks = 1  # until the first call tells
-        self.lengths: dict[Hashable, int] = {}
-        self._pages: dict[Hashable, Ints] = {}
+        self.count = count
+        self.size = size
+        self.ranks = 1  # until the first call of attention
+        self.sequences: dict[Hashable, Sequence] = {}
+        self._reserve = reserve
         self._free = np.ones(count, dtype=np.bool_)
+        self._free_slots: list[int] = []
         self._steps = 0
 
-    def _take(self, wanted: int, last: int | None) -> Ints:
+    def _next_pages(self, wanted: int, last: int | None) -> Ints:
+        """Free pages that go round the ranks, from the rank after that of page `last`."""
         if self._reserve:
             return np.arange(self._reserve) + int(self._free.argmax())
         free = [np.flatnonzero(self._free[rank :: self.ranks]) for rank in range(self.ranks)]
@@ -84,19 +112,34 @@ class PageTable:
         pages = np.concatenate([each[:wanted] for each in free]) * self.ranks + rank
         return pages[np.lexsort(((rank - first) % self.ranks, turn))[:wanted]]
 
+    def _grow(self, sequence: Sequence, pages: int) -> None:
+        more = self._next_pages(pages - len(sequence.pages), sequence.pages[-1] if sequence.pages else None)
+        self._free[more] = False
+        sequence.pages += more.tolist()
+
+    def _drop(self, name: Hashable) -> None:
+        sequence = self.sequences.pop(name)
+        self._free[sequence.pages] = True
+        self._free_slots.append(sequence.slot)
+
+    def length(self, name: Hashable) -> int:
+        return self.sequences[name].length if name in self.sequences else 0
+
     def advance(self, new: Mapping[Hashable, int]) -> Step:
         """Drop the sequences that are not in `new`, and make room for the others. If it raises, nothing changed."""
-        past, added = ints([self.lengths.get(name, 0) for name in new]), ints(list(new.values()))
-        counts = -(-(past + added) // self.size)
-        if counts.sum() > self.count:
-            raise full(f"this step needs {counts.sum()} pages, and total_num_pages is {self.count}")
-        for name in self._pages.keys() - new.keys():
-            self._free[self._pages.pop(name)] = True
-        for name, count in zip(new, counts.tolist(), strict=True):
-            pages = self._pages.setdefault(name, ints([]))
-            if count > len(pages):
-                more = self._take(count - len(pages), int(pages[-1]) if len(pages) else None)
-                self._free[more], self._pages[name] = False, np.concatenate([pages, more])
-        self.lengths, self._steps = dict(zip(new, (past + added).tolist(), strict=True)), self._steps + 1
-        used = [self._pages[name][:count] for name, count in zip(new, counts, strict=True)]
-        return Step(self._steps, past, added, self.size, counts, np.concatenate([ints([]), *used]))
+        past_counts, new_counts = [self.length(name) for name in new], list(new.values())
+        page_counts = [cdiv(past + added, self.size) for past, added in zip(past_counts, new_counts, strict=True)]
+        if sum(page_counts) > self.count:
+            raise full(f"this step needs {sum(page_counts)} pages, and total_num_pages is {self.count}")
+        for name in [name for name in self.sequences if name not in new]:
+            self._drop(name)
+        for name, added, pages in zip(new, new_counts, page_counts, strict=True):
+            if name not in self.sequences:
+                self.sequences[name] = Sequence(self._free_slots.pop() if self._free_slots else len(self.sequences))
+            sequence = self.sequences[name]
+            sequence.length += added
+            if pages > len(sequence.pages):
+                self._grow(sequence, pages)
+        self.sequences = {name: self.sequences[name] for name in new}
+        self._steps += 1
+        return Step(self._steps, self.size, list(self.sequences.values()), past_counts, new_counts)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cpattn_kernels import uploads
+from cpattn_kernels.ranges import cdiv
 from cpattn_kernels.rows import Rows
 
 from .. import agreement, checks, limits
@@ -17,6 +19,7 @@ from ..layout import of_runs
 from ..sharding import Sharding
 from ..team import Team
 from .pages import PageTable, Step, full
+from .tokens import TokenTables
 
 _LONGEST_RUN = 256  # of a contiguous cache's tokens on one rank
 
@@ -26,6 +29,7 @@ class Layer:
     k: Tensor  # `[1, this rank's rows, kv_heads, dim]`
     v: Tensor
     step: int = 0  # the last that it has stored
+    is_captured: bool = False  # whether a CUDA graph runs it, so that the host no longer sees which steps it stores
 
 
 class InferenceParams:
@@ -79,11 +83,12 @@ class InferenceParams:
         self._step: Step | None = None
         self._layers: dict[int, Layer | None] = {}
         self._home: tuple[Team | None, torch.device] | None = None
+        self._tokens: TokenTables | None = None
 
     @property
     def sequences(self) -> dict[Hashable, int]:
         """Each sequence's length, with the tokens of the current step, in the order of the batch."""
-        return dict(self._table.lengths)
+        return {name: sequence.length for name, sequence in self._table.sequences.items()}
 
     def allocate_memory(self, layer_number: int) -> None:
         """Reserve a layer's memory. Until the first call of attention tells the device and the ranks, that waits."""
@@ -99,7 +104,7 @@ class InferenceParams:
 
     def reset(self) -> None:
         """Drop every sequence, and keep the memory."""
-        self._table.advance({})
+        self.pre_step({})
         self._step = None
 
     def pre_step(self, step_dict: Mapping[Any, int]) -> None:
@@ -112,7 +117,7 @@ class InferenceParams:
         if len(new) > self.max_batch_size:
             raise full(f"{len(new)} sequences, max_batch_size={self.max_batch_size}")
         for name, count in new.items():
-            if (length := self._table.lengths.get(name, 0) + count) > self.max_sequence_length:
+            if (length := self._table.length(name) + count) > self.max_sequence_length:
                 raise full(
                     f"sequence {name!r} would have {length} tokens, max_sequence_length={self.max_sequence_length}"
                 )
@@ -120,7 +125,11 @@ class InferenceParams:
                 raise ValueError(
                     f"sequence {name!r} has {count} new tokens, max_ctx_len={self.max_ctx_len}; use chunks"
                 )
+        if self._tokens is not None:
+            uploads.refuse_if_capturing(self._tokens.device)
         self._step = self._table.advance(new)
+        if self._tokens is not None:
+            self._tokens.announce(self._step)
 
     def get_seqlens_pre_step(self) -> Tensor:
         """Each sequence's length before this step, which is its first new position; int32, on the CPU."""
@@ -129,7 +138,7 @@ class InferenceParams:
     def gather(self, layer_number: int) -> list[tuple[Tensor, Tensor]]:
         """A copy of each sequence's keys and values, `[length, kv_heads, dim]`. All ranks must call it."""
         step, layer = self._current(), self._layers.get(layer_number)
-        if layer is None or layer.step != step.number:
+        if layer is None or (layer.step != step.number and not layer.is_captured):
             raise ValueError(f"layer {layer_number} has not run since pre_step, so the cache lacks its new tokens")
         rows, sharding = self._keys()
         k, v = (rows.take(x)[0] for x in (layer.k, layer.v))
@@ -159,17 +168,29 @@ class InferenceParams:
         known = self._team.group_names if self._team else None
         if k.device != self._home[1] or (team is not None and team.group_names != known):
             raise ValueError("the cache was first used on another device or group of ranks; make a new one")
-        self.allocate_memory(number)
+        if self._layers.get(number) is None:
+            self.allocate_memory(number)
         layer = self._layers[number]
         assert layer is not None
+        if layer.is_captured:
+            return layer
         if layer.step == step.number:
             raise ValueError(
                 f"layer {number} has already run in this step. Call pre_step before each call of the model, "
                 "and give each DotProductAttention its own layer_number."
             )
-        if layer.step != step.number - 1 and step.past.any():
+        if layer.step != step.number - 1 and any(step.past_counts):
             raise ValueError(f"layer {number} missed a step, so it lacks tokens; run every layer after each pre_step")
         return layer
+
+    def _token_tables(self, device: torch.device) -> TokenTables:
+        """Made at the first decoding step. From then on, `pre_step` keeps them current."""
+        if self._tokens is None:
+            pages = min(cdiv(self.max_sequence_length, self._table.size), self._table.count)
+            tables = TokenTables(*self._place(), self._table.size, self.max_batch_size, pages, device)
+            tables.announce(self._current())
+            self._tokens = tables
+        return self._tokens
 
     def _place(self) -> tuple[int, int]:
         return self._team.rank() if self._team else 0, self._table.ranks

@@ -23,7 +23,7 @@ from ..functional import attention
 from ..mask import Mask
 from ..reference import reference_attention
 from ..strategies.build import NAMES
-from . import baselines, bench_modules, launch, measure, options, replay, report, workload
+from . import baselines, bench_modules, host_time, launch, measure, options, overhead, replay, report, workload
 from .baselines import Step, differentiate, random_inputs
 from .workload import Workload, above
 
@@ -68,6 +68,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--jagged", action="store_true", help="time MultiheadAttention on 32 log-normal lengths, beside torch's")
     instead("--decode", type=above(0), nargs="*", metavar="CONTEXT", help="time decoding after so many tokens")
+    instead("--overhead", action="store_true", help="count a GPU's bytes and launches besides attention; needs no GPU")
+    instead("--host-time", action="store_true", help="time a tiny call and a decoding step, beside SDPA")
     add("--page-size", type=above(0), help="for --decode: use a paged cache")
     report.add_argument(parser)
     workload.add_arguments(parser, several_masks=True)
@@ -102,7 +104,16 @@ class _Bench:
         load = self.load
         if self.args.replay:
             busiest = int(self.schedule.work.argmax())
-            return replay.step(load, *self.resolve(strategy), self.ranks, busiest, self.device, self.args.backend)
+            strategy, a2a_size = self.resolve(strategy)
+            return replay.step(
+                load,
+                strategy=strategy,
+                a2a_size=a2a_size,
+                ranks=self.ranks,
+                rank=busiest,
+                device=self.device,
+                backend=self.args.backend,
+            )
         attend, sharding = self.attend(strategy, load)
         inputs = random_inputs(load, self.device, len(sharding.positions), load.heads, load.kv_heads)
         return partial(differentiate, attend, *inputs)
@@ -119,7 +130,7 @@ class _Bench:
         length, mask = min(self.load.seq_len, _ERROR_TOKENS), self.load.mask
         cu = mask.cu_seqlens and [min(each, length) for each in mask.cu_seqlens]
         load = replace(self.load, seq_len=length, mask=Mask(causal=mask.causal, window=mask.window, cu_seqlens=cu))
-        torch.manual_seed(self.args.seed)
+        torch.manual_seed(self.args.seed or 0)
         whole = random_inputs(load, self.device, length, load.heads, load.kv_heads)
         attend, sharding = self.attend(strategy, load)
         together = [sharding.unshard(x, 1) for x in differentiate(attend, *(sharding.shard(x, 1) for x in whole))]
@@ -214,7 +225,53 @@ def _check(args: argparse.Namespace, launched: int | None) -> int:
     return processes
 
 
+def _refuse_other_flags(args: argparse.Namespace, mode: str, used: set[str]) -> None:
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    for name, default in vars(parser.parse_args([])).items():
+        if getattr(args, name) != default and name not in {mode, "json", *used}:
+            raise ValueError(f"--{name} does not go with --{mode}".replace("_", "-"))
+
+
+def _run_overhead(args: argparse.Namespace) -> None:
+    shape = {"seq_len", "heads", "kv_heads", "dim", "dtype", "batch", "mask", "window", "median", "sigma", "seed"}
+    _refuse_other_flags(args, "overhead", shape | {"layout", "replay", "strategy", "a2a_size", "backend"})
+    ranks, strategies = args.replay or 8, args.strategy or ["p2p"]
+    if "auto" in strategies:
+        raise ValueError("--overhead knows no machine for --strategy auto to choose by; name the strategies")
+    if args.a2a_size and (ranks % args.a2a_size or "a2a+p2p" not in strategies):
+        raise ValueError("--a2a-size must divide the number of ranks, and needs a2a+p2p among the strategies")
+    a2a_sizes = {"a2a": ranks, "a2a+p2p": args.a2a_size or launch.smallest_factor(ranks)}
+    rates = f"modelled at {overhead.FLOPS / 1e12:.0f} TFLOP/s and {overhead.BYTES_PER_SECOND / 1e12} TB/s"
+    results = []
+    for load in overhead.workloads(args, ranks):
+        rows = [
+            row for name in strategies for row in overhead.rows(load, ranks, name, a2a_sizes.get(name, 1), args.backend)
+        ]
+        results.append({"mask": load.name, "workload": str(load), "rows": rows})
+        if args.json != "-":
+            print(f"{load}\n{ranks} ranks; bytes and launches counted, times {rates}")
+            print(report.table(overhead.COLUMNS, rows), end="\n\n", flush=True)
+    report.write_json(args.json, {"ranks": ranks, "times": rates, "results": results})
+
+
+def _run_host_time(args: argparse.Namespace) -> None:
+    _refuse_other_flags(args, "host_time", {"device", "repeats", "threads", "backend"})
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("PyTorch sees no GPU here; pass --device cpu")
+    torch.set_num_threads(args.threads)
+    title = f"host time on {host_time.TOKENS} tokens and {host_time.HEADS} heads of {host_time.DIM}, {args.device}"
+    rows = host_time.rows(torch.device(args.device), args.repeats, args.backend)
+    if args.json != "-":
+        print(f"{title}, torch {torch.__version__}\n{report.table(host_time.COLUMNS, rows)}")
+    report.write_json(args.json, {"torch": torch.__version__, "results": [{"workload": title, "rows": rows}]})
+
+
 def run(args: argparse.Namespace) -> None:
+    if args.overhead:
+        return _run_overhead(args)
+    if args.host_time:
+        return _run_host_time(args)
     launched = int(os.environ["WORLD_SIZE"]) if "RANK" in os.environ else None
     processes = _check(args, launched)
     # The lengths of a jagged batch are no mask's.

@@ -27,7 +27,7 @@ _CHUNK = 16_384
 
 
 def jagged(args: argparse.Namespace, load: Workload, device: torch.device) -> tuple[str, Rows]:
-    rng, middle, sigma = random.Random(args.seed), args.median or 128, args.sigma or 1
+    rng, middle, sigma = random.Random(args.seed or 0), args.median or 128, args.sigma or 1
     lengths = [math.ceil(rng.lognormvariate(math.log(middle), sigma)) for _ in range(_SEQUENCES)]
     width, causal = load.heads * load.dim, args.mask != ["full"]
     place: dict[str, Any] = {"device": device, "dtype": load.dtype}
@@ -58,7 +58,7 @@ def decode(args: argparse.Namespace, load: Workload, device: torch.device) -> tu
     sizes = load.heads, load.dim, load.kv_heads
     attend = DotProductAttention(*sizes, qkv_format="bshd", window_size=load.mask.window, cp_group=dist.group.WORLD)
     paging: dict[str, Any] = {"is_paged": True, "page_size": args.page_size} if args.page_size else {}
-    torch.manual_seed(args.seed)
+    torch.manual_seed(args.seed or 0)
 
     def inputs(tokens: int) -> list[Tensor]:
         heads = load.heads, load.kv_heads, load.kv_heads

@@ -1,4 +1,4 @@
-"""List the backends and check each against the reference; under torchrun, check every strategy too."""
+"""Check each backend, and show which one each kind of work gets; under torchrun, check every strategy too."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from cpattn_kernels import dispatch, selfcheck
-from cpattn_kernels.kernel import Request
+from cpattn_kernels import dispatch, selfcheck, tuning
+from cpattn_kernels.kernel import DIRECTIONS, WORK, Request
 
 from .. import __version__
 from ..context import ContextParallel
@@ -38,11 +38,28 @@ def _backends(request: Request) -> Iterator[Finding]:
         if reason := backend.refusal(request):
             yield name, False, f"missing: {reason}"
             continue
+        if reason := dispatch.distrust(name, request):  # it could hang this process
+            yield name, False, f"not run: {reason}"
+            continue
         options = backend.features & selfcheck.FEATURES
-        failure = selfcheck.failure(backend, request)
+        failure = selfcheck.Check(request).failure(backend)
         if options and not failure:
-            failure = selfcheck.failure(backend, request._replace(features=options))
+            failure = selfcheck.Check(request._replace(features=options)).failure(backend)
         yield name, bool(failure), f"FAILED: {failure}" if failure else f"ok ({backend.version()})"
+
+
+def _choices(request: Request) -> Iterator[Finding]:
+    stored = tuning.load(request.device)
+    if tuning.results_for(request) is not None:
+        yield "tuning", False, str(tuning.path(request.device))
+    else:
+        problem = stored.problem or f"there are results only for {', '.join(stored.shapes)}"
+        yield "tuning", False, f"none: {problem}. Run `{dispatch.tune_command(request)}`."
+    for work in WORK:
+        for direction in DIRECTIONS:
+            job = request.for_job(work, direction)
+            name, why = dispatch.explain(job)
+            yield tuning.job(job), False, f"{name}: {why}"
 
 
 def _strategy(strategy: str, request: Request) -> Finding:
@@ -75,8 +92,9 @@ def run(args: argparse.Namespace) -> None:
             print(f"cpattn {__version__}, torch {torch.__version__}, {hardware}, {dtype}, head size {args.dim}")
         findings = list(_backends(request))
         findings += [_strategy(strategy, request) for strategy in NAMES[1:] if dist.get_world_size() > 1]
+        findings += _choices(request)
     for name, failed, text in findings:
         if rank == 0 or failed:
-            print(f"{name:<13} {text}" + f" (rank {rank})" * (rank > 0), flush=True)
+            print(f"{name:<16} {text}" + f" (rank {rank})" * (rank > 0), flush=True)
     if any(failed for _, failed, _ in findings):
         sys.exit(1)

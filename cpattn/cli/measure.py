@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from cpattn_kernels.backends import tiles
+from cpattn_kernels import caches
 
 
 def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
@@ -25,7 +25,7 @@ def peak_bytes(step: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    tiles.additive_mask.cache_clear()  # the profiler cannot account for blocks that predate it
+    caches.clear()  # the profiler cannot account for blocks that predate it
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step()
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]

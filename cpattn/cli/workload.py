@@ -56,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser, several_masks: bool) -> None:
     add("--window", type=above(-1), help="earlier tokens seen under the window mask (default: 1024)")
     add("--median", type=above(0), help="the median length of the packed, log-normal documents (default: 700)")
     add("--sigma", type=above(0, float), help="the deviation of the logarithm of their lengths (default: 1)")
-    add("--seed", type=int, default=0)
+    add("--seed", type=int, help="default: 0")
     add("--layout", choices=layout.NAMES, default="auto")
 
 
@@ -110,7 +110,7 @@ def from_arguments(args: argparse.Namespace, device_type: str) -> list[Workload]
     def mask(name: str) -> Mask:
         window = (1024 if args.window is None else args.window, 0) if name == "window" else None
         cu = (
-            packed_boundaries(shape["seq_len"], args.median or 700, args.sigma or 1, args.seed)
+            packed_boundaries(shape["seq_len"], args.median or 700, args.sigma or 1, args.seed or 0)
             if name == "packed"
             else None
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,9 +15,10 @@ from .. import checks, comm, fp8, jagged, operators
 from ..arguments import Placement, mask_over_rows, place, prepare
 from ..cache.attend import attend as attend_over_cache
 from ..cache.params import InferenceParams
-from ..call import Arguments
+from ..call import Call, Encodings
 from ..context import ContextParallel
 from ..encoding import untraced
+from ..execute import Results
 from ..sharding import Sharding
 from . import te_batch, te_cache, te_masks, te_traced
 from .amax_history import AmaxHistory
@@ -26,7 +26,7 @@ from .te_batch import Split, Stated
 
 _SWITCHES = {
     "NVTE_FLASH_ATTN": "flash_attn_3 flash_attn_4 flash_attn_2 torch_flash",
-    "NVTE_FUSED_ATTN": "cudnn triton cpu",
+    "NVTE_FUSED_ATTN": "hopper cudnn triton cpu",
     "NVTE_UNFUSED_ATTN": "unfused tiled",
 }
 _Rows = tuple[jagged.Ragged, jagged.Ragged] | None  # of jagged queries and keys
@@ -39,6 +39,11 @@ def _refuse_unsupported(**arguments: Any) -> None:
             raise TypeError(f"DotProductAttention.forward() got an unexpected keyword argument {name!r}")
         if value is not None and value is not False and not (name == "num_splits" and value == 1):
             raise NotImplementedError(f"cpattn's DotProductAttention does not support {name}; leave it at its default")
+
+
+def _attend_flat(*arguments: Any) -> tuple[Tensor | None, ...]:
+    """For `checkpoint`, which finds the tensors only among plain arguments."""
+    return tuple(operators.attend(Call.unflatten(arguments)))
 
 
 def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
@@ -186,7 +191,7 @@ class DotProductAttention(AmaxHistory):
         batch = te_batch.describe(stated, splits, len(q))
         return place(*batch[:3]), batch.visible, batch.hidden_queries
 
-    def _prepare(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, **options: Any) -> Arguments:
+    def _prepare(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, **options: Any) -> Call:
         if self.softmax_type != "vanilla":
             options["sinks"] = (
                 q.new_zeros(q.shape[2]) if self.softmax_offset is None else self.softmax_offset.to(q.device)
@@ -196,36 +201,42 @@ class DotProductAttention(AmaxHistory):
             with nullcontext() if tracker is None else tracker().fork():
                 options |= {"dropout_p": self.attention_dropout, "seed": torch.randint(2**62, (), device=q.device)}
         options |= {"scale": self.softmax_scale, "return_max_logit": self.return_max_logit, "has_history": True}
-        switched_off = " ".join(names for switch, names in _SWITCHES.items() if os.environ.get(switch) == "0")
-        return prepare(q, k, v, placement, **options)._replace(first_head=self._first_head, switched_off=switched_off)
+        switched_off = " ".join([names for switch, names in _SWITCHES.items() if os.environ.get(switch) == "0"])
+        return prepare(q, k, v, placement, first_head=self._first_head, switched_off=switched_off, **options)
 
-    def _attend(self, call: Arguments, recompute: bool) -> tuple[Tensor, Tensor]:
-        if isinstance(recipe := fp8.current_recipe(), fp8.DelayedScaling):
-            call = call._replace(amax=self._delayed_amax(recipe, call.q.device))
-        run = partial(checkpoint, operators.forward, use_reentrant=False) if recompute else operators.forward
-        out, _, max_logit, amaxes = run(*call)
+    def _attend(self, call: Call, recompute: bool) -> tuple[Tensor, Tensor | None]:
+        recipe = fp8.current_recipe()
         if isinstance(recipe, fp8.DelayedScaling):
-            self._remember(recipe, amaxes[1])
-        return out, max_logit
+            call = call.with_inputs(amax=self._delayed_amax(recipe, call.inputs.q.device))
+        if recompute:
+            results = Results(*checkpoint(_attend_flat, *call.flatten(), use_reentrant=False))
+        else:
+            results = operators.attend(call)
+        if isinstance(recipe, fp8.DelayedScaling) and results.amaxes is not None:
+            self._remember(recipe, results.amaxes[1])
+        return results.out, results.max_logit
 
     @untraced
     def _attend_over_cache(
         self, cache: InferenceParams, stated: Stated, qkv: list[Tensor], rows: _Rows, sharding: Any, **options: Any
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor | None]:
         checks.instance("inference_params", cache, InferenceParams, "Import it from cpattn.")
         q, k, v = qkv
         if q.shape[:2] != k.shape[:2] or (rows is not None and (rows[0].spans != rows[1].spans).any()):
             raise ValueError("with inference_params, pass the queries, keys and values of the new tokens only")
-        placement = Placement(place(te_cache.edges(stated), sharding, None).mask)
-        call = self._prepare(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), placement, **options)
-        if call.bias is not None or call.dropout_p or call.fp8:
+        placement = Placement(Encodings(place(te_cache.edges(stated), sharding, None).encodings.mask))
+        batch, length, _, _ = q.shape
+        if batch != 1:
+            q, k, v = (x.flatten(0, 1) for x in qkv)
+        call = self._prepare(q, k, v, placement, **options)
+        if call.inputs.bias is not None or call.options.dropout_p or call.options.fp8:
             raise ValueError("inference_params takes no core_attention_bias, dropout or FP8; call eval() for dropout")
         whole = rows and (sharding._jagged.whole("query_layer", rows[0]) if sharding else rows[0])
-        split = te_cache.resolved(self._split(q, sharding))
-        arriving = te_cache.arriving(cache._current(), stated, split, len(q), whole)
+        split = te_cache.resolved(self._split(qkv[0], sharding))
+        arriving = te_cache.arriving(cache._current(), stated, split, batch, whole)
         number = 1 if self.layer_number is None else self.layer_number
         out, max_logit = attend_over_cache(cache, number, call, arriving, split.team, split.ranks)
-        return out[0].unflatten(0, q.shape[:2]), max_logit
+        return out if batch == 1 else out[0].unflatten(0, (batch, length)), max_logit
 
     def forward(
         self,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cpattn_kernels import softmax
 from cpattn_kernels.bands import FAR
-from cpattn_kernels.merge import wide
+from cpattn_kernels.merge import accum_dtype
 
 from .. import checks
 from . import te_masks
@@ -147,7 +147,9 @@ class FusedScaleMaskSoftmax(nn.Module):
     def forward_torch_softmax(self, inp: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
         hidden, diagonal = _hidden(inp, mask, self._kind(mask))
         # The product is also a copy, which `mask_func` may change in place.
-        scores = inp.to(wide(inp.dtype) if self.softmax_in_fp32 else inp.dtype) * (1.0 if scale is None else scale)
+        scores = inp.to(accum_dtype(inp.dtype) if self.softmax_in_fp32 else inp.dtype) * (
+            1.0 if scale is None else scale
+        )
         if diagonal != FAR:
             later = softmax.outside(inp.shape[2], inp.shape[3], -FAR, diagonal, inp.device)[None, None]
             hidden = later if hidden is None else hidden | later

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import Ints
 
 from .. import checks, host_copies, jagged
@@ -89,7 +89,7 @@ class Split(NamedTuple):
         )
 
 
-@lru_cache(maxsize=32)
+@cached(32)
 def _megatron(team: Team, rank: int, ranks: int, length: int, slots: bytes | None) -> Sharding:
     mask = None if slots is None else Mask(cu_seqlens=np.frombuffer(slots, dtype=np.int64).tolist())
     return Sharding(team, rank, Layout.zigzag(length, ranks, mask), None)

@@ -9,7 +9,7 @@ import numpy as np
 from cpattn_kernels.ranges import Ints, offsets
 
 from .. import host_copies
-from ..cache.attend import Arriving
+from ..cache.arriving import Arriving, TokenRows
 from ..cache.pages import Step
 from ..jagged import Ragged
 from ..layout import of_runs
@@ -67,9 +67,18 @@ def _repeated(sharding: Sharding, times: int) -> Sharding:
     return result
 
 
-def arriving(step: Step, stated: Stated, split: Split, batch: int, rows: Ragged | None) -> Arriving:
+def _is_one_row_per_token(step: Step, form: str, split: Split, batch: int) -> bool:
+    """Whether every rank has each sequence's one new token, in a row that `TokenRows` describes."""
+    if not step.is_decoding or split.given is not None:
+        return False
+    if form != "thd":
+        return split.rows == 1 and batch >= len(step.sequences)
+    return split.rows == step.new_tokens or (split.ranks == 1 and split.rows > step.new_tokens)
+
+
+def arriving(step: Step, stated: Stated, split: Split, batch: int, rows: Ragged | None) -> Arriving | TokenRows:
     """`rows` are those of the whole batch, if it is jagged."""
-    new, (padded, kv_padded) = step.new, stated.padded
+    padded, kv_padded = stated.padded
     if stated.kind == "arbitrary" or ("padding" in stated.kind and stated.attention_mask is not None):
         raise ValueError(
             "with inference_params, pre_step tells the padding, which is on the right; drop attention_mask"
@@ -77,9 +86,12 @@ def arriving(step: Step, stated: Stated, split: Split, batch: int, rows: Ragged 
     given: Any
     for name, given in zip(("cu_seqlens_q", "cu_seqlens_kv"), stated.cu_seqlens, strict=True):
         if given is not None:
-            _check_lengths(name, np.diff(host_copies.read(given)), new, *[step.lengths] * name.endswith("kv"))
+            _check_lengths(name, np.diff(host_copies.read(given)), step.new, *[step.lengths] * name.endswith("kv"))
     if kv_padded is not padded and not np.array_equal(host_copies.read(padded), host_copies.read(kv_padded)):
         raise ValueError("with inference_params, cu_seqlens_kv_padded must equal cu_seqlens_q_padded")
+    if rows is None and padded is None and _is_one_row_per_token(step, stated.form, split, batch):
+        return TokenRows(is_packed=stated.form == "thd")
+    new = step.new
     if rows is not None:
         _check_lengths("query_layer", np.diff(rows.spans)[:, 0], new)
         return Arriving(np.append(rows.spans[:, 0], [rows.tokens] * len(new))[: len(new)], split.given)

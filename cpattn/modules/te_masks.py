@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import warnings
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import Ints
 
 from .. import checks, host_copies
@@ -41,7 +41,7 @@ def edges(kind: str, window: Any, bottom_right: bool | None) -> Mask:
     return mask
 
 
-@lru_cache(maxsize=32)
+@cached(32)
 def _edges(causal: bool, window: Any, bottom_right: bool) -> Mask:
     return Mask(causal=causal, window=window, bottom_right=bottom_right)
 

@@ -5,14 +5,16 @@ The results are encodings, padded to a size that depends only on the inputs' sha
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cpattn_kernels.caches import cached
+
 from ..arguments import Placement, place
+from ..call import Encodings, schema_of
 from ..context import ContextParallel
 from ..encoding import decode
 from ..layout import Layout
@@ -53,14 +55,10 @@ class _Inputs(NamedTuple):
         return [*shape[:-2], self.rows, shape[-1]] if len(shape) > 1 and shape[-2] != 1 else shape
 
 
-_SCHEMA = (
-    "(Tensor? mask_q, Tensor? mask_kv, Tensor? cu_q, Tensor? cu_kv, Tensor? padded_q, Tensor? padded_kv, "
-    "Tensor? layout, Tensor? kv_layout, str? team, str form, str kind, SymInt[]? window, bool? bottom_right, "
-    "SymInt batch, SymInt rows, SymInt kv_rows, SymInt ranks) -> (Tensor, Tensor, Tensor, Tensor)"
-)
+_SCHEMA = f"({schema_of(_Inputs)}) -> (Tensor, Tensor, Tensor, Tensor)"
 
 
-@lru_cache(maxsize=16)
+@cached(16)
 def _sharding(team: Team, layout: Layout) -> Sharding:
     return Sharding(team, team.rank(), layout, None)
 
@@ -107,14 +105,15 @@ def describe(
     """`te_batch.describe` in a form that can be traced: the encodings, and `visible`."""
     known = place(None, sharding, kv)
     if sharding is None and cp is not None:
-        known = known._replace(team=cp._encoded_team, first_rank=cp._team.first_rank, some_rank_has_one=q.shape[1] == 1)
+        known = Placement(Encodings(None, team=cp._encoded_team), cp._team.first_rank, q.shape[1] == 1)
+    encodings = known.encodings
     hidden = stated.attention_mask if "padding" in stated.kind or stated.kind == "arbitrary" else None
     window = None if stated.window is None else list(stated.window)
     mask, layout, kv_layout, visible = _describe(
         *(hidden if isinstance(hidden, tuple | list) else (hidden, None)), *stated.cu_seqlens, *stated.padded,
-        known.layout, known.kv_layout, known.team, stated.form, te_masks.mask_type(stated.kind), window,
+        encodings.layout, encodings.kv_layout, encodings.team, stated.form, te_masks.mask_type(stated.kind), window,
         stated.bottom_right, q.shape[0], q.shape[1], k.shape[1], 1 if cp is None else cp.size,
     )  # fmt: skip
-    if known.team is not None and sharding is None:
-        known = known._replace(layout=layout, kv_layout=kv_layout)
-    return known._replace(mask=mask), visible if stated.kind == "arbitrary" else None
+    if encodings.team is not None and sharding is None:
+        encodings = encodings._replace(layout=layout, kv_layout=kv_layout)
+    return known._replace(encodings=encodings._replace(mask=mask)), visible if stated.kind == "arbitrary" else None

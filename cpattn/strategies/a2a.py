@@ -11,13 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
 from cpattn_kernels.kernel import Kernel, Queries
-from cpattn_kernels.merge import wide
+from cpattn_kernels.merge import accum_dtype
 
 from ..comm import Pending
-from .base import Strategy
+from .base import Strategy, traced
 from .heads import Stage, width
 from .trade import Trade
 
@@ -55,7 +54,7 @@ class AllToAll:
         returning: list[list[Pending[None]]] = []
         keys: list[Tensor] = []
         for number, stage in enumerate(self.stages):
-            with record_function(f"cpattn.a2a.{name}.round{number}"):
+            with traced(f"a2a.{name}.round{number}"):
                 incoming += [fetch(later) for later in self.stages[number + ahead : number + ahead + 1]]
                 queries, new_keys, moved = ([each.wait() for each in side] for side in incoming.pop(0))
                 keys = new_keys if width(stage.new_kv[rank]) else keys
@@ -68,7 +67,7 @@ class AllToAll:
                         each.wait()
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(*q.shape[:3], 1, dtype=wide(q.dtype))
+        out, lse = q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(*q.shape[:3], 1, dtype=accum_dtype(q.dtype))
 
         def run(stage: Stage, part: Kernel, queries: list[Tensor], keys: list[Tensor]) -> list[Pending[None]]:
             results = self._nothing(self.queries, out, lse)
@@ -86,7 +85,9 @@ class AllToAll:
         rank = self.queries.group.rank
         repeated = sum(width(part) for stage in self.stages for part in stage.done_kv) > k.shape[2]
         dq = queries.q.new_empty(queries.q.shape)
-        dk, dv = (dq.new_zeros(x.shape, dtype=wide(dq.dtype)) if repeated else dq.new_empty(x.shape) for x in (k, v))
+        dk, dv = (
+            dq.new_zeros(x.shape, dtype=accum_dtype(dq.dtype)) if repeated else dq.new_empty(x.shape) for x in (k, v)
+        )
         unsent: list[list[Tensor]] = []  # the gradients of key heads that later stages add to
 
         def run(stage: Stage, part: Kernel, arrived: list[Tensor], keys: list[Tensor]) -> list[Pending[None]]:
@@ -106,7 +107,7 @@ class AllToAll:
                 ]
             return transfers
 
-        self._pipeline("backward", kernel, [x for x in queries if x is not None], [k, v], run)
+        self._pipeline("backward", kernel, queries.tensors(), [k, v], run)
         return dq, dk.to(dq.dtype), dv.to(dq.dtype)
 
     @staticmethod

@@ -2,6 +2,8 @@
 
 Backward gathers again. Its reduce-scatter is an all-to-all and a local sum: a real one would add bf16
 gradients in bf16, and would carry the rows that a rank never looked at.
+
+A collective moves one tensor, so here a row's key and value lie side by side: `[rows, batch, heads, qk + v]`.
 """
 
 from __future__ import annotations
@@ -11,16 +13,34 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.profiler import record_function
 
+from cpattn_kernels import row_ops
+from cpattn_kernels.accumulators import GradAccumulator, SoftmaxAccumulator
 from cpattn_kernels.kernel import Grads, Kernel, Queries
-from cpattn_kernels.merge import Running
+from cpattn_kernels.rows import Rows
 
 from ..comm import Group, Pending
 from ..layout import Layout
 from ..plan import Plan
-from .base import add_returned, foreign_gradients, unpack
+from . import wire
+from .base import traced
 from .heads import Heads, whole_groups
+from .wire import KeyValue
+
+
+def _sides(message: Tensor, qk_dim: int) -> KeyValue:
+    both = wire.on_wire(message)
+    return KeyValue(both[..., :qk_dim], both[..., qk_dim:])
+
+
+def _message(rows: Rows, pair: KeyValue, length: int) -> Tensor:
+    """Some rows of `pair`, padded with zeros to `length` rows."""
+    batch, _, heads, qk_dim = pair.k.shape
+    message = pair.k.new_empty(length, batch, heads, qk_dim + pair.v.shape[3])
+    row_ops.take_into(rows, pair, _sides(message[: rows.count], qk_dim))
+    if rows.count < length:
+        message[rows.count :].zero_()
+    return message
 
 
 @dataclass(frozen=True)
@@ -29,62 +49,72 @@ class AllGather:
     kv_layout: Layout
     group: Group
 
-    def _gather(self, k: Tensor, v: Tensor, heads: slice) -> Pending[tuple[Tensor, Tensor]]:
-        batch, rows, _, qk_dim = k.shape
-        shard = k.new_empty(int(self.kv_layout._counts.max()), batch, heads.stop - heads.start, qk_dim + v.shape[3])
-        for target, source in zip(unpack(shard[:rows], qk_dim), (k, v), strict=True):
-            target.copy_(source[:, :, heads])
-        shard[rows:].zero_()
+    def _gather(self, k: Tensor, v: Tensor, heads: slice) -> Pending[KeyValue]:
+        own = KeyValue(k[:, :, heads], v[:, :, heads])
+        shard = _message(self.plan.own_keys, own, int(self.kv_layout._counts.max()))
         needed = self.plan.rounds[0].arrival.sort_gathered(self.kv_layout)
-        return self.group.all_gather(shard).then(lambda gathered: unpack(gathered, qk_dim, needed))
 
-    def _stages(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Heads, Pending[tuple[Tensor, Tensor]]]]:
+        def pick_needed(gathered: Tensor) -> KeyValue:
+            return KeyValue(*row_ops.take(needed, _sides(gathered, k.shape[3])))
+
+        return self.group.all_gather(shard).then(pick_needed)
+
+    def _stages(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Heads, Pending[KeyValue]]]:
         # As many groups as ranks keeps a gathered buffer at the size of one shard.
         groups = whole_groups(0, k.shape[2], q.shape[2] // k.shape[2], self.group.size)
         incoming = [self._gather(k, v, groups[0].kv)]
         for number, heads in enumerate(groups):
-            incoming += [self._gather(k, v, following.kv) for following in groups[number + 1 : number + 2]]
+            if number + 1 < len(groups):
+                incoming.append(self._gather(k, v, groups[number + 1].kv))
             yield heads, incoming.pop(0)
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        results = []
+        out, lses = q.new_empty(*q.shape[:3], v.shape[3]), []
         for number, (heads, incoming) in enumerate(self._stages(q, k, v)):
-            with record_function(f"cpattn.all_gather.forward.round{number}"):
+            with traced(f"all_gather.forward.round{number}"):
                 part, part_q = kernel.for_heads(heads.q), q[:, :, heads.q]
-                running = Running(part_q, v.shape[3])
-                part.forward(part_q, k[:, :, heads.kv], v[:, :, heads.kv], self.plan.local, running)
-                part.forward(part_q, *incoming.wait(), self.plan.rounds[0].remote, running)
-                results.append(running.result())
-        out, lse = (_join(parts) for parts in zip(*results, strict=True))
-        return out, lse
+                softmax = SoftmaxAccumulator(part_q, v.shape[3])
+                part.forward(part_q, k[:, :, heads.kv], v[:, :, heads.kv], self.plan.local, softmax)
+                part.forward(part_q, *incoming.wait(), self.plan.rounds[0].remote, softmax)
+                lses.append(softmax.result(into=out[:, :, heads.q])[1])
+        return out, torch.cat(lses, dim=2)
 
-    def _give_back(self, partial: Tensor, grads: Grads) -> Pending[None]:
+    def _foreign_gradients(self, kernel: Kernel, queries: Queries, keys: KeyValue, dq: GradAccumulator) -> Tensor:
+        """The message that takes the gradients of other ranks' keys back."""
         step = self.plan.rounds[0]
-        message = self.group.all_to_all(partial, step.arrival.counts, step.send_counts)
-        return message.then(lambda rows: add_returned(rows, step.send, grads))
+        grads = Grads.like(queries.q, *keys, one_call=True)._replace(dq=dq)
+        kernel.backward(queries, *keys, step.remote, grads)
+        foreign = KeyValue(grads.dk.strided_result(), grads.dv.strided_result())
+        return _message(step.arrival.unsort, foreign, step.arrival.unsort.count)
+
+    def _give_back(self, message: Tensor, grads: Grads, dk: Tensor, dv: Tensor) -> Pending[None]:
+        """Waiting completes the sums of a group of key heads, in `dk` and `dv`."""
+        step = self.plan.rounds[0]
+
+        def finish(returned: Tensor) -> None:
+            wire.add_returned(_sides(returned, dk.shape[3]), step.send, grads)
+            grads.dk.strided_result(into=dk)
+            grads.dv.strided_result(into=dv)
+
+        return self.group.all_to_all(message, step.arrival.counts, step.send_counts).then(finish)
 
     def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        step, totals = self.plan.rounds[0], []
-        returning: Pending[None] = Pending(lambda: None)
+        dq, dk, dv = (queries.q.new_empty(x.shape) for x in (queries.q, k, v))
+        returning = Pending(lambda: None)
         for number, (heads, incoming) in enumerate(self._stages(queries.q, k, v)):
-            with record_function(f"cpattn.all_gather.backward.round{number}"):
+            with traced(f"all_gather.backward.round{number}"):
                 part, part_queries = kernel.for_heads(heads.q), queries.for_heads(heads.q)
-                own = k[:, :, heads.kv], v[:, :, heads.kv]
-                totals.append(grads := Grads.like(part_queries.q, *own))
+                own = KeyValue(k[:, :, heads.kv], v[:, :, heads.kv])
+                grads = Grads.like(part_queries.q, *own)
                 # Local work hides the first gather and the last return.
-                local = self.plan.local_halves if heads.kv.stop == k.shape[2] else [self.plan.local]
-                part.backward(part_queries, *own, local[0], grads)
-                partial = foreign_gradients(
-                    part, part_queries, incoming.wait(), step.remote, grads, step.arrival.unsort
-                )
+                is_last = heads.kv.stop == k.shape[2]
+                opening, *closing = self.plan.local_halves if is_last else [self.plan.local]
+                part.backward(part_queries, *own, opening, grads)
+                message = self._foreign_gradients(part, part_queries, incoming.wait(), grads.dq)
                 returning.wait()
-                returning = self._give_back(partial, grads)
-                for closing in local[1:]:
-                    part.backward(part_queries, *own, closing, grads)
+                returning = self._give_back(message, grads, dk[:, :, heads.kv], dv[:, :, heads.kv])
+                for block in closing:
+                    part.backward(part_queries, *own, block, grads)
+                grads.dq.strided_result(into=dq[:, :, heads.q])
         returning.wait()
-        dq, dk, dv = (_join(parts) for parts in zip(*(grads.result() for grads in totals), strict=True))
         return dq, dk, dv
-
-
-def _join(parts: tuple[Tensor, ...]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)

@@ -60,7 +60,8 @@ def grid(problem: Problem, a2a: Group, p2p: Group) -> Strategy:
     if p2p.size == 1:
         inner = Local(plan.local_block(problem.mask, *(layout.seq_len for layout in layouts)))
     else:
-        inner = Ring(plan.ring_plan(problem.mask, *(in_blocks(layout, a2a.size) for layout in layouts), p2p.rank), p2p)
+        blocks, kv_blocks = in_blocks(problem.layout, a2a.size), in_blocks(problem.kv_layout, a2a.size)
+        inner = Ring(plan.ring_plan(problem.mask, blocks, kv_blocks, p2p.rank), p2p)
     if a2a.size == 1:
         return inner
     queries, keys = (Trade(a2a, plan.block_arrival(layout, p2p.rank * a2a.size, a2a.size)) for layout in layouts)

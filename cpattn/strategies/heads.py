@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
+
+from cpattn_kernels.caches import cached
 
 NONE = slice(0, 0)
 
@@ -57,7 +58,7 @@ def _pieces(start: int, stop: int, group: int, wanted: int) -> list[Heads]:
     return inside_group(start, first * group) + middle + inside_group(last * group, stop)
 
 
-@lru_cache(maxsize=64)
+@cached(64)
 def stages(heads: int, kv_heads: int, ranks: int, wanted: int) -> list[Stage]:
     """Query heads go to the ranks as evenly as they can. A key head goes to every rank that needs it."""
     per_rank = [

@@ -5,15 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 from torch import Tensor
 
-from cpattn_kernels.rows import upload
+from cpattn_kernels import row_ops
 from cpattn_kernels.scores import Dense
 
 from ..comm import Group, Pending
-from ..plan import Arrival
+from ..plan import Arrival, one_row_each
 from .heads import width
+
+
+def _evenly_spaced(x: Tensor, heads: list[slice]) -> Tensor | None:
+    """Each peer's heads as one view `[peers, rows, batch, heads, dim]`, if they are alike and equally far apart."""
+    first, count = heads[0].start, width(heads[0])
+    spacing = heads[1].start - first if len(heads) > 1 else count
+    expected = [slice(first + peer * spacing, first + peer * spacing + count) for peer in range(len(heads))]
+    if count == 0 or spacing < count or heads != expected:
+        return None
+    return x[:, :, first : heads[-1].stop].unfold(2, count, spacing).permute(2, 1, 0, 4, 3)
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,10 @@ class Trade:
 
     @staticmethod
     def _parts(flat: Tensor, x: Tensor, heads: list[slice]) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each peer's heads of `x`, and their place in the message `flat`."""
+        """Each peer's heads of `x`, and their place in the message `flat`; all at once where that can be."""
+        if (together := _evenly_spaced(x, heads)) is not None:
+            yield together, flat.view(together.shape)
+            return
         parts = [x[:, :, part].transpose(0, 1) for part in heads]
         for part, place in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
             yield part, place.view(part.shape)
@@ -43,7 +55,7 @@ class Trade:
             place.copy_(part)
         shape = len(self.arrival.positions), len(x), width(heads[self.group.rank]), x.shape[3]
         message = self.group.all_to_all(flat, send, receive)
-        return message.then(lambda rows: self.arrival.sort.take(rows.view(shape).transpose(0, 1)))
+        return message.then(lambda rows: row_ops.take(self.arrival.sort, [rows.view(shape).transpose(0, 1)])[0])
 
     def to_rows(
         self, x: Tensor, heads: list[slice], into: Tensor, put: Callable[[Tensor, Tensor], Tensor]
@@ -53,8 +65,12 @@ class Trade:
                 put(part, place)
 
         receive, send = self._sizes(into, heads)
-        flat = self.arrival.unsort.take(x).transpose(0, 1).contiguous().view(-1)
-        return self.group.all_to_all(flat, send, receive).then(finish)
+        if self.arrival.unsort.is_one_run:
+            message = x.transpose(0, 1).contiguous()
+        else:
+            message = x.new_empty(x.shape[1], x.shape[0], *x.shape[2:])
+            row_ops.take_into(self.arrival.unsort, [x], [message.transpose(0, 1)])
+        return self.group.all_to_all(message.view(-1), send, receive).then(finish)
 
     def _route(self, option: Dense, heads: list[slice]) -> tuple[Trade, list[slice]]:
         """How an option travels: with one row per rank, or one head for all, where it broadcasts."""
@@ -62,12 +78,11 @@ class Trade:
             heads = [slice(0, min(width(part), 1)) for part in heads]
         if option.values.shape[1] != 1 or 1 in self.arrival.counts.values():
             return self, heads
-        ranks = np.arange(self.group.size)
-        return Trade(self.group, Arrival(ranks, ranks, ranks + 1)), heads
+        return Trade(self.group, one_row_each(self.group.size)), heads
 
     def option_to_heads(self, option: Dense, heads: list[slice]) -> Pending[Dense]:
         trade, heads = self._route(option, heads)
-        rows = None if trade is self else upload(self.arrival.owner_of_each_row(), option.values.device)
+        rows = None if trade is self else self.arrival.owner_of_each_row(option.values.device)
 
         def arrived(values: Tensor) -> Dense:
             return Dense(values, None if option.grad is None else option.grad.new_zeros(values.shape), rows)

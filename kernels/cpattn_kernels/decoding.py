@@ -14,10 +14,11 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .accumulators import SoftmaxAccumulator
 from .backends.triton import Triton
 from .bands import Bands
 from .kernel import Backend, Block, Kernel
-from .merge import Running, merge_all
+from .merge import merge_all
 from .ranges import Ints, Ranges, offsets, runs
 from .rows import Rows
 from .scores import Scores
@@ -113,8 +114,8 @@ class Decoder:
         folded = folded.flatten(0, 1)[None]
         if self._gather is not None:
             k, v = self._gather.take(k), self._gather.take(v)
-        running = Running(folded, v.shape[3])
-        out = running.out.buffer()
+        running = SoftmaxAccumulator(folded, v.shape[3])
+        out = running.buffer()
         Kernel(self._backend, scores).forward(folded, k, v, self._block, running)
 
         def unfolded(x: Tensor) -> Tensor:

@@ -1,43 +1,50 @@
-"""Choosing a backend for a call."""
+"""Choosing a backend for a call: the fastest that `cpattn tune` has measured, or else by a built-in order."""
 
 from __future__ import annotations
 
+import logging
+import os
 import warnings
-from functools import lru_cache
+from collections.abc import Hashable
 
-import torch
-
-from . import selfcheck
+from . import gpu, selfcheck, tuning
 from .backends.cpu import Cpu
 from .backends.cudnn import Cudnn
 from .backends.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
+from .backends.hopper import Hopper
 from .backends.tiled import Tiled
 from .backends.torch_flash import TorchFlash
 from .backends.triton import Triton
 from .backends.unfused import Unfused
+from .caches import cached
 from .kernel import Backend, Request
+from .shape_history import ShapeHistory
 
-# In order of preference. Among GPU backends it follows their authors' published figures; none is measured here.
+# The built-in order. Among GPU backends it follows their authors' published figures.
 BACKENDS: dict[str, Backend] = {
     backend.name: backend
     for backend in (
         FlashAttn3(),  # written for Hopper, and compiled ahead of time
         FlashAttn4(),  # written for Hopper and Blackwell; compiles each variant at first use
+        Hopper(),  # ours; only once it has passed `cpattn tune`, which also ranks it
         Cudnn(),  # tuned for the same chips and needs nothing installed, but has only full and causal masks
         FlashAttn2(),  # the kernels of torch_flash, with more options
         TorchFlash(),  # written for Ampere; needs nothing installed
-        Triton(),  # every option; after the vendors' kernels until it has been measured against them
+        Triton(),  # every option
         Cpu(),
         Unfused(),  # any head size and dtype, on tensor cores, but its scores pass through memory
         Tiled(),  # takes everything, in fp32 and many small launches
     )
 }
-_WARNED: set[torch.device] = set()
+_SLOW_ON_A_GPU = ("unfused", "tiled")
+_LOG = logging.getLogger("cpattn")
+_SHAPES = ShapeHistory()
+_ALREADY_SAID: set[Hashable] = set()
 
 
-@lru_cache(maxsize=256)
+@cached(256)
 def _failed_check(name: str, request: Request) -> str | None:
-    failure = selfcheck.failure(BACKENDS[name], request)
+    failure = selfcheck.Check(request).failure(BACKENDS[name])
     if failure is None:
         return None
     reason = f"it failed its check against the reference on {request.device}: {failure}"
@@ -45,38 +52,153 @@ def _failed_check(name: str, request: Request) -> str | None:
     return reason
 
 
-def refusal(name: str, request: Request, switched_off: str = "") -> str | None:
-    """Why the named backend will not serve `request`, or `None` if it will."""
+def inability(name: str, request: Request) -> str | None:
+    """Why the named backend cannot serve `request`, as far as is known without running it."""
     backend = BACKENDS[name]
-    if name in switched_off.split():
-        return "an NVTE_*_ATTN variable switches it off"
     if reason := backend.refusal(request):
         return reason
     if lacking := request.features - backend.features:
         return f"it has no {', '.join(sorted(lacking))}"
-    checked = request._replace(features=request.features & selfcheck.FEATURES)
-    return _failed_check(name, checked) if backend.needs_check else None
+    return None
 
 
-@lru_cache(maxsize=256)
-def choose(request: Request, forced: str | None = None, switched_off: str = "") -> Backend:
-    """The first backend that can serve `request`."""
+def _is_interpreted(name: str, request: Request) -> bool:
+    return name == "triton" and request.device.type == "cpu"
+
+
+def is_candidate(name: str, request: Request) -> bool:
+    """Whether the tuner should try the named backend."""
+    return inability(name, request) is None and not _is_interpreted(name, request)
+
+
+def _refusal_when_named(name: str, request: Request) -> str | None:
+    if reason := inability(name, request):
+        return reason
+    if not BACKENDS[name].needs_check or request.device.type == "meta":
+        return None
+    checked = Request(
+        request.device, request.dtype, request.qk_dim, request.v_dim, request.features & selfcheck.FEATURES
+    )
+    return _failed_check(name, checked)
+
+
+def tune_command(request: Request) -> str:
+    dtype = str(request.dtype).removeprefix("torch.")
+    dim = request.qk_dim if request.qk_dim == request.v_dim else f"{request.qk_dim}/{request.v_dim}"
+    return f"cpattn tune --dtype {dtype} --dim {dim}"
+
+
+def distrust(name: str, request: Request) -> str | None:
+    """Why the tuner's results, or the lack of them, let a backend run only when it is named."""
+    results = tuning.results_for(request)
+    if results is not None and name in results.failures:
+        return f"it failed in `cpattn tune`: {results.failures[name]}"
+    if BACKENDS[name].may_hang and (results is None or not results.has_passed(name)):
+        return f"it runs only when named, until `{tune_command(request)}` has passed it on this device"
+    return None
+
+
+def refusal(name: str, request: Request, switched_off: str = "") -> str | None:
+    """Why the named backend will not be chosen for `request`, or `None` if it can be."""
+    if name in switched_off.split():
+        return "an NVTE_*_ATTN variable switches it off"
+    return inability(name, request) or distrust(name, request) or _refusal_when_named(name, request)
+
+
+def _ranking(request: Request) -> list[tuning.Timing]:
+    results = tuning.results_for(request)
+    return [] if results is None else [timing for timing in results.ranking(request) if timing.backend in BACKENDS]
+
+
+def order(request: Request) -> list[str]:
+    """The names of all backends, in order of preference: first those that were timed on this kind of work."""
+    return list(dict.fromkeys([*(timing.backend for timing in _ranking(request)), *BACKENDS]))
+
+
+def _configured(name: str, request: Request) -> Backend:
+    settings = next((timing.settings for timing in _ranking(request) if timing.backend == name), None)
+    return BACKENDS[name].configured(settings) if settings else BACKENDS[name]
+
+
+def _is_first_time(topic: Hashable) -> bool:
+    is_first = topic not in _ALREADY_SAID
+    _ALREADY_SAID.add(topic)
+    return is_first
+
+
+def advice(request: Request, chosen: str) -> str | None:
+    """What the user could do to get a faster backend than the chosen one."""
+    if chosen in ("flash_attn_3", "flash_attn_4", "hopper"):
+        return None
+    cures = []
+    if tuning.results_for(request) is None and inability("hopper", request) is None:
+        cures.append(f"run `{tune_command(request)}` once on this node")
+    newest = BACKENDS["flash_attn_4"]
+    assert isinstance(newest, FlashAttn4)
+    if newest.would_serve_if_installed(request):
+        cures.append('install flash-attn 4 with `pip install "cpattn[gpu]"`')
+    if not cures:
+        return None
+    return f"cpattn runs {request.work} attention on its {chosen} backend. For a faster one, {', or '.join(cures)}."
+
+
+def _report(request: Request, chosen: str, passed_over: list[str]) -> None:
+    if request.device.type == "cpu":
+        return
+    if chosen in _SLOW_ON_A_GPU and _is_first_time(request.device):
+        message = f"cpattn is using its slow {chosen} backend on {request.device}. " + "; ".join(passed_over)
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    speaks_for_node = request.device.type == "cuda" and os.environ.get("LOCAL_RANK", "0") == "0"
+    if speaks_for_node and (cure := advice(request, chosen)) and _is_first_time("advice"):
+        _LOG.warning(cure)
+
+
+@cached(256)
+def choose(request: Request, forced: str | None = None, switched_off: str = "", shape_recurs: bool = True) -> Backend:
+    """The preferred backend that can serve `request`, with its tuned settings."""
     if forced is not None:
         if forced not in BACKENDS:
             raise ValueError(f"backend={forced!r} is unknown; pass None or one of {', '.join(BACKENDS)}")
-        if reason := refusal(forced, request):
+        if reason := _refusal_when_named(forced, request):
             raise ValueError(f"backend={forced!r} cannot run this call: {reason}. Pass None to pick one that can.")
-        return BACKENDS[forced]
-    passed_over = []
-    for name, backend in BACKENDS.items():
-        interpreted = isinstance(backend, Triton) and request.device.type == "cpu"
-        reason = "on the CPU it runs only when named" if interpreted else refusal(name, request, switched_off)
-        if reason is not None:
-            passed_over.append(f"{name}: {reason}")
-            continue
-        if isinstance(backend, Tiled | Unfused) and request.device.type != "cpu" and request.device not in _WARNED:
-            _WARNED.add(request.device)
-            message = f"cpattn is using its slow {name} backend on {request.device}. " + "; ".join(passed_over)
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return backend
+        return _configured(forced, request)
+    passed_over: list[str] = []
+    for name in order(request):
+        if _is_interpreted(name, request):
+            reason = "on the CPU it runs only when named"
+        elif BACKENDS[name].plans_each_shape and not shape_recurs:
+            reason = "it prepares every new shape, and the lengths keep changing"
+        else:
+            reason = refusal(name, request, switched_off)
+        if reason is None:
+            _report(request, name, passed_over)
+            return _configured(name, request)
+        passed_over.append(f"{name}: {reason}")
     raise ValueError("no backend can run this call. " + "; ".join(passed_over))
+
+
+def explain(request: Request) -> tuple[str, str]:
+    """The name of the backend that `request` gets, and why."""
+    name = choose(request).name
+    timings = {timing.backend: timing for timing in _ranking(request)}
+    if name in timings:
+        settings = tuning.describe(timings[name].settings)
+        why = f"the fastest of {len(timings)} that `cpattn tune` timed" + (f", with {settings}" if settings else "")
+    else:
+        why = "the first in the built-in order that can run it"
+    if BACKENDS[name].plans_each_shape:
+        why += f"; {choose(request, shape_recurs=False).name} while the lengths keep changing"
+    return name, why
+
+
+def choose_for_shape(request: Request, shape: Hashable, forced: str | None = None, switched_off: str = "") -> Backend:
+    """As `choose`, for one call. `shape` stands for all the sizes of its tensors."""
+    backend = choose(request, forced, switched_off)
+    if not backend.plans_each_shape or forced is not None:
+        return backend
+    if _SHAPES.is_worth_preparing(shape, may_change=not gpu.is_capturing(request.device)):
+        return backend
+    try:
+        return choose(request, None, switched_off, shape_recurs=False)
+    except ValueError:  # the switches leave no other
+        return backend

@@ -6,34 +6,49 @@ Every tensor is `[batch, rows, heads, dim]` with any strides; `lse` and its grad
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .accumulators import GradAccumulator, SoftmaxAccumulator
 from .bands import Bands
-from .merge import Running, Sum
+from .caches import Derives
 from .ranges import Ranges
 from .rows import Rows
 from .scores import Dense, Scores
 
-T = TypeVar("T")
 FEATURES = frozenset(
     [
-        *("softcap", "alibi", "bias", "visible", "dropout", "max logit", "fp8"),
+        "softcap",
+        "alibi",
+        "bias",
+        "visible",
+        "dropout",
+        "max logit",
+        "fp8",
+        "scale <= 0",
         "irregular mask",  # any but a full or causal one
         "determinism",  # asked of forward too, since a backend's first check runs its backward
-        *("lse gradient", "bias gradient", "deterministic bias gradient"),  # of backward
+        # Only backward asks for these.
+        "deterministic backward",
+        "lse gradient",
+        "bias gradient",
+        "deterministic bias gradient",
     ]
 )
+DETERMINISM = ("determinism", "deterministic backward")
+WORK = ("dense", "packed", "window")  # the kinds of mask that backends are ranked for
+DIRECTIONS = ("forward", "backward")
+Settings = Mapping[str, Any]  # a backend's tile sizes and switches, as JSON holds them
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
-    """The work between a buffer of queries and a buffer of keys.
+class Block(Derives):
+    """The work between a buffer of queries and a buffer of keys. Backends derive their tables from it.
 
     `bands` are in buffer rows. `queries` and `keys` are the global positions of those rows, for the
     options that depend on position.
@@ -42,7 +57,6 @@ class Block:
     bands: Bands
     queries: Ranges
     keys: Ranges
-    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def between(cls, bands: Bands, queries: Ranges, keys: Ranges) -> Block:
@@ -51,13 +65,12 @@ class Block:
 
     def rows(self, start: int, stop: int) -> Block:
         """The work of some query rows, on the same buffers."""
-        return Block(self.bands.clip(start, stop) if start < stop else self.bands[:0], self.queries, self.keys)
+        bands = self.bands.clip(start, stop) if start < stop else self.bands[:0]
+        return Block(bands, self.queries, self.keys)
 
-    def derive(self, key: Hashable, make: Callable[[], T]) -> T:
-        """A backend's table for this block, built once and dropped with the plan that holds the block."""
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
+    @cached_property
+    def has_work(self) -> bool:
+        return len(self.bands) > 0
 
     @cached_property
     def positions(self) -> tuple[Rows, Rows]:
@@ -65,8 +78,12 @@ class Block:
         return Rows(self.queries.starts, self.queries.stops), Rows(self.keys.starts, self.keys.stops)
 
 
-class Queries(NamedTuple):
-    """What backward needs of each query: `out` and `lse` are final, over all keys of all ranks."""
+@dataclass(eq=False)
+class Queries(Derives):
+    """What backward needs of each query: `out` and `lse` are final, over all keys of all ranks.
+
+    One object serves all rounds of a call, so a backend derives from it what they share.
+    """
 
     q: Tensor
     out: Tensor
@@ -74,47 +91,66 @@ class Queries(NamedTuple):
     dout: Tensor
     dlse: Tensor | None = None
 
+    def tensors(self) -> list[Tensor]:
+        """The fields in order, without a missing `dlse`."""
+        tensors = [self.q, self.out, self.lse, self.dout]
+        return tensors if self.dlse is None else [*tensors, self.dlse]
+
     def map(self, function: Callable[[Tensor], Tensor]) -> Queries:
-        return Queries(*(function(x) for x in self if x is not None))
+        return Queries(*map(function, self.tensors()))
 
     def for_heads(self, heads: slice) -> Queries:
         return self.map(lambda x: x[:, :, heads])
 
 
 class Grads(NamedTuple):
-    dq: Sum
-    dk: Sum
-    dv: Sum
+    dq: GradAccumulator
+    dk: GradAccumulator
+    dv: GradAccumulator
 
     @classmethod
-    def like(cls, q: Tensor, k: Tensor, v: Tensor) -> Grads:
-        return cls(Sum(q), Sum(k, dtype=q.dtype), Sum(v, dtype=q.dtype))  # keys and values may be in FP8
+    def like(cls, q: Tensor, k: Tensor, v: Tensor, one_call: bool = False) -> Grads:
+        dtype, device = q.dtype, q.device  # keys and values may be in FP8
+        return cls(
+            GradAccumulator(q.shape, dtype, device, one_call),
+            GradAccumulator(k.shape, dtype, device, one_call),
+            GradAccumulator(v.shape, dtype, device, one_call),
+        )
 
     def result(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.dq.result(), self.dk.result(), self.dv.result()
 
 
 class Request(NamedTuple):
-    """What decides whether a backend can serve a call. Forward and backward may get different backends."""
+    """What decides which backend serves a call. Forward and backward may get different backends."""
 
     device: torch.device
     dtype: torch.dtype
     qk_dim: int
     v_dim: int
     features: frozenset[str] = frozenset()
+    work: str = "dense"
+    direction: str = "forward"
+
+    def for_job(self, work: str, direction: str) -> Request:
+        """A request for one of `WORK` in one of `DIRECTIONS`, with no options."""
+        features = frozenset([] if work == "dense" else ["irregular mask"])
+        return self._replace(features=features, work=work, direction=direction)
 
 
 class Backend(ABC):
     name: str
     features: frozenset[str]  # those of `FEATURES` that it has
     needs_check = False  # whether to try it against the reference before trusting it on a device
+    may_hang = False  # whether a fault in it can hang the device, which no check in this process would survive
+    plans_each_shape = False  # whether every new shape costs it a long preparation
 
     @abstractmethod
     def refusal(self, request: Request) -> str | None:
         """Why this backend cannot serve `request`, features aside, or `None` if it can."""
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: SoftmaxAccumulator) -> None:
         """Merge the attention over `block` into `into`."""
 
     @abstractmethod
@@ -129,23 +165,30 @@ class Backend(ABC):
         """This backend, set to leave room on the device for transfers in flight."""
         return self
 
+    def choices(self, request: Request) -> Mapping[str, list[Any]]:
+        """For each setting that `cpattn tune` should time, the values to try besides the default."""
+        return {}
 
-@dataclass(frozen=True)
-class Kernel:
+    def configured(self, settings: Settings) -> Backend:
+        """This backend with some values from `choices`."""
+        return self
+
+
+class Kernel(NamedTuple):
     """A backend with a call's score options: all that a strategy knows of either."""
 
     backend: Backend
     scores: Scores
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, into: Running) -> None:
-        if len(block.bands) and q.numel():
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, into: SoftmaxAccumulator) -> None:
+        if block.has_work and q.numel():
             self.backend.forward(q, k, v, block, self.scores, into)
 
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, into: Grads) -> None:
-        if len(block.bands) and queries.q.numel():
+        if block.has_work and queries.q.numel():
             self.backend.backward(queries, k, v, block, self.scores, into)
 
     def for_heads(self, heads: slice, **moved: Dense) -> Kernel:
         """The kernel for tensors that hold only these query heads. `moved` are options for other query rows."""
         changes: dict[str, Any] = moved
-        return replace(self, scores=replace(self.scores.for_heads(heads), **changes))
+        return Kernel(self.backend, replace(self.scores.for_heads(heads), **changes))

@@ -3,12 +3,23 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Ints = NDArray[np.int64]
 Bools = NDArray[np.bool_]
+Counts = TypeVar("Counts", int, Ints)
+
+
+def cdiv(a: Counts, b: Counts | int) -> Counts:
+    """`a / b`, rounded up."""
+    return -(-a // b)
+
+
+def next_power_of_2(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
 
 
 def ints(values: ArrayLike) -> Ints:

@@ -7,6 +7,7 @@ So a strategy slices and moves them all alike, without knowing what they mean.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -42,7 +43,7 @@ class Scores:
     max_logit: Tensor | None = None  # `[1, 1, heads, 1]`; forward raises it to the largest score
     fp8: Fp8 | None = None
 
-    @property
+    @cached_property
     def dense(self) -> dict[str, Dense]:
         """The options that belong to the query rows, and go where those go."""
         return {name: option for name, option in vars(self).items() if isinstance(option, Dense)}

@@ -1,125 +1,230 @@
-"""A tiny trial of a backend against the reference, run before its first use on a device."""
+"""A small trial of a backend against the reference, run before its first use on a device."""
 
 from __future__ import annotations
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from . import dropout, fp8
+from .accumulators import SoftmaxAccumulator
 from .bands import Bands
 from .kernel import Backend, Block, Grads, Queries, Request
-from .merge import Running, wide
+from .merge import accum_dtype
 from .ranges import Ranges, ints
 from .reference import dense_attention
 from .scores import Dense, Scores
+from .uploads import refuse_if_capturing
 
-# One band of each kind that the backends treat apart, as (q0, q1, k0, k1, lo, hi): causal with more
-# keys than queries, causal with more queries than keys, a window, a lower edge, and a full rectangle.
-_BANDS = (
-    (0, 20, 0, 30, -99, 10),
-    (20, 36, 30, 35, -99, 10),
-    (36, 70, 20, 70, -9, 0),
-    (70, 80, 50, 72, -20, 99),
-    (80, 90, 5, 40, -99, 99),
+# The features that a trial exercises. A backend is tried once for each set of them.
+FEATURES = frozenset(
+    [
+        "softcap",
+        "alibi",
+        "bias",
+        "bias gradient",
+        "lse gradient",
+        "visible",
+        "dropout",
+        "max logit",
+        "fp8",
+        "deterministic backward",
+    ]
 )
-_QUERIES, _KEYS, _HEADS = 92, 75, 4
-FEATURES = frozenset(["softcap", "alibi", "bias", "bias gradient", "visible", "dropout", "max logit", "fp8"])
+_HEADS, _KV_HEADS, _BATCH = 4, 2, 2
 _SOFTCAP, _DROPOUT = 2.0, 0.25
 
 
-def _inputs(request: Request) -> dict[str, Tensor]:
-    generator, features = torch.Generator().manual_seed(0), request.features
-    shapes = {
-        "q": (2, _QUERIES, _HEADS, request.qk_dim),
-        "k": (2, _KEYS, 2, request.qk_dim),
-        "v": (2, _KEYS, 2, request.v_dim),
-        "dout": (2, _QUERIES, _HEADS, request.v_dim),
-    } | dict.fromkeys(sorted(features & {"bias", "visible"}), (1, _QUERIES, _HEADS, _KEYS))
-    inputs = {name: torch.randn(shape, generator=generator, device="cpu") for name, shape in shapes.items()}
-    inputs = {name: x > -1 if name == "visible" else x.to(request.dtype) for name, x in inputs.items()}
-    inputs |= (
-        {"slopes": torch.linspace(0.01, 0.1, _HEADS, device="cpu").view(1, 1, -1, 1)} if "alibi" in features else {}
-    )
-    return inputs | ({"seed": torch.tensor(5 << 40, device="cpu")} if "dropout" in features else {})
+@dataclass(frozen=True)
+class Trial:
+    """Disjoint bands, as `(q0, q1, k0, k1, lo, hi)`, in one or more rounds."""
+
+    queries: int
+    keys: int
+    rounds: tuple[tuple[tuple[int, ...], ...], ...]
+    nan_in_padding: bool = False
+
+    def visible(self) -> Tensor:
+        ahead = torch.arange(self.keys, device="cpu") - torch.arange(self.queries, device="cpu").unsqueeze(1)
+        visible = torch.zeros_like(ahead, dtype=torch.bool)
+        for bands in self.rounds:
+            for q0, q1, k0, k1, lo, hi in bands:
+                visible[q0:q1, k0:k1] |= ((lo <= ahead) & (ahead <= hi))[q0:q1, k0:k1]
+        return visible
+
+    def blocks(self) -> list[Block]:
+        queries, keys = Ranges.whole(self.queries), Ranges.whole(self.keys)
+        return [Block(Bands.of(*ints(bands).T), queries, keys) for bands in self.rounds]
 
 
-def _reference(inputs: dict[str, Tensor], features: frozenset[str], dtype: torch.dtype) -> dict[str, Tensor]:
-    row, column = torch.arange(_QUERIES).unsqueeze(1), torch.arange(_KEYS)
-    visible = torch.zeros(_QUERIES, _KEYS, dtype=torch.bool)
-    for q0, q1, k0, k1, lo, hi in _BANDS:
-        visible[q0:q1, k0:k1] = ((lo <= column - row) & (column - row <= hi))[q0:q1, k0:k1]
+# One band of each kind that the backends treat apart.
+QUICK = Trial(
+    queries=92,
+    keys=75,
+    rounds=(
+        (
+            (0, 20, 0, 30, -99, 10),  # causal, with more keys than queries
+            (20, 36, 30, 35, -99, 10),  # causal, with more queries than keys
+            (36, 70, 20, 70, -9, 0),  # a window
+            (70, 80, 50, 72, -20, 99),  # a lower edge
+            (80, 90, 5, 40, -99, 99),  # a full rectangle
+        ),
+    ),
+)
+# For `cpattn tune`: many tiles and steps, a second round that merges, and padding.
+THOROUGH = Trial(
+    queries=1100,
+    keys=1200,
+    rounds=(
+        ((0, 600, 0, 600, -9999, 0), (610, 613, 610, 613, -9999, 0), (620, 1090, 620, 1090, -290, 0)),
+        ((100, 500, 700, 1190, -9999, 9999), (620, 1090, 3, 300, -900, 9999)),
+    ),
+    nan_in_padding=True,
+)
+
+
+def _inputs(request: Request, trial: Trial) -> dict[str, Tensor]:
+    generator = torch.Generator().manual_seed(0)
+
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, device="cpu").to(request.dtype)
+
+    inputs = {
+        "q": normal(_BATCH, trial.queries, _HEADS, request.qk_dim),
+        "k": normal(_BATCH, trial.keys, _KV_HEADS, request.qk_dim),
+        "v": normal(_BATCH, trial.keys, _KV_HEADS, request.v_dim),
+        "dout": normal(_BATCH, trial.queries, _HEADS, request.v_dim),
+    }
+    if "bias" in request.features:
+        inputs["bias"] = normal(1, trial.queries, _HEADS, trial.keys)
+    if "visible" in request.features:
+        inputs["visible"] = normal(1, trial.queries, _HEADS, trial.keys) > -1
+    if "alibi" in request.features:
+        inputs["slopes"] = torch.linspace(0.01, 0.1, _HEADS, device="cpu").view(1, 1, -1, 1)
+    if "dropout" in request.features:
+        inputs["seed"] = torch.tensor(5 << 40, device="cpu")
+    if "lse gradient" in request.features:
+        inputs["dlse"] = normal(_BATCH, trial.queries, _HEADS, 1).to(accum_dtype(request.dtype))
+    return inputs
+
+
+def _reference(request: Request, trial: Trial, inputs: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    query, key = torch.arange(trial.queries).unsqueeze(1), torch.arange(trial.keys)
     leaves = {
         name: inputs[name].to(dtype, copy=True).requires_grad_() for name in ("q", "k", "v", "bias") if name in inputs
     }
-    bias, factor = leaves.get("bias", torch.zeros(1, 1, 1, 1)).transpose(1, 2), None
+    visible = trial.visible()
     if "visible" in inputs:
         visible = visible & inputs["visible"].transpose(1, 2)
+    bias = leaves.get("bias", torch.zeros(1, 1, 1, 1)).transpose(1, 2)
     if "slopes" in inputs:
-        bias = bias - inputs["slopes"].transpose(1, 2).to(wide(dtype)) * (column - row).abs()
+        bias = bias - inputs["slopes"].transpose(1, 2).to(accum_dtype(dtype)) * (key - query).abs()
+    dropout_factor = None
     if "seed" in inputs:
-        batch, head = torch.arange(2).view(-1, 1, 1, 1), torch.arange(_HEADS).view(-1, 1, 1)
-        factor = dropout.kept(inputs["seed"], _DROPOUT, batch, head, row, column).to(wide(dtype)) / (1 - _DROPOUT)
-    q, k, v, softcap = leaves["q"], leaves["k"], leaves["v"], _SOFTCAP if "softcap" in features else None
-    out, _, largest = dense_attention(q, k, v, visible, q.shape[3] ** -0.5, softcap=softcap, bias=bias, dropout=factor)
-    grads = torch.autograd.grad(out, list(leaves.values()), inputs["dout"].to(dtype))
-    results = {"out": out, "max logit": largest} | {f"d{name}": x for name, x in zip(leaves, grads, strict=True)}
-    return {name: x.detach().double() for name, x in results.items()}
+        batch, head = torch.arange(_BATCH).view(-1, 1, 1, 1), torch.arange(_HEADS).view(-1, 1, 1)
+        kept = dropout.kept(inputs["seed"], _DROPOUT, batch, head, query, key)
+        dropout_factor = kept.to(accum_dtype(dtype)) / (1 - _DROPOUT)
+    out, lse, max_logit = dense_attention(
+        leaves["q"],
+        leaves["k"],
+        leaves["v"],
+        visible,
+        request.qk_dim**-0.5,
+        softcap=_SOFTCAP if "softcap" in request.features else None,
+        bias=bias,
+        dropout=dropout_factor,
+    )
+    outputs, seeds = [out], [inputs["dout"].to(dtype)]
+    if "dlse" in inputs:
+        outputs.append(lse)
+        seeds.append(inputs["dlse"].squeeze(3).transpose(1, 2).to(lse.dtype))
+    grads = torch.autograd.grad(outputs, list(leaves.values()), seeds)
+    results = {"out": out, "max logit": max_logit} | {f"d{name}": x for name, x in zip(leaves, grads, strict=True)}
+    return {name: x.detach().double().squeeze() for name, x in results.items()}
 
 
-def _run(backend: Backend, inputs: dict[str, Tensor], features: frozenset[str]) -> dict[str, Tensor]:
-    q, k, v, dout = (inputs[name] for name in ("q", "k", "v", "dout"))
-    dbias = torch.zeros_like(inputs["bias"], dtype=wide(q.dtype)) if "bias gradient" in features else None
-    largest = q.new_full((1, 1, _HEADS, 1), -math.inf, dtype=wide(q.dtype)) if "max logit" in features else None
-    scores = Scores(
-        scale=q.shape[3] ** -0.5,
+def _scores(request: Request, inputs: dict[str, Tensor]) -> Scores:
+    features, device, dtype = request.features, request.device, accum_dtype(request.dtype)
+    bias = max_logit = None
+    if "bias" in inputs:
+        grad = torch.zeros_like(inputs["bias"], dtype=dtype) if "bias gradient" in features else None
+        bias = Dense(inputs["bias"], grad)
+    if "max logit" in features:
+        max_logit = torch.full((1, 1, _HEADS, 1), -math.inf, dtype=dtype, device=device)
+    return Scores(
+        scale=request.qk_dim**-0.5,
         softcap=_SOFTCAP if "softcap" in features else None,
         slopes=inputs.get("slopes"),
-        bias=Dense(inputs["bias"], dbias) if "bias" in inputs else None,
+        bias=bias,
         visible=Dense(inputs["visible"]) if "visible" in inputs else None,
-        dropout_p=_DROPOUT * ("seed" in inputs),
+        dropout_p=_DROPOUT if "seed" in inputs else 0.0,
         seed=inputs.get("seed"),
-        max_logit=largest,
-        fp8=fp8.Fp8(torch.full([4], 2.0**-5, device=q.device), fp8.E5M2) if "fp8" in features else None,
+        max_logit=max_logit,
+        fp8=fp8.Fp8(torch.full([4], 2.0**-5, device=device), fp8.E5M2) if "fp8" in features else None,
     )
+
+
+def _run(backend: Backend, request: Request, trial: Trial, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    if trial.nan_in_padding:
+        idle_queries, idle_keys = (~trial.visible().any(axis).view(-1, 1, 1) for axis in (1, 0))
+        idle = {"q": idle_queries, "dout": idle_queries, "k": idle_keys, "v": idle_keys}
+        inputs = inputs | {name: inputs[name].masked_fill(rows, math.nan) for name, rows in idle.items()}
+    inputs = {name: x.to(request.device) for name, x in inputs.items()}
+    q, k, v, scores = inputs["q"], inputs["k"], inputs["v"], _scores(request, inputs)
     if scores.fp8:
         k, v = scores.fp8.encode("k", k).view(torch.uint8), scores.fp8.encode("v", v).view(torch.uint8)
-    block = Block(Bands.of(*ints(_BANDS).T), Ranges.whole(_QUERIES), Ranges.whole(_KEYS))
-    running, grads = Running(q, v.shape[3]), Grads.like(q, k, v)
-    backend.forward(q, k, v, block, scores, running)
-    out, lse = running.result()
-    backend.backward(Queries(q, out, lse, dout), k, v, block, scores, grads)
-    results = dict(
-        zip(("out", "dq", "dk", "dv", "dbias", "max logit"), (out, *grads.result(), dbias, largest), strict=True)
-    )
+
+    blocks = trial.blocks()
+    softmax = SoftmaxAccumulator(q, v.shape[3], one_call=len(blocks) == 1)
+    for block in blocks:
+        backend.forward(q, k, v, block, scores, softmax)
+    out, lse = softmax.result()
+    queries = Queries(q, out, lse, inputs["dout"], inputs.get("dlse"))
+    grads = Grads.like(q, k, v, one_call=len(blocks) == 1)
+    for block in blocks:
+        backend.backward(queries, k, v, block, scores, grads)
+
+    dq, dk, dv = grads.result()
+    dbias = None if scores.bias is None else scores.bias.grad
+    results = {"out": out, "dq": dq, "dk": dk, "dv": dv, "dbias": dbias, "max logit": scores.max_logit}
     return {name: x.cpu().double().squeeze() for name, x in results.items() if x is not None}
 
 
-def failure(backend: Backend, request: Request) -> str | None:
-    """How `backend` went wrong with this device, dtype, head size and options, or `None` if it did not."""
-    inputs = _inputs(request)
-    try:
-        results = _run(backend, {name: x.to(request.device) for name, x in inputs.items()}, request.features)
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the backend
-    except Exception as error:
-        return f"it raised {type(error).__name__}: {error}"
-    # Autograd is switched off inside an operator, but only for the calling thread.
-    with ThreadPoolExecutor(1) as thread:
-        exact, plain = thread.map(partial(_reference, inputs, request.features), (torch.float64, request.dtype))
-    # FP8 keeps two or three bits, which leaves errors of about a tenth.
-    slack = 0.2 if "fp8" in request.features else 1e-5
-    failures = (
-        compare(name, got, exact[name].squeeze(), plain[name].squeeze(), slack) for name, got in results.items()
-    )
-    return next(filter(None, failures), None)
+class Check:
+    """A trial with this device, dtype, head size and options. Many backends can share its reference."""
+
+    def __init__(self, request: Request, trial: Trial = QUICK) -> None:
+        refuse_if_capturing(request.device)
+        self._request = request
+        self._trial = trial
+        self._inputs = _inputs(request, trial)
+        # Autograd is switched off inside an operator, but only for the calling thread.
+        with ThreadPoolExecutor(1) as thread:
+            self._exact = thread.submit(_reference, request, trial, self._inputs, torch.float64).result()
+            self._rounded = thread.submit(_reference, request, trial, self._inputs, request.dtype).result()
+
+    def failure(self, backend: Backend) -> str | None:
+        """How `backend` went wrong, or `None` if it did not."""
+        try:
+            results = _run(backend, self._request, self._trial, self._inputs)
+        except torch.OutOfMemoryError:
+            raise  # says nothing about the backend
+        except Exception as error:
+            return f"it raised {type(error).__name__}: {error}"
+        # FP8 keeps two or three bits, which leaves errors of about a tenth.
+        slack = 0.2 if "fp8" in self._request.features else 1e-5
+        for name, got in results.items():
+            if found := compare(name, got, self._exact[name], self._rounded[name], slack):
+                return found
+        return None
 
 
 def compare(name: str, got: Tensor, want: Tensor, rounded: Tensor, slack: float = 1e-5) -> str | None:
     """How `got` is further from `want` than `rounded`, the reference in its dtype, can explain."""
     # Wide enough that rounding never drops a sound backend; a wrong mask errs a hundredfold more.
-    error, allowed = (got - want).norm(), 4 * (rounded - want).norm() + slack * want.norm()
+    error = (got - want).norm()
+    allowed = 4 * (rounded - want).norm() + slack * want.norm()
     return None if error <= allowed else f"its {name} is off by {error:.3g}, where rounding explains {allowed:.3g}"

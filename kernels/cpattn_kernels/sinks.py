@@ -16,7 +16,7 @@ def add_(out: Tensor, lse: Tensor, sinks: Tensor) -> None:
 
 def gradient(queries: Queries, sinks: Tensor) -> Tensor:
     """The share of these queries."""
-    _, out, lse, dout, dlse = queries
+    out, lse, dout, dlse = queries.out, queries.lse, queries.dout, queries.dlse
     sink = sinks.to(lse.dtype).view(-1, 1)
     # Rows without keys are left out, since padding's `dout` may hold anything.
     pull = -(dout.to(lse.dtype) * out).sum(3, keepdim=True).where(lse > sink, 0)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .bands import FAR
-from .merge import wide
+from .merge import accum_dtype
+from .ranges import cdiv
 from .triton import launch
 
 _PER_PROGRAM = 4096  # scores that a program holds at once
@@ -22,11 +24,12 @@ def rows_per_program(keys: int) -> int:
     return max(_PER_PROGRAM >> max(keys - 1, 15).bit_length(), 1)
 
 
-def _start(name: str, x: Tensor, *arguments: object) -> None:
-    rows, height = x.shape[:3].numel(), rows_per_program(x.shape[3])
-    step = _PER_PROGRAM // height
-    sizes = {"HEIGHT": height, "STEP": step, "WHOLE": x.shape[3] <= step, "num_warps": 8}
-    launch.start("softmax", name, -(-rows // height), x, *arguments, rows, x.shape[3], **sizes)
+def _start(name: str, like: Tensor, **arguments: Any) -> None:
+    rows, keys = like.shape[:3].numel(), like.shape[3]
+    block_m = rows_per_program(keys)
+    block_n = _PER_PROGRAM // block_m
+    sizes: dict[str, Any] = {"BLOCK_M": block_m, "BLOCK_N": block_n, "WHOLE": keys <= block_n, "num_warps": 8}
+    launch.start(f"triton.softmax.{name}", cdiv(rows, block_m), like.device, rows=rows, keys=keys, **sizes | arguments)
 
 
 def outside(queries: int, keys: int, lo: int, hi: int, device: torch.device) -> Tensor:
@@ -47,10 +50,26 @@ def forward(
     if x.numel() and is_fused(x.device, x.dtype):
         weights, lse = x.new_empty(x.shape), x.new_empty(*x.shape[:3], 1, dtype=torch.float32)
         mask = None if hidden is None else hidden.expand(x.shape).view(torch.uint8)
-        strides = (0, 0, 0, 0) if mask is None else mask.stride()
-        _start("forward", x.contiguous(), weights, lse, mask, *strides, scale, lo, hi, heads, queries)
+        batch_stride, head_stride, query_stride, key_stride = (0, 0, 0, 0) if mask is None else mask.stride()
+        _start(
+            "forward",
+            like=x,
+            x=x.contiguous(),
+            weights=weights,
+            lse=lse,
+            hidden=mask,
+            batch_stride=batch_stride,
+            head_stride=head_stride,
+            query_stride=query_stride,
+            key_stride=key_stride,
+            scale=scale,
+            lo=lo,
+            hi=hi,
+            heads=heads,
+            queries=queries,
+        )
         return weights, lse
-    scores = x.to(wide(x.dtype)) * scale
+    scores = x.to(accum_dtype(x.dtype)) * scale
     if hidden is not None:
         scores.masked_fill_(hidden, -math.inf)
     if lo > 1 - queries or hi < keys - 1:
@@ -62,9 +81,17 @@ def forward(
 def backward(weights: Tensor, dweights: Tensor, scale: float, delta: Tensor | None = None) -> Tensor:
     """The gradient of `x`. `delta` `[..., 1]` replaces each row's `weights . dweights`, where a row has more keys."""
     if weights.numel() and is_fused(weights.device, weights.dtype):
-        dx, delta = weights.new_empty(weights.shape), None if delta is None else delta.contiguous()
-        _start("backward", weights.contiguous(), dweights.contiguous(), delta, dx, scale)
+        dx = weights.new_empty(weights.shape)
+        _start(
+            "backward",
+            like=weights,
+            weights=weights.contiguous(),
+            dweights=dweights.contiguous(),
+            delta=None if delta is None else delta.contiguous(),
+            dx=dx,
+            scale=scale,
+        )
         return dx
-    product = weights.to(wide(weights.dtype)) * dweights
+    product = weights.to(accum_dtype(weights.dtype)) * dweights
     delta = product.sum(3, keepdim=True) if delta is None else delta
     return (product.sub_(weights * delta) * scale).to(weights.dtype)

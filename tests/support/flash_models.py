@@ -16,8 +16,9 @@ from unittest import mock
 
 import torch
 
-from cpattn_kernels import dispatch, gpu
+from cpattn_kernels import caches, dispatch, gpu
 from cpattn_kernels.backends import flash_attn
+from cpattn_kernels.shape_history import ShapeHistory
 from cpattn_kernels.triton import launch
 
 from .cudnn_model import install as _cudnn  # noqa: F401 (found by name)
@@ -35,7 +36,11 @@ CALLS = []  # the window of each forward call
 class Packed:
     def __init__(self, q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap=0.0, version=2):
         assert q.dtype in (torch.float16, torch.bfloat16) and q.dtype == k.dtype == v.dtype
-        assert q.ndim == 3 and k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
+        assert q.ndim == 3 and k.shape[:2] == v.shape[:2] and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
+        if version == 4 and gpu.capability(q.device) > 9 and q.shape[2] > 128:
+            assert (q.shape[2], v.shape[2]) in ((192, 128), (256, 256))
+        else:
+            assert k.shape == v.shape
         assert q.shape[2] % 8 == 0 and q.shape[2] <= 256
         self.check_layout(q, k, v)
         for cu, rows, longest in ((cu_q, q, max_q), (cu_k, k, max_k)):
@@ -70,15 +75,18 @@ class Packed:
 
     def forward(self):
         CALLS.append(self.window)
-        out, lse = torch.empty_like(self.q), torch.empty(self.q.shape[1], len(self.q))
+        out, lse = self.q.new_empty(*self.q.shape[:2], self.v.shape[2]), torch.empty(self.q.shape[1], len(self.q))
         for rows, keys in self.segments:
             _, _, v, scores = self._segment(rows, keys)
             out[rows] = (scores.softmax(2).nan_to_num().to(out.dtype).float() @ v).transpose(0, 1)
             lse[:, rows] = scores.logsumexp(2).nan_to_num(neginf=math.inf)  # a row without keys gives +inf
         return out, lse
 
-    def backward(self, dout, out, lse, grads=None):
-        assert dout.shape == out.shape == self.q.shape and dout.dtype == out.dtype == self.q.dtype
+    def backward(self, dout, out, lse, grads=None, dlse=None):
+        assert dlse is None or ((dlse.shape, dlse.dtype) == (lse.shape, lse.dtype) and dlse.is_contiguous())
+        assert (
+            dout.shape == out.shape == (*self.q.shape[:2], self.v.shape[2]) and dout.dtype == out.dtype == self.q.dtype
+        )
         assert lse.shape == (self.q.shape[1], len(self.q)) and lse.dtype == torch.float32 and lse.is_contiguous()
         dq, dk, dv = grads or [torch.empty_like(x) for x in (self.q, self.k, self.v)]
         assert (dq.shape, dk.shape, dv.shape) == (self.q.shape, self.k.shape, self.v.shape)
@@ -87,7 +95,8 @@ class Packed:
             q, k, v, scores = self._segment(rows, keys)
             upstream, final = (x[rows].transpose(0, 1).float() for x in (dout, out))
             weights = (scores - lse[:, rows, None]).exp()
-            dscores = weights * (upstream @ v.mT - (upstream * final).sum(2, keepdim=True)) * self.scale
+            delta = (upstream * final).sum(2, keepdim=True) - (0 if dlse is None else dlse[:, rows, None])
+            dscores = weights * (upstream @ v.mT - delta) * self.scale
             if self.softcap:
                 dscores *= 1 - (scores / self.softcap).clamp_min(-1).square()
             dq[rows] = (dscores @ k).transpose(0, 1)
@@ -173,8 +182,8 @@ def _flash_attn_3(stack):
         return *Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap, 3).forward(), None, None
 
     def backward(dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, used_q, used_k, max_q, max_k, *rest):
-        scale, causal, left, right, softcap, _, _ = rest
-        assert used_q is used_k is None
+        scale, causal, left, right, softcap, deterministic, _ = rest
+        assert used_q is used_k is None and not (deterministic and q.shape[2] > 192)
         model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap, 3)
         return *model.backward(dout, out, lse, (dq, dk, dv)), None
 
@@ -216,7 +225,8 @@ def _flash_attn_4(stack):
     return types.SimpleNamespace(
         _flash_attn_fwd=entry("_flash_attn_fwd", lambda model, return_lse: (*model.forward(), None, None, None)),
         _flash_attn_bwd=entry(
-            "_flash_attn_bwd", lambda model, out, dout, lse, deterministic: model.backward(dout, out, lse)
+            "_flash_attn_bwd",
+            lambda model, out, dout, lse, deterministic, dlse=None: model.backward(dout, out, lse, dlse=dlse),
         ),
     )
 
@@ -226,19 +236,20 @@ def available(name):
 
 
 def forget_choices():
-    dispatch.choose.cache_clear()
-    dispatch._WARNED.clear()
-    dispatch._failed_check.cache_clear()
+    caches.clear()
+    dispatch._ALREADY_SAID.clear()
+    dispatch._SHAPES = ShapeHistory()
 
 
 @contextmanager
-def modelled(name):
+def modelled(name, capability=9):
     """Make CPU tensors look like those of an H100 on which backend `name` is installed."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(gpu, "capability", lambda device: 9))
-        stack.enter_context(mock.patch.object(launch, "_installed", lambda: False))
+        stack.enter_context(mock.patch.object(gpu, "capability", lambda device: capability))
+        stack.enter_context(mock.patch.object(launch, "is_installed", lambda: False))
         module = globals()[f"_{name}"](stack)
         stack.enter_context(mock.patch.object(flash_attn._FlashAttn, "module", module))
+        stack.enter_context(mock.patch.object(flash_attn.FlashAttn4, "_is_recent", True))
         missing = lambda self: None if self.name == name else "not modelled"  # noqa: E731
         stack.enter_context(mock.patch.object(flash_attn._FlashAttn, "missing", missing))
         forget_choices()

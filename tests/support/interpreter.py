@@ -29,4 +29,6 @@ def start():
 
     interpreter._convert_float = convert_float
     builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
-    launch.interpreter_is_mended = True
+    refusal = launch.refusal
+    launch.refusal = lambda device, dtype: refusal(device, torch.float16 if dtype == torch.bfloat16 else dtype)
+    launch.has_fp8 = lambda device: True

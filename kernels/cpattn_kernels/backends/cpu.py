@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..bands import Bands
-from ..kernel import Block, Queries, Request
+from ..kernel import DETERMINISM, Block, Queries, Request
 from ..scores import Scores
 from .fused import Fused
 from .tiles import Tile, as_tiles, grid
@@ -67,7 +67,7 @@ def _keys(k: Tensor, v: Tensor, group: int) -> list[Tensor]:
 
 class Cpu(Fused[Tile]):
     name = "cpu"
-    features = frozenset(["alibi", "bias", "visible", "irregular mask", "determinism", "lse gradient"])
+    features = frozenset(["alibi", "bias", "visible", "irregular mask", "scale <= 0", *DETERMINISM, "lse gradient"])
 
     def refusal(self, request: Request) -> str | None:
         return None if request.device.type == "cpu" else "it needs CPU tensors"
@@ -90,7 +90,7 @@ class Cpu(Fused[Tile]):
 
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> Sequence[Tensor]:
         group, options = _options(call, queries.q, k, scores)
-        q, out, lse, dout, _ = queries.map(lambda x: _swap(x, group))
+        q, out, lse, dout = [_swap(x, group) for x in queries.tensors()]
         if scores.dense:
             lse = lse.where(lse != -math.inf, 0)  # or the kernel gives NaN
         dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(

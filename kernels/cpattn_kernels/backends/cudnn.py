@@ -1,7 +1,7 @@
 """PyTorch's cuDNN operator, on plain full and square causal tiles.
 
 It has given NaN gradients under explicit masks, refuses a single key, and builds a graph for every new
-shape. So it serves only full and causal masks, whose shapes repeat from batch to batch.
+shape. So it serves only full and causal masks, and `dispatch` keeps it from lengths that keep changing.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 
 from .. import gpu
+from ..accumulators import SoftmaxAccumulator
 from ..bands import Bands
 from ..kernel import Block, Grads, Queries, Request
-from ..merge import Running
+from ..ranges import cdiv
 from ..scores import Scores
 from .fused import Fused
 from .tiled import Tiled
@@ -50,6 +51,7 @@ class Cudnn(Fused[Tile]):
     name = "cudnn"
     features = frozenset(["lse gradient"])
     needs_check = True
+    plans_each_shape = True
     alignment = 8
 
     def version(self) -> str:
@@ -63,8 +65,8 @@ class Cudnn(Fused[Tile]):
         usable = torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled()
         return None if usable else "this torch has no cuDNN attention, or it is switched off"
 
-    def widths(self, qk_dim: int, v_dim: int) -> tuple[int, int]:
-        return -(-qk_dim // 8) * 8, -(-v_dim // 8) * 8
+    def widths(self, qk_dim: int, v_dim: int, device: torch.device) -> tuple[int, int]:
+        return cdiv(qk_dim, 8) * 8, cdiv(v_dim, 8) * 8
 
     def _parts(self, block: Block) -> tuple[list[Tile], Block]:
         return block.derive(self.name, lambda: _cut(block))
@@ -72,7 +74,7 @@ class Cudnn(Fused[Tile]):
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
         return self._parts(block)[0]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: SoftmaxAccumulator) -> None:
         super().forward(q, k, v, block, scores, into)
         if len((rest := self._parts(block)[1]).bands):
             Tiled().forward(q, k, v, rest, scores, into)
@@ -89,7 +91,7 @@ class Cudnn(Fused[Tile]):
         return out.transpose(1, 2), lse.reshape(*out.shape[:3], 1).transpose(1, 2)
 
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> Sequence[Tensor]:
-        q, out, lse, dout, _ = queries.map(lambda x: x.transpose(1, 2))
+        q, out, lse, dout = [x.transpose(1, 2) for x in queries.tensors()]
         unused = q.new_empty((), dtype=torch.int64)  # dropout's seed and offset
         grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
             _laid_out_like(q, dout), q, k.transpose(1, 2), v.transpose(1, 2), _laid_out_like(q, out), lse.contiguous(),

@@ -4,18 +4,39 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
 from .. import gpu
-from ..kernel import Block, Queries, Request
+from ..kernel import DETERMINISM, Block, Queries, Request
 from ..scores import Scores
 from .fused import Fused
 from .packing import Pack, packs
 
 
+class Saved(NamedTuple):
+    """The inputs of backward, `[tokens, heads, dim]`. `lse` and its gradient are `[heads, tokens]`."""
+
+    dout: Tensor
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    lse: Tensor
+    dlse: Tensor | None
+
+    def in_flash_order(self) -> tuple[Tensor, ...]:
+        """As most of the operators take them."""
+        return self.dout, self.q, self.k, self.v, self.out, self.lse
+
+
+def _heads_first(x: Tensor) -> Tensor:
+    return x[0, :, :, 0].T.contiguous()
+
+
 class Flash(Fused[Pack]):
-    features = frozenset(["irregular mask", "determinism", "lse gradient"])
+    features = frozenset(["irregular mask", *DETERMINISM, "lse gradient"])
     needs_check = True
     alignment = 8
     capabilities = range(8, 100)
@@ -29,20 +50,23 @@ class Flash(Fused[Pack]):
         """`out` and `lse` `[heads, tokens]` first, from inputs of `[tokens, heads, dim]`."""
 
     @abstractmethod
-    def packed_backward(self, saved: Sequence[Tensor], pack: Pack, scores: Scores) -> Sequence[Tensor]:
-        """`dq`, `dk` and `dv`, from `saved = (dout, q, k, v, out, lse)`."""
+    def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        """`dq`, `dk` and `dv`."""
 
-    def largest_head(self, major: int) -> int:
+    def largest_head(self, request: Request) -> int:
         return 256
 
     def refusal(self, request: Request) -> str | None:
         if reason := gpu.refusal(request.device, request.dtype, self.capabilities):
             return reason
-        largest = self.largest_head(gpu.capability(request.device) or 0)
-        spare = "lse gradient" in request.features  # the gradient of lse takes a column of v
-        if max(request.qk_dim, request.v_dim + spare) > largest:
-            return f"it takes head sizes up to {largest}" + ", less one for lse" * spare
-        return self.missing()
+        if reason := self.missing():
+            return reason
+        largest = self.largest_head(request)
+        if max(request.qk_dim, request.v_dim) > largest:
+            return f"it takes head sizes up to {largest}"
+        if "lse gradient" in request.features and request.v_dim == largest and not self.takes_dlse():
+            return f"it takes head sizes up to {largest}, less one for lse"  # whose gradient takes a column of v
+        return None
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Pack]:
         return block.derive((Pack, len(q), q.device), lambda: packs(block, len(q), q.device))
@@ -52,6 +76,13 @@ class Flash(Fused[Pack]):
         return out[None], lse.T[None, :, :, None]
 
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Pack, scores: Scores) -> Sequence[Tensor]:
-        q, out, lse, dout, _ = queries
-        saved = dout[0], q[0], k[0], v[0], out[0], lse[0, :, :, 0].T.contiguous()
+        saved = Saved(
+            dout=queries.dout[0],
+            q=queries.q[0],
+            k=k[0],
+            v=v[0],
+            out=queries.out[0],
+            lse=_heads_first(queries.lse),
+            dlse=None if queries.dlse is None else _heads_first(queries.dlse),
+        )
         return [grad[None] for grad in self.packed_backward(saved, call, scores)]

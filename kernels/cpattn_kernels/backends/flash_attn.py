@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import sys
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
 
 import torch
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 from torch import Tensor
 
-from ..kernel import Backend
+from .. import gpu
+from ..kernel import Backend, Request
 from ..scores import Scores
-from .flash import Flash
+from .flash import Flash, Saved
 from .packing import Pack
 
 _SAVED = ("dout", "q", "k", "v", "out", "softmax_lse")
@@ -36,8 +39,8 @@ def _packed(pack: Pack, scores: Scores) -> dict[str, Any]:
     }
 
 
-def _empty_grads(saved: Sequence[Tensor]) -> dict[str, Tensor]:
-    return {name: x.new_empty(x.shape) for name, x in zip(("dq", "dk", "dv"), saved[1:4], strict=True)}
+def _empty_grads(saved: Saved) -> dict[str, Tensor]:
+    return {name: x.new_empty(x.shape) for name, x in (("dq", saved.q), ("dk", saved.k), ("dv", saved.v))}
 
 
 class _FlashAttn(Flash):
@@ -48,7 +51,7 @@ class _FlashAttn(Flash):
 
     @property
     def module(self) -> Any:
-        return importlib.import_module(self.module_name)
+        return sys.modules.get(self.module_name) or importlib.import_module(self.module_name)
 
     def version(self) -> str:
         return f"{self.distribution} {metadata.version(self.distribution)}"
@@ -74,10 +77,10 @@ class FlashAttn2(_FlashAttn):
     def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         return self.module._flash_attn_varlen_forward(q, k, v, dropout_p=0.0, **_packed(pack, scores))
 
-    def packed_backward(self, saved: Sequence[Tensor], pack: Pack, scores: Scores) -> Sequence[Tensor]:
+    def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         grads = _empty_grads(saved)
         self.module._flash_attn_varlen_backward(
-            *saved,
+            *saved.in_flash_order(),
             *grads.values(),
             dropout_p=0.0,
             alibi_slopes=None,
@@ -100,6 +103,14 @@ class FlashAttn3(_FlashAttn):
     def __init__(self, sm_margin: int = 0) -> None:
         self.sm_margin = sm_margin
 
+    def refusal(self, request: Request) -> str | None:
+        if reason := super().refusal(request):
+            return reason
+        width = max(request.qk_dim, request.v_dim + ("lse gradient" in request.features))
+        if "determinism" in request.features and width > 192:
+            return "its backward is deterministic only up to head size 192"
+        return None
+
     def beside_transfers(self) -> Backend:
         # Its persistent kernels hold every multiprocessor, and NCCL's would wait for them to end.
         return FlashAttn3(sm_margin=8)
@@ -115,9 +126,9 @@ class FlashAttn3(_FlashAttn):
     def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         return self._call(self.module._flash_attn_forward, pack, scores, q=q, k=k, v=v)
 
-    def packed_backward(self, saved: Sequence[Tensor], pack: Pack, scores: Scores) -> Sequence[Tensor]:
+    def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         grads = _empty_grads(saved)
-        tensors = dict(zip(_SAVED, saved, strict=True)) | grads
+        tensors = dict(zip(_SAVED, saved.in_flash_order(), strict=True)) | grads
         deterministic = torch.are_deterministic_algorithms_enabled()
         self._call(self.module._flash_attn_backward, pack, scores, deterministic=deterministic, **tensors)
         return list(grads.values())
@@ -128,8 +139,28 @@ class FlashAttn4(_FlashAttn):
     distribution, versions, module_name = "flash-attn-4", ">=4.0.0b36,<4.1", "flash_attn.cute.interface"
     capabilities = range(9, 12)
 
-    def largest_head(self, major: int) -> int:
-        return 256 if major == 9 else 128
+    @cached_property
+    def _is_recent(self) -> bool:
+        """Whether this release is known to take `dlse`, and wide heads on Blackwell."""
+        return Version(metadata.version(self.distribution)) >= Version("4.0.0b43")
+
+    def would_serve_if_installed(self, request: Request) -> bool:
+        """Whether installing the package is all that `request` lacks."""
+        if gpu.refusal(request.device, request.dtype, self.capabilities) or self.missing() is None:
+            return False
+        return request.features <= self.features and max(request.qk_dim, request.v_dim) <= 256
+
+    def takes_dlse(self) -> bool:
+        return self._is_recent
+
+    def largest_head(self, request: Request) -> int:
+        return 256 if gpu.capability(request.device) == gpu.HOPPER or self._is_recent else 128
+
+    def widths(self, qk_dim: int, v_dim: int, device: torch.device) -> tuple[int, int]:
+        # On Hopper its backward refuses unequal widths under GQA. Blackwell has two shapes above 128.
+        if gpu.capability(device) == gpu.HOPPER or max(qk_dim, v_dim) <= 128:
+            return super().widths(qk_dim, v_dim, device)
+        return (192, 128) if qk_dim <= 192 and v_dim <= 128 else (256, 256)
 
     @staticmethod
     def _options(pack: Pack, scores: Scores) -> dict[str, Any]:
@@ -139,9 +170,9 @@ class FlashAttn4(_FlashAttn):
     def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         return self.module._flash_attn_fwd(q, k, v, return_lse=True, **self._options(pack, scores))
 
-    def packed_backward(self, saved: Sequence[Tensor], pack: Pack, scores: Scores) -> Sequence[Tensor]:
-        dout, q, k, v, out, lse = saved
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        return self.module._flash_attn_bwd(
-            q, k, v, out, dout, lse, deterministic=deterministic, **self._options(pack, scores)
-        )
+    def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        options = self._options(pack, scores)
+        options["deterministic"] = torch.are_deterministic_algorithms_enabled()
+        if saved.dlse is not None:
+            options["dlse"] = saved.dlse
+        return self.module._flash_attn_bwd(saved.q, saved.k, saved.v, saved.out, saved.dout, saved.lse, **options)

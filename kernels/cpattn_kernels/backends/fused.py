@@ -16,8 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from .. import row_ops
+from ..accumulators import SoftmaxAccumulator
 from ..kernel import Backend, Block, Grads, Queries
-from ..merge import Running
+from ..ranges import cdiv
 from ..rows import Rows
 from ..scores import Scores
 
@@ -35,6 +37,13 @@ def _trim(x: Tensor, width: int) -> Tensor:
     return x if x.shape[3] == width else x[..., :width]
 
 
+def _with_dlse_in_a_column(queries: Queries) -> Queries:
+    """`dlse` enters each score's gradient as `dout . v` does. So it can ride where `v` is 1 and `out` is 0."""
+    assert queries.dlse is not None
+    dout = torch.cat([queries.dout, queries.dlse.to(queries.dout.dtype)], dim=3)
+    return Queries(queries.q, queries.out, queries.lse, dout)
+
+
 class Fused(Backend, Generic[C]):
     alignment = 1  # the operator needs head sizes, strides and offsets that are multiples of this
 
@@ -48,42 +57,52 @@ class Fused(Backend, Generic[C]):
 
     @abstractmethod
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: C, scores: Scores) -> Sequence[Tensor]:
-        """`dq`, `dk` and `dv` of one call. `queries.dlse` is `None`."""
+        """`dq`, `dk` and `dv` of one call. `queries.dlse` is `None` unless `takes_dlse()`."""
 
-    def widths(self, qk_dim: int, v_dim: int) -> tuple[int, int]:
+    def takes_dlse(self) -> bool:
+        """Whether the operator has an argument for the gradient of `lse`."""
+        return False
+
+    def widths(self, qk_dim: int, v_dim: int, device: torch.device) -> tuple[int, int]:
         """The head sizes at which the operator runs. Padding with zeros is exact."""
-        width = -(-max(qk_dim, v_dim) // self.alignment) * self.alignment
+        width = cdiv(max(qk_dim, v_dim), self.alignment) * self.alignment
         return width, width
 
     def _fit(self, x: Tensor, width: int) -> Tensor:
         if x.shape[3] != width:
             x = pad(x, (0, width - x.shape[3]))
         # The operators do not all check this: the CPU's silently misreads other strides.
-        *steps, last = x.stride()
-        if last == 1 and all(steps) and math.gcd(x.storage_offset(), *steps) % self.alignment == 0:
+        strides = x.stride()
+        is_aligned = self.alignment == 1 or math.gcd(x.storage_offset(), *strides[:3]) % self.alignment == 0
+        if strides[3] == 1 and 0 not in strides and is_aligned:
             return x
         return x.clone(memory_format=torch.contiguous_format)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
-        qk_width, v_width = self.widths(q.shape[3], v.shape[3])
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: SoftmaxAccumulator) -> None:
+        v_dim = v.shape[3]
+        qk_width, v_width = self.widths(q.shape[3], v_dim, q.device)
         for call in self.calls(block, q, scores):
-            keys = self._fit(call.keys.take(k), qk_width), self._fit(call.keys.take(v), v_width)
-            out, lse = self.call_forward(self._fit(call.queries.take(q), qk_width), *keys, call, scores)
-            into.merge(call.queries, _trim(out, v.shape[3]), lse)
+            (call_q,) = row_ops.take(call.queries, (q,))
+            call_k, call_v = row_ops.take(call.keys, (k, v))
+            out, lse = self.call_forward(
+                self._fit(call_q, qk_width), self._fit(call_k, qk_width), self._fit(call_v, v_width), call, scores
+            )
+            into.merge(call.queries, _trim(out, v_dim), lse)
 
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         qk_dim, v_dim = k.shape[3], v.shape[3]
-        if queries.dlse is not None:
-            # No operator takes the gradient of lse. It enters each score's gradient as `dout . v` does,
-            # so it rides in one more column, where v is 1 and out is 0.
-            dout = torch.cat([queries.dout, queries.dlse.to(v.dtype)], dim=3)
-            queries, v = queries._replace(dout=dout, dlse=None), pad(v, (0, 1), value=1.0)
-        qk_width, v_width = self.widths(qk_dim, v.shape[3])
+        if queries.dlse is not None and not self.takes_dlse():
+            given = queries
+            queries = given.derive(_with_dlse_in_a_column, lambda: _with_dlse_in_a_column(given))
+            v = pad(v, (0, 1), value=1.0)
+        qk_width, v_width = self.widths(qk_dim, v.shape[3], k.device)
         for call in self.calls(block, queries.q, scores):
-            q, out, lse, dout, _ = queries.map(call.queries.take)
-            fitted = Queries(self._fit(q, qk_width), self._fit(out, v_width), lse, self._fit(dout, v_width), None)
-            keys = self._fit(call.keys.take(k), qk_width), self._fit(call.keys.take(v), v_width)
-            dq, dk, dv = self.call_backward(fitted, *keys, call, scores)
+            own = Queries(*row_ops.take(call.queries, queries.tensors()))
+            own.q = self._fit(own.q, qk_width)
+            own.out = self._fit(own.out, v_width)
+            own.dout = self._fit(own.dout, v_width)
+            call_k, call_v = row_ops.take(call.keys, (k, v))
+            dq, dk, dv = self.call_backward(own, self._fit(call_k, qk_width), self._fit(call_v, v_width), call, scores)
             into.dq.add(call.queries, _trim(dq, qk_dim))
             into.dk.add(call.keys, _trim(dk, qk_dim))
             into.dv.add(call.keys, _trim(dv, v_dim))

@@ -22,7 +22,8 @@ from torch import Tensor
 from ..bands import Bands
 from ..kernel import Block
 from ..ranges import Bools, Ints, expand, offsets
-from ..rows import Rows, upload
+from ..rows import Rows
+from ..uploads import upload
 from .fused import Call
 
 Window = tuple[int, int]

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from .. import fp8
+from ..accumulators import SoftmaxAccumulator
 from ..kernel import FEATURES, Backend, Block, Grads, Queries, Request
-from ..merge import Running, wide
+from ..merge import accum_dtype
 from ..scores import Scores
 from .tiles import Tile, by_head, fold, grid, unfold
 
@@ -18,7 +19,7 @@ def _tiles(block: Block, device: torch.device) -> list[Tile]:
 
 
 def _fold(x: Tensor, kv_heads: int) -> Tensor:
-    return fold(x, kv_heads).to(wide(x.dtype))
+    return fold(x, kv_heads).to(accum_dtype(x.dtype))
 
 
 def _operands(scores: Scores, **tensors: Tensor) -> list[Tensor]:
@@ -60,7 +61,7 @@ class Tiled(Backend):
     def refusal(self, request: Request) -> str | None:
         return None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: SoftmaxAccumulator) -> None:
         heads, kv_heads = q.shape[2], k.shape[2]
         q, k, v = _operands(scores, q=q, k=k, v=v)
         for tile in _tiles(block, q.device):
@@ -79,9 +80,10 @@ class Tiled(Backend):
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         heads, kv_heads = queries.q.shape[2], k.shape[2]
         q, k, v, dout = _operands(scores, q=queries.q, k=k, v=v, dout=queries.dout)
-        queries = queries._replace(q=q, dout=dout)
+        queries = Queries(q, queries.out, queries.lse, dout, queries.dlse)
         for tile in _tiles(block, k.device):
-            q, out, lse, dout, dlse = queries.map(tile.queries.take).map(lambda x: _fold(x, kv_heads))
+            own = queries.map(tile.queries.take).map(lambda x: _fold(x, kv_heads))
+            q, out, lse, dout, dlse = own.q, own.out, own.lse, own.dout, own.dlse
             tile_k, tile_v = (_fold(tile.keys.take(x), kv_heads) for x in (k, v))
             q = q * scores.scale
             logits, tanh = _logits(q, tile_k, heads, tile, scores)

@@ -4,28 +4,32 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from .. import dropout
 from ..bands import FAR, Band, Bands
+from ..caches import cached
 from ..kernel import Block
-from ..merge import wide
+from ..merge import accum_dtype
 from ..rows import Rows
 from ..scores import Dense, Scores
 from .fused import Call
 
 
-@lru_cache(maxsize=1)  # the tiles along a window are all alike
-def additive_mask(
+def _additive_mask(
     rows: int, keys: int, first: int, last: int, repeats: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     # Every row is a piece of one strip of diagonals, counted from the bottom left corner.
     strip = torch.full((rows + keys - 1,), -math.inf, dtype=dtype, device=device)
     strip[first : last + 1] = 0
     return strip.unfold(0, keys, 1).index_select(0, torch.arange(rows * repeats - 1, -1, -1, device=device) // repeats)
+
+
+# The tiles along a window are all alike. A GPU does without the cache, which a CUDA graph could outlive.
+cached_additive_mask = cached(1)(_additive_mask)
 
 
 @dataclass(frozen=True)
@@ -35,18 +39,18 @@ class Tile(Call):
     band: Band
     positions: tuple[Rows, Rows]  # of the block's queries and keys
 
-    @property
+    @cached_property
     def is_full(self) -> bool:
         q0, q1, k0, k1, lo, hi, _, _ = self.band
         return lo == k0 - q1 + 1 and hi == k1 - 1 - q0
 
-    @property
+    @cached_property
     def is_causal(self) -> bool:
         """Whether the only edge is the diagonal from the top left corner."""
         q0, q1, k0, _, lo, hi, _, _ = self.band
         return lo == k0 - q1 + 1 and hi == k0 - q0
 
-    @property
+    @cached_property
     def has_two_edges(self) -> bool:
         q0, q1, k0, k1, lo, hi, _, _ = self.band
         return lo > k0 - q1 + 1 and hi < k1 - 1 - q0
@@ -87,11 +91,12 @@ class Tile(Call):
         """`[queries * repeats, keys]`: 0 inside the band and `-inf` outside."""
         q0, q1, k0, k1, lo, hi, _, _ = self.band
         corner = k0 - q1 + 1
-        return additive_mask(q1 - q0, k1 - k0, lo - corner, hi - corner, repeats, wide(q.dtype), q.device)
+        make = cached_additive_mask if q.is_cpu else _additive_mask
+        return make(q1 - q0, k1 - k0, lo - corner, hi - corner, repeats, accum_dtype(q.dtype), q.device)
 
     def additive(self, scores: Scores, q: Tensor) -> Tensor | None:
         """What is added to the capped scores: ALiBi, the bias, and `-inf` where a pair is hidden."""
-        dtype, terms = wide(q.dtype), [] if self.is_full else [self.band_mask(q)]
+        dtype, terms = accum_dtype(q.dtype), [] if self.is_full else [self.band_mask(q)]
         if scores.slopes is not None:
             origin = self._query_positions(q.device)
             if scores.diagonal is not None:

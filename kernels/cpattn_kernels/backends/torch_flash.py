@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..scores import Scores
-from .flash import Flash
+from .flash import Flash, Saved
 from .packing import Pack
 
 
@@ -39,8 +39,8 @@ class TorchFlash(Flash):
             q, k, v, *_segments(pack), return_debug_mask=False, **_options(pack, scores)
         )
 
-    def packed_backward(self, saved: Sequence[Tensor], pack: Pack, scores: Scores) -> Sequence[Tensor]:
-        state = torch.empty(2, dtype=torch.uint64, device=saved[0].device)  # read only under dropout
+    def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
+        state = torch.empty(2, dtype=torch.uint64, device=saved.q.device)  # read only under dropout
         return torch.ops.aten._flash_attention_backward.default(
-            *saved, *_segments(pack), rng_state=state, unused=state[0], **_options(pack, scores)
+            *saved.in_flash_order(), *_segments(pack), rng_state=state, unused=state[0], **_options(pack, scores)
         )

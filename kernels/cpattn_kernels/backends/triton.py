@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 
@@ -10,53 +11,111 @@ import torch
 from torch import Tensor
 
 from .. import gpu
-from ..kernel import FEATURES, Backend, Block, Grads, Queries, Request
-from ..merge import Running
+from ..accumulators import SoftmaxAccumulator
+from ..kernel import FEATURES, Backend, Block, Grads, Queries, Request, Settings
+from ..ranges import next_power_of_2
 from ..scores import Dense, Scores
-from ..triton import launch, tables, tiling
+from ..triton import launch, records, tables, tiling
+from ..triton.records import disguise
+
+_LARGEST_HEAD = 512
+_LARGEST_ROW_STRIDE = 2**23  # a tile's 128 rows must lie within 2**31 elements
 
 
-def _strided(x: Tensor) -> tuple[Any, ...]:
-    if x.stride(3) != 1 or x.stride(1) >= 2**23:  # a tile's 128 rows must lie within 2**31 elements
+def readable(x: Tensor) -> records.Strided:
+    """An input in the form that `blocks.load` reads."""
+    if x.stride(3) != 1 or x.stride(1) >= _LARGEST_ROW_STRIDE:
         x = x.clone(memory_format=torch.contiguous_format)
-    # An unused stride is 0, so that no length shows in what Triton specialises on.
-    return x, x.stride(0) * (len(x) > 1), x.stride(1), x.stride(2)
+    return records.strided(x)
 
 
-def _opaque(number: int) -> int:
-    """Triton compiles special cases for 1 and for multiples of 16, also in tuples. This is neither."""
-    return 2 * number + 3
+def _per_pair(option: Dense, x: Tensor) -> records.PerPair:
+    """`x` is the option's values or their gradient."""
+    strides = (disguise(stride if size > 1 else 0) for size, stride in zip(x.shape, x.stride(), strict=True))
+    return records.PerPair(x.view(torch.uint8) if x.dtype == torch.bool else x, option.rows, *strides)
 
 
-def _dense(option: Dense | None, x: Tensor | None) -> tuple[Any, ...] | None:
-    if option is None or x is None:
-        return None
-    strides = (_opaque(stride * (size > 1)) for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.view(torch.uint8) if x.dtype == torch.bool else x, option.rows, *strides
+def _alibi(slopes: Tensor, diagonal: Tensor | None) -> records.Alibi:
+    return records.Alibi(
+        slopes=slopes,
+        batch_stride=slopes.stride(0) if len(slopes) > 1 else 0,
+        head_stride=slopes.stride(2),
+        diagonal=diagonal,
+        diagonal_stride=disguise(0 if diagonal is None or len(diagonal) == 1 else diagonal.stride(0)),
+    )
 
 
-def _settings(block: Block, scores: Scores, device: torch.device) -> tuple[Any, ...]:
-    """Scale, cap, positions, ALiBi, bias, visible, dropout and FP8's units. What is `None` is compiled out."""
-    positions = alibi = dropout = None
-    if (slopes := scores.slopes) is not None:
-        diagonal = scores.diagonal
-        row_stride = 0 if diagonal is None or len(diagonal) == 1 else diagonal.stride(0)
-        alibi = slopes, slopes.stride(0) * (len(slopes) > 1), slopes.stride(2), diagonal, _opaque(row_stride)
-    if p := scores.dropout_p:
-        dropout = scores.seed, _opaque(scores.first_head), int(p * 2**32) - 2**31, 1 / (1 - p)
-    if alibi or dropout or scores.dense:
-        positions = tuple(rows.index(device) for rows in block.positions)
-    dense = (_dense(option, option and option.values) for option in (scores.bias, scores.visible))
-    return scores.scale, scores.softcap, positions, alibi, *dense, dropout, scores.fp8 and scores.fp8.units
+def _dropout(scores: Scores) -> records.Dropout:
+    assert scores.seed is not None
+    return records.Dropout(
+        seed=scores.seed,
+        first_head=disguise(scores.first_head),
+        threshold=int(scores.dropout_p * 2**32) - 2**31,
+        boost=1 / (1 - scores.dropout_p),
+    )
 
 
-def _width(x: Tensor) -> int:
-    """The columns of a tile: a power of two, and the 32 bytes that a tensor-core product needs."""
-    return max(1 << (x.shape[3] - 1).bit_length(), 32 if x.element_size() == 1 else 16)
+def _options(block: Block, scores: Scores, device: torch.device) -> records.Options:
+    query_positions = key_positions = None
+    if scores.slopes is not None or scores.dropout_p or scores.dense:
+        query_positions, key_positions = (rows.index(device) for rows in block.positions)
+    return records.Options(
+        scale=scores.scale,
+        softcap=scores.softcap,
+        query_positions=query_positions,
+        key_positions=key_positions,
+        alibi=None if scores.slopes is None else _alibi(scores.slopes, scores.diagonal),
+        bias=None if scores.bias is None else _per_pair(scores.bias, scores.bias.values),
+        visible=None if scores.visible is None else _per_pair(scores.visible, scores.visible.values),
+        dropout=_dropout(scores) if scores.dropout_p else None,
+        fp8_units=None if scores.fp8 is None else scores.fp8.units,
+    )
 
 
-def _operands(scores: Scores, **tensors: Tensor) -> list[Tensor]:
-    return [x if scores.fp8 is None else scores.fp8.encode(name, x) for name, x in tensors.items()]
+def tile_columns(dim: int, element_size: int) -> int:
+    """A power of two, and at least the 32 bytes that a tensor-core product needs."""
+    return max(next_power_of_2(dim), 32 if element_size == 1 else 16)
+
+
+def _encoded(scores: Scores, name: str, x: Tensor) -> Tensor:
+    return x if scores.fp8 is None else scores.fp8.encode(name, x)
+
+
+class _Launcher:
+    """What the launches over one block share."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> None:
+        self.q, self.k, self.v = q, k, v
+        self._inputs = records.Inputs(readable(q), readable(k), readable(v))
+        self._options = _options(block, scores, q.device)
+
+    def start(self, name: str, shape: tiling.Tiling, table: tables.Table, own_heads: int, **arguments: Any) -> None:
+        q, k, v = self.q, self.k, self.v
+        sizes = records.Sizes(
+            group=q.shape[2] // k.shape[2],
+            qk_dim=q.shape[3],
+            v_dim=v.shape[3],
+            block_qk=tile_columns(q.shape[3], q.element_size()),
+            block_v=tile_columns(v.shape[3], v.element_size()),
+            block_m=shape.block_m,
+            block_n=shape.block_n,
+        )
+        launch.start(
+            f"triton.attention.{name}",
+            table.program_count * own_heads,
+            q.device,
+            table=table.lines,
+            program_count=table.program_count,
+            q_rows=q.shape[1],
+            k_rows=k.shape[1],
+            heads=q.shape[2],
+            inputs=self._inputs,
+            options=self._options,
+            SIZES=launch.constants(sizes),
+            num_warps=shape.warps,
+            num_stages=shape.stages,
+            **arguments,
+        )
 
 
 class Triton(Backend):
@@ -64,8 +123,10 @@ class Triton(Backend):
     features = FEATURES - {"deterministic bias gradient"}  # it sums that with atomics
     needs_check = True
 
-    def __init__(self, short: bool = False) -> None:
-        self._short = short  # whether forward has few queries per sequence
+    def __init__(self, short: bool = False, settings: Settings | None = None) -> None:
+        """`short` says that forward has few queries per sequence."""
+        self._short = short
+        self._tuned = {kernel: tiling.Tiling(*sizes) for kernel, sizes in (settings or {}).items()}
 
     def version(self) -> str:
         return f"triton {metadata.version('triton')}"
@@ -75,49 +136,81 @@ class Triton(Backend):
             return reason
         if "fp8" in request.features and not launch.has_fp8(request.device):
             return "its FP8 needs Hopper or later"
-        return "it takes head sizes up to 256" if max(request.qk_dim, request.v_dim) > 256 else None
+        if max(request.qk_dim, request.v_dim) > _LARGEST_HEAD:
+            return f"it takes head sizes up to {_LARGEST_HEAD}"
+        return None
 
-    def tilings(self, q: Tensor, v: Tensor, scores: Scores) -> tiling.Tilings:
-        width = max(_width(q), _width(v))
+    def choices(self, request: Request) -> Mapping[str, list[Any]]:
+        width = tile_columns(max(request.qk_dim, request.v_dim), request.dtype.itemsize)
+        default = tiling.choose(gpu.capability(request.device), width, request.dtype.itemsize, dense_options=False)
+        kernels = ["forward"] if request.direction == "forward" else ["dq", "dkv"]
+        return {kernel: [list(each) for each in tiling.alternatives(getattr(default, kernel))] for kernel in kernels}
+
+    def configured(self, settings: Settings) -> Backend:
+        return Triton(self._short, settings)
+
+    def _tilings(self, q: Tensor, v: Tensor, scores: Scores) -> tiling.Tilings:
+        width = tile_columns(max(q.shape[3], v.shape[3]), q.element_size())
         shapes = tiling.choose(gpu.capability(q.device), width, q.element_size(), bool(scores.dense))
-        short = shapes.forward._replace(height=tiling.SHORT, warps=min(shapes.forward.warps, 4))
-        return shapes._replace(forward=short) if self._short else shapes
+        if self._short:
+            short = shapes.forward._replace(block_m=tiling.SHORT, warps=min(shapes.forward.warps, 4))
+            return shapes._replace(forward=short)
+        if self._tuned and not scores.dense and scores.fp8 is None:  # those need other amounts of shared memory
+            return shapes._replace(**self._tuned)
+        return shapes
 
-    def _launch(
-        self, name: str, shape: tiling.Tiling, block: Block, scores: Scores, qkv: list[Tensor], *rest: Any, fresh: bool
-    ) -> None:
-        (q, k, v), by_keys = qkv, name == "backward_dkv"
-
-        def build() -> tables.Table:
-            return tables.build(block.bands.transpose() if by_keys else block.bands, len(q), *shape[:2], q.device)
-
-        table = block.derive((tables.Table, by_keys, len(q), *shape[:2], q.device), build)
-        count, settings = len(table.programs), _settings(block, scores, q.device)
-        launch.start(
-            "attention", name, count * (k if by_keys else q).shape[2],
-            *table, count, q.shape[1], k.shape[1], q.shape[2], settings, *map(_strided, qkv), *rest,
-            GROUP=q.shape[2] // k.shape[2], DIM=q.shape[3], WIDTH=_width(q), V_DIM=v.shape[3],
-            V_WIDTH=_width(v), HEIGHT=shape.height, STEP=shape.step, FRESH=fresh, num_warps=shape.warps,
-            num_stages=shape.stages,
-        )  # fmt: skip
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Running) -> None:
-        fresh, (q, k, v) = into.out.is_empty, _operands(scores, q=q, k=k, v=v)
-        largest = None if scores.max_logit is None else torch.full_like(into.lse, -math.inf)
-        results = _strided(into.out.destination()), into.lse, largest
-        self._launch("forward", self.tilings(q, v, scores).forward, block, scores, [q, k, v], *results, fresh=fresh)
-        if largest is not None and scores.max_logit is not None:
-            scores.max_logit.clamp_min_(largest.amax((0, 1), keepdim=True))
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: SoftmaxAccumulator) -> None:
+        q, k, v = _encoded(scores, "q", q), _encoded(scores, "k", k), _encoded(scores, "v", v)
+        shape = self._tilings(q, v, scores).forward
+        table = tables.by_queries(block, q, shape.block_m, shape.block_n)
+        out = into.target(table.gaps)
+        row_maxima = None if scores.max_logit is None else torch.full_like(into.lse, -math.inf)
+        _Launcher(q, k, v, block, scores).start(
+            "forward",
+            shape,
+            table,
+            own_heads=q.shape[2],
+            out=records.strided(out.values),
+            lse=into.lse,
+            max_logit=row_maxima,
+            FRESH=out.is_fresh,
+        )
+        if row_maxima is not None and scores.max_logit is not None:
+            scores.max_logit.clamp_min_(row_maxima.amax((0, 1), keepdim=True))
 
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
-        q, out, lse, dout, dlse = queries
-        q, k, v, dout = _operands(scores, q=q, k=k, v=v, dout=dout)
-        shapes, bias = self.tilings(q, v, scores), scores.bias
-        shared = _strided(dout), lse.contiguous(), lse.new_empty(lse.shape)
-        fresh = into.dq.is_empty
-        rest = _strided(out), None if dlse is None else dlse.contiguous(), _strided(into.dq.destination())
-        dbias = _dense(bias, bias and bias.grad)
-        self._launch("backward_dq", shapes.dq, block, scores, [q, k, v], *shared, *rest, dbias, fresh=fresh)
-        fresh = into.dk.is_empty and into.dv.is_empty
-        results = (_strided(total.destination()) for total in (into.dk, into.dv))
-        self._launch("backward_dkv", shapes.dkv, block, scores, [q, k, v], *shared, *results, fresh=fresh)
+        q, dout = queries.derive(
+            "encoded", lambda: (_encoded(scores, "q", queries.q), _encoded(scores, "dout", queries.dout))
+        )
+        k, v = _encoded(scores, "k", k), _encoded(scores, "v", v)
+        launcher, shapes = _Launcher(q, k, v, block, scores), self._tilings(q, v, scores)
+        lse = queries.lse.contiguous()
+        shared = {"dout": readable(dout), "lse": lse, "delta": torch.empty_like(lse)}
+
+        table = tables.by_queries(block, q, shapes.dq.block_m, shapes.dq.block_n)
+        dq, bias = into.dq.target(table.gaps), scores.bias
+        launcher.start(
+            "backward_dq",
+            shapes.dq,
+            table,
+            own_heads=q.shape[2],
+            out=readable(queries.out),
+            dlse=None if queries.dlse is None else queries.dlse.contiguous(),
+            dq=records.strided(dq.values),
+            dbias=None if bias is None or bias.grad is None else _per_pair(bias, bias.grad),
+            FRESH=dq.is_fresh,
+            **shared,
+        )
+
+        table = tables.by_keys(block, k, shapes.dkv.block_m, shapes.dkv.block_n)
+        dk, dv = into.dk.target(table.gaps), into.dv.target(table.gaps)
+        launcher.start(
+            "backward_dkv",
+            shapes.dkv,
+            table,
+            own_heads=k.shape[2],
+            dk=records.strided(dk.values),
+            dv=records.strided(dv.values),
+            FRESH=dk.is_fresh,
+            **shared,
+        )

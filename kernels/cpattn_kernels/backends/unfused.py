@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from .. import softmax
-from ..kernel import Block, Queries, Request
-from ..merge import wide
+from ..kernel import DETERMINISM, Block, Queries, Request
+from ..merge import accum_dtype
 from ..scores import Scores
 from .fused import Fused
 from .tiles import Tile, by_head, fold, grid, unfold
@@ -28,17 +28,17 @@ def _wide_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` without rounding it to half precision, which the subtraction of `delta` would magnify."""
     if a.is_cuda and a.element_size() == 2:
         return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), out_dtype=torch.float32).unflatten(0, a.shape[:2])
-    return a.to(wide(a.dtype)) @ b.to(wide(b.dtype))
+    return a.to(accum_dtype(a.dtype)) @ b.to(accum_dtype(b.dtype))
 
 
 class Unfused(Fused[Tile]):
     name = "unfused"
-    features = frozenset(["irregular mask", "determinism", "lse gradient"])
+    features = frozenset(["irregular mask", "scale <= 0", *DETERMINISM, "lse gradient"])
 
     def refusal(self, request: Request) -> str | None:
         return None
 
-    def widths(self, qk_dim: int, v_dim: int) -> tuple[int, int]:
+    def widths(self, qk_dim: int, v_dim: int, device: torch.device) -> tuple[int, int]:
         return qk_dim, v_dim
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
@@ -52,11 +52,12 @@ class Unfused(Fused[Tile]):
 
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> Sequence[Tensor]:
         heads, kv_heads = queries.q.shape[2], k.shape[2]
-        (q, out, lse, dout, _), k, v = queries.map(lambda x: fold(x, kv_heads)), fold(k, kv_heads), fold(v, kv_heads)
+        q, out, lse, dout = [fold(x, kv_heads) for x in queries.tensors()]
+        k, v = fold(k, kv_heads), fold(v, kv_heads)
         weights, own_lse = _weights(q, k, heads, call, scores.scale)
         # The true weights are these times the tile's share of the row, which goes into `dout`.
         dout = (dout * (own_lse.view(lse.shape) - lse).exp()).to(q.dtype)
-        delta = (dout.to(wide(q.dtype)) * out).sum(3, keepdim=True)
+        delta = (dout.to(accum_dtype(q.dtype)) * out).sum(3, keepdim=True)
         weights = weights.view(*q.shape[:3], -1)
         dscores = softmax.backward(weights, _wide_product(dout, v.mT), scores.scale, delta)
         return unfold(dscores @ k, heads), unfold(dscores.mT @ q, kv_heads), unfold(weights.mT @ dout, kv_heads)

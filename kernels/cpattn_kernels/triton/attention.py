@@ -2,169 +2,300 @@
 """The three kernels: forward, `dq`, and `dk` with `dv`.
 
 Backward recomputes the scores once per kernel, so that every program sums into rows of its own. It is
-deterministic, but for a bias's gradient. `lse`, its gradient and `delta` are
-contiguous `[batch, rows, heads]`. `FRESH` says that a result holds nothing yet, and need not be read.
+deterministic, but for a bias's gradient. With `P` the weights and `delta = dout . out - dlse`:
+
+    dS = P * (dout @ v.T - delta)        dq = dS @ k * scale
+    dv = P.T @ dout                      dk = dS.T @ q * scale
+
+`lse`, its gradient and `delta` are contiguous `[batch, rows, heads]`. `FRESH` says that a result holds
+nothing yet, and need not be read.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from . import blocks
-from .blocks import FP8_TOP, HIDDEN, LN_2, LOG2_E
+from . import options as score_options
+from .blocks import FP8_TOP, HIDDEN, LN_2, LOG2_E, Span
+from .options import Pairs
+from .walk import own_program, shown, walk
 
-_LENGTHS = ["count", "q_rows", "k_rows"]
+_LENGTHS = ["program_count", "q_rows", "k_rows"]
+
+
+class QueryTile(NamedTuple):
+    """What a program that owns queries needs in each step."""
+
+    inputs: tuple
+    options: tuple
+    span: Span
+    q: tl.tensor
+    scale: tl.tensor
+    k_rows: tl.tensor
+
+
+class KeyStep(NamedTuple):
+    k: tl.tensor
+    v: tl.tensor
+    pairs: Pairs
+    scores: tl.tensor
+    cap_slope: tl.tensor
+    shown: tl.tensor
+
+
+@triton.jit
+def _query_tile(inputs, options, program, head, k_rows, SIZES: tl.constexpr):
+    span = Span(program.batch.to(tl.int64), head, program.start, program.stop)
+    q = blocks.load(inputs.q, span, SIZES.block_m, SIZES.qk_dim, SIZES.block_qk)
+    units = score_options.units(options)
+    return QueryTile(inputs, options, span, q, options.scale * units.q * units.k, k_rows)
+
+
+@triton.jit
+def _key_step(tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr):
+    """Load a step's keys and values, and compute their scores."""
+    own = tile.span
+    span = Span(own.batch, own.head // SIZES.group, step.start, step.entry.other_stop)
+    k = blocks.load(tile.inputs.k, span, SIZES.block_n, SIZES.qk_dim, SIZES.block_qk, IS_EDGE)
+    v = blocks.load(tile.inputs.v, span, SIZES.block_n, SIZES.v_dim, SIZES.block_v, IS_EDGE)
+    rows = own.start + tl.arange(0, SIZES.block_m)
+    keys = step.start + tl.arange(0, SIZES.block_n)
+    safe_rows, safe_keys = tl.minimum(rows, own.stop - 1), tl.minimum(keys, tile.k_rows - 1)
+    pairs = Pairs(own.batch, own.head, safe_rows[:, None], safe_keys[None, :])
+    scores, cap_slope = score_options.scores(blocks.dot(tile.q, k.T, None), tile.scale, tile.options, pairs)
+    return KeyStep(k, v, pairs, scores, cap_slope, shown(step.entry, rows, keys))
+
+
+@triton.jit
+def _statistics_index(span, q_rows, heads, ROWS: tl.constexpr):
+    """Where a span's rows are in `lse`, and which of them exist."""
+    rows = span.start + tl.arange(0, ROWS)
+    return (span.batch * q_rows + rows) * heads + span.head, rows < span.stop
+
+
+class Softmax(NamedTuple):
+    """`out = weighted / row_sum`, with both relative to `row_max`."""
+
+    row_max: tl.tensor
+    row_sum: tl.tensor
+    weighted: tl.tensor
+
+
+@triton.jit
+def _forward_step(state, tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr):
+    keys = _key_step(tile, step, SIZES, IS_EDGE)
+    scores = keys.scores
+    if IS_EDGE:
+        scores = tl.where(keys.shown, scores, HIDDEN)
+    row_max = tl.maximum(state.row_max, tl.max(scores, 1))
+    weights = tl.exp2(scores - blocks.finite(row_max)[:, None])
+    rescale = tl.exp2(state.row_max - blocks.finite(row_max))
+    row_sum = state.row_sum * rescale + tl.sum(weights, 1)
+    if tile.options.dropout is not None:
+        weights = tl.where(score_options.kept(tile.options, keys.pairs), weights, 0.0)
+    if tile.options.fp8_units is not None:
+        weights = (weights * FP8_TOP).to(keys.v.dtype)
+    return Softmax(row_max, row_sum, blocks.dot(weights, keys.v, state.weighted * rescale[:, None]))
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
 def forward(
-    programs, entries, count, q_rows, k_rows, heads, settings, q, k, v, out, lse, max_logit,
-    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr, STEP: tl.constexpr, FRESH: tl.constexpr,
-):  # fmt: skip
-    head, batch, top, first, last = blocks.program(programs, count)
-    rows = top + tl.arange(0, HEIGHT)
-    safe_rows = tl.minimum(rows, q_rows - 1)[:, None]
-    tile_q = blocks.load(q, batch, head, top, q_rows, HEIGHT, DIM, WIDTH, True)
-    unit_q, unit_k, unit_v, _unit_dout = blocks.units(settings)
-    scale = settings[0] * unit_q * unit_k
-    largest = tl.full([HEIGHT], HIDDEN, tl.float32)
-    total = tl.zeros([HEIGHT], tl.float32)
-    result = tl.zeros([HEIGHT, V_WIDTH], tl.float32)
-    for index in range(first, last):
-        band, core_start, core_stop = blocks.entry(entries, index)
-        for EDGE in tl.static_range(2):
-            for number in range(blocks.step_count(band, core_start, core_stop, STEP, EDGE)):
-                start = blocks.step_start(number, band, core_start, core_stop, STEP, EDGE)
-                keys = start + tl.arange(0, STEP)
-                safe_keys = tl.minimum(keys, k_rows - 1)[None, :]
-                tile_k = blocks.load(k, batch, head // GROUP, start, band[3], STEP, DIM, WIDTH, EDGE)
-                tile_v = blocks.load(v, batch, head // GROUP, start, band[3], STEP, V_DIM, V_WIDTH, EDGE)
-                scores, _ = blocks.scores(
-                    blocks.dot(tile_q, tile_k.T, None), scale, settings, batch, head, safe_rows, safe_keys
-                )
-                if EDGE:
-                    scores = tl.where(blocks.inside(band, rows, keys), scores, HIDDEN)
-                raised = tl.maximum(largest, tl.max(scores, 1))
-                weights = tl.exp2(scores - blocks.finite(raised)[:, None])
-                fade = tl.exp2(largest - blocks.finite(raised))
-                largest, total = raised, total * fade + tl.sum(weights, 1)
-                if settings[6] is not None:
-                    weights = tl.where(blocks.kept(settings, batch, head, safe_rows, safe_keys), weights, 0.0)
-                if settings[7] is not None:
-                    weights = (weights * FP8_TOP).to(tile_v.dtype)
-                result = blocks.dot(weights, tile_v, result * fade[:, None])
+    table,
+    program_count,
+    q_rows,
+    k_rows,
+    heads,
+    inputs,
+    options,
+    out,
+    lse,
+    max_logit,
+    SIZES: tl.constexpr,
+    FRESH: tl.constexpr,
+):
+    program, head = own_program(table, program_count)
+    tile = _query_tile(inputs, options, program, head, k_rows, SIZES)
+    state = Softmax(
+        tl.full([SIZES.block_m], HIDDEN, tl.float32),
+        tl.full([SIZES.block_m], 0.0, tl.float32),
+        tl.full([SIZES.block_m, SIZES.block_v], 0.0, tl.float32),
+    )
+    state = walk(_forward_step, state, tile, table, program, SIZES, 1)
 
-    at, valid = (batch * q_rows + rows) * heads + head, rows < q_rows
+    index, exists = _statistics_index(tile.span, q_rows, heads, SIZES.block_m)
     if max_logit is not None:
-        tl.store(max_logit + at, largest * LN_2, valid)
+        tl.store(max_logit + index, state.row_max * LN_2, exists)
     # What earlier rounds found joins as one more key, whose score is their lse and whose value their out.
-    earlier = tl.load(lse + at, valid, HIDDEN) * LOG2_E
-    joint = blocks.finite(tl.maximum(largest, earlier))
-    ours, theirs = tl.exp2(largest - joint), tl.exp2(earlier - joint)
-    total = total * ours + theirs
-    inverse = 1 / tl.where(total > 0, total, 1.0)
-    if settings[7] is not None:
-        unit_v /= FP8_TOP
-    result *= (ours * inverse * (unit_v * blocks.boost(settings)))[:, None]
+    if FRESH:
+        earlier_lse = tl.full([SIZES.block_m], HIDDEN, tl.float32)
+    else:
+        earlier_lse = tl.load(lse + index, exists, HIDDEN) * LOG2_E
+    joint_max = blocks.finite(tl.maximum(state.row_max, earlier_lse))
+    own_share, earlier_share = tl.exp2(state.row_max - joint_max), tl.exp2(earlier_lse - joint_max)
+    row_sum = state.row_sum * own_share + earlier_share
+    inverse = 1 / tl.where(row_sum > 0, row_sum, 1.0)
+    factor = score_options.units(options).v * score_options.boost(options)
+    if options.fp8_units is not None:
+        factor /= FP8_TOP
+    result = state.weighted * (own_share * inverse * factor)[:, None]
     if not FRESH:
-        result += blocks.load(out, batch, head, top, q_rows, HEIGHT, V_DIM, V_WIDTH, True) * (theirs * inverse)[:, None]
-    blocks.store(out, result, batch, head, top, q_rows, HEIGHT, V_DIM, V_WIDTH)
-    tl.store(lse + at, tl.where(total == 0, HIDDEN, (joint - tl.log2(inverse)) * LN_2), valid)
+        earlier_out = blocks.load(out, tile.span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
+        result += earlier_out * (earlier_share * inverse)[:, None]
+        tl.debug_barrier()  # several threads have read each `lse` that one of them now overwrites
+    blocks.store(out, tile.span, result, SIZES.v_dim)
+    tl.store(lse + index, tl.where(row_sum == 0, HIDDEN, (joint_max - tl.log2(inverse)) * LN_2), exists)
+
+
+class GradTile(NamedTuple):
+    """What a program of `backward_dq` needs in each step."""
+
+    queries: QueryTile
+    dout: tl.tensor
+    lse: tl.tensor
+    delta: tl.tensor
+    dweights_unit: tl.tensor
+    dbias: tuple
+
+
+@triton.jit
+def _dq_step(dq, tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr):
+    options = tile.queries.options
+    keys = _key_step(tile.queries, step, SIZES, IS_EDGE)
+    dweights = blocks.dot(tile.dout, keys.v.T, None) * tile.dweights_unit
+    if options.dropout is not None:
+        dweights = tl.where(score_options.kept(options, keys.pairs), dweights, 0.0)
+    dscores = tl.exp2(keys.scores - tile.lse[:, None]) * (dweights - tile.delta[:, None])
+    if tile.dbias is not None:
+        tl.atomic_add(score_options.addresses(tile.dbias, options, keys.pairs), dscores, keys.shown, sem="relaxed")
+    dscores *= keys.cap_slope
+    if IS_EDGE:
+        dscores = tl.where(keys.shown, dscores, 0.0)
+    return blocks.add_product(dq, dscores, keys.k, tile.dout.dtype)
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
 def backward_dq(
-    programs, entries, count, q_rows, k_rows, heads, settings, q, k, v, dout, lse, delta, out, dlse, dq, dbias,
-    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr, STEP: tl.constexpr, FRESH: tl.constexpr,
-):  # fmt: skip
-    """It also leaves `delta = dout . out - dlse` of its rows for `backward_dkv`."""
-    head, batch, top, first, last = blocks.program(programs, count)
-    rows = top + tl.arange(0, HEIGHT)
-    safe_rows, at, valid = tl.minimum(rows, q_rows - 1)[:, None], (batch * q_rows + rows) * heads + head, rows < q_rows
-    tile_q = blocks.load(q, batch, head, top, q_rows, HEIGHT, DIM, WIDTH, True)
-    tile_dout = blocks.load(dout, batch, head, top, q_rows, HEIGHT, V_DIM, V_WIDTH, True)
-    tile_out = blocks.load(out, batch, head, top, q_rows, HEIGHT, V_DIM, V_WIDTH, True)
-    unit_q, unit_k, unit_v, unit_dout = blocks.units(settings)
-    scale = settings[0] * unit_q * unit_k
-    unit, unit_dweights = blocks.first_unit(HEIGHT, settings), unit_dout * unit_v * blocks.boost(settings)
-    row_delta = tl.sum(tile_dout.to(tl.float32) * tile_out.to(tl.float32), 1) * unit_dout
+    table,
+    program_count,
+    q_rows,
+    k_rows,
+    heads,
+    inputs,
+    options,
+    dout,
+    lse,
+    delta,
+    out,
+    dlse,
+    dq,
+    dbias,
+    SIZES: tl.constexpr,
+    FRESH: tl.constexpr,
+):
+    """It also leaves `delta` of its rows for `backward_dkv`."""
+    program, head = own_program(table, program_count)
+    queries = _query_tile(inputs, options, program, head, k_rows, SIZES)
+    units = score_options.units(options)
+    index, exists = _statistics_index(queries.span, q_rows, heads, SIZES.block_m)
+    own_dout = blocks.load(dout, queries.span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
+    own_out = blocks.load(out, queries.span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
+    own_delta = tl.sum(own_dout.to(tl.float32) * own_out.to(tl.float32), 1) * units.dout
     if dlse is not None:
-        row_delta -= tl.load(dlse + at, valid, 0.0)
-    tl.store(delta + at, row_delta, valid)
-    row_lse = blocks.finite(tl.load(lse + at, valid, 0.0) * LOG2_E)
-    result = tl.zeros([HEIGHT, WIDTH], tl.float32)
-    for index in range(first, last):
-        band, core_start, core_stop = blocks.entry(entries, index)
-        for EDGE in tl.static_range(2):
-            for number in range(blocks.step_count(band, core_start, core_stop, STEP, EDGE)):
-                start = blocks.step_start(number, band, core_start, core_stop, STEP, EDGE)
-                keys = start + tl.arange(0, STEP)
-                safe_keys = tl.minimum(keys, k_rows - 1)[None, :]
-                tile_k = blocks.load(k, batch, head // GROUP, start, band[3], STEP, DIM, WIDTH, EDGE)
-                tile_v = blocks.load(v, batch, head // GROUP, start, band[3], STEP, V_DIM, V_WIDTH, EDGE)
-                scores, slope = blocks.scores(
-                    blocks.dot(tile_q, tile_k.T, None), scale, settings, batch, head, safe_rows, safe_keys
-                )
-                dweights = blocks.dot(tile_dout, tile_v.T, None) * unit_dweights
-                if settings[6] is not None:
-                    dweights = tl.where(blocks.kept(settings, batch, head, safe_rows, safe_keys), dweights, 0.0)
-                dscores = tl.exp2(scores - row_lse[:, None]) * (dweights - row_delta[:, None])
-                if dbias is not None:
-                    place = blocks.dense_addresses(dbias[0], dbias, settings[2], batch, head, safe_rows, safe_keys)
-                    tl.atomic_add(place, dscores, blocks.inside(band, rows, keys), sem="relaxed")
-                dscores *= slope
-                if EDGE:
-                    dscores = tl.where(blocks.inside(band, rows, keys), dscores, 0.0)  # padding may hold NaN
-                result, unit = blocks.accumulate(dscores, tile_k, result, unit, tile_dout.dtype)
-    result *= (unit * (settings[0] * unit_k))[:, None]
-    blocks.add(dq, result, batch, head, top, q_rows, HEIGHT, DIM, WIDTH, FRESH)
+        own_delta -= tl.load(dlse + index, exists, 0.0)
+    tl.store(delta + index, own_delta, exists)
+    own_lse = blocks.finite(tl.load(lse + index, exists, 0.0) * LOG2_E)
+
+    tile = GradTile(queries, own_dout, own_lse, own_delta, units.dout * units.v * score_options.boost(options), dbias)
+    summed = blocks.empty_sum(SIZES.block_m, SIZES.block_qk, options.fp8_units is not None)
+    summed = walk(_dq_step, summed, tile, table, program, SIZES, 1)
+    result = summed.total * (summed.unit * (options.scale * units.k))[:, None]
+    blocks.add(dq, queries.span, result, SIZES.qk_dim, FRESH)
+
+
+class KeyTile(NamedTuple):
+    """What a program that owns keys needs in each step."""
+
+    inputs: tuple
+    options: tuple
+    span: Span
+    k: tl.tensor
+    v: tl.tensor
+    scale: tl.tensor
+    dweights_unit: tl.tensor
+    dout: tuple
+    lse: tl.tensor
+    delta: tl.tensor
+    q_rows: tl.tensor
+    heads: tl.tensor
+
+
+class KeyGrads(NamedTuple):
+    dk: blocks.ScaledSum
+    dv: blocks.ScaledSum
+
+
+@triton.jit
+def _dkv_step(grads, tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr):
+    """One step of one query head. Its tiles are `[keys, queries]`."""
+    own, options = tile.span, tile.options
+    span = Span(own.batch, own.head * SIZES.group + step.repeat, step.start, step.entry.other_stop)
+    keys = own.start + tl.arange(0, SIZES.block_m)
+    rows = step.start + tl.arange(0, SIZES.block_n)
+    safe_rows = tl.minimum(rows, span.stop - 1)
+    index = (span.batch * tile.q_rows + safe_rows) * tile.heads + span.head
+    pairs = Pairs(span.batch, span.head, safe_rows[None, :], tl.minimum(keys, own.stop - 1)[:, None])
+    q = blocks.load(tile.inputs.q, span, SIZES.block_n, SIZES.qk_dim, SIZES.block_qk, IS_EDGE)
+    dout = blocks.load(tile.dout, span, SIZES.block_n, SIZES.v_dim, SIZES.block_v, IS_EDGE)
+
+    scores, cap_slope = score_options.scores(blocks.dot(tile.k, q.T, None), tile.scale, options, pairs)
+    weights = tl.exp2(scores - blocks.finite(tl.load(tile.lse + index) * LOG2_E)[None, :])
+    if IS_EDGE:
+        weights = tl.where(shown(step.entry, keys, rows), weights, 0.0)
+    dweights = blocks.dot(tile.v, dout.T, None) * tile.dweights_unit
+    applied = weights
+    if options.dropout is not None:
+        kept = score_options.kept(options, pairs)
+        dweights = tl.where(kept, dweights, 0.0)
+        applied = tl.where(kept, weights, 0.0)
+    dv = blocks.add_product(grads.dv, applied, dout, q.dtype)
+    dscores = weights * (dweights - tl.load(tile.delta + index)[None, :]) * cap_slope
+    if IS_EDGE:
+        dscores = tl.where(shown(step.entry, keys, rows), dscores, 0.0)
+    return KeyGrads(blocks.add_product(grads.dk, dscores, q, dout.dtype), dv)
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
 def backward_dkv(
-    programs, entries, count, q_rows, k_rows, heads, settings, q, k, v, dout, lse, delta, dk, dv,
-    GROUP: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr, V_DIM: tl.constexpr, V_WIDTH: tl.constexpr,
-    HEIGHT: tl.constexpr, STEP: tl.constexpr, FRESH: tl.constexpr,
-):  # fmt: skip
-    """A program owns keys and steps over queries, so its tiles are `[keys, queries]`."""
-    kv_head, batch, top, first, last = blocks.program(programs, count)
-    keys = top + tl.arange(0, HEIGHT)
-    safe_keys = tl.minimum(keys, k_rows - 1)[:, None]
-    tile_k = blocks.load(k, batch, kv_head, top, k_rows, HEIGHT, DIM, WIDTH, True)
-    tile_v = blocks.load(v, batch, kv_head, top, k_rows, HEIGHT, V_DIM, V_WIDTH, True)
-    result_k = tl.zeros([HEIGHT, WIDTH], tl.float32)
-    result_v = tl.zeros([HEIGHT, V_WIDTH], tl.float32)
-    unit_q, unit_k, unit_v, unit_dout = blocks.units(settings)
-    scale = settings[0] * unit_q * unit_k
-    unit_dweights = unit_dout * unit_v * blocks.boost(settings)
-    unit_dk, unit_dv = blocks.first_unit(HEIGHT, settings), blocks.first_unit(HEIGHT, settings)
-    for turn in range(first * GROUP, last * GROUP):
-        band, core_start, core_stop = blocks.entry(entries, turn // GROUP)
-        head = kv_head * GROUP + turn % GROUP
-        for EDGE in tl.static_range(2):
-            for number in range(blocks.step_count(band, core_start, core_stop, STEP, EDGE)):
-                start = blocks.step_start(number, band, core_start, core_stop, STEP, EDGE)
-                rows = start + tl.arange(0, STEP)
-                safe_rows = tl.minimum(rows, band[3] - 1)
-                at = (batch * q_rows + safe_rows) * heads + head
-                tile_q = blocks.load(q, batch, head, start, band[3], STEP, DIM, WIDTH, EDGE)
-                tile_dout = blocks.load(dout, batch, head, start, band[3], STEP, V_DIM, V_WIDTH, EDGE)
-                products = blocks.dot(tile_k, tile_q.T, None)
-                scores, slope = blocks.scores(products, scale, settings, batch, head, safe_rows[None, :], safe_keys)
-                weights = tl.exp2(scores - blocks.finite(tl.load(lse + at) * LOG2_E)[None, :])
-                if EDGE:
-                    weights = tl.where(blocks.inside(band, keys, rows), weights, 0.0)
-                dweights, applied = blocks.dot(tile_v, tile_dout.T, None) * unit_dweights, weights
-                if settings[6] is not None:
-                    kept = blocks.kept(settings, batch, head, safe_rows[None, :], safe_keys)
-                    dweights, applied = tl.where(kept, dweights, 0.0), tl.where(kept, weights, 0.0)
-                result_v, unit_dv = blocks.accumulate(applied, tile_dout, result_v, unit_dv, tile_q.dtype)
-                dscores = weights * (dweights - tl.load(delta + at)[None, :]) * slope
-                if EDGE:
-                    dscores = tl.where(blocks.inside(band, keys, rows), dscores, 0.0)  # padding may hold NaN
-                result_k, unit_dk = blocks.accumulate(dscores, tile_q, result_k, unit_dk, tile_dout.dtype)
-    result_k *= (unit_dk * (settings[0] * unit_q))[:, None]
-    result_v *= (unit_dv * (unit_dout * blocks.boost(settings)))[:, None]
-    blocks.add(dk, result_k, batch, kv_head, top, k_rows, HEIGHT, DIM, WIDTH, FRESH)
-    blocks.add(dv, result_v, batch, kv_head, top, k_rows, HEIGHT, V_DIM, V_WIDTH, FRESH)
+    table,
+    program_count,
+    q_rows,
+    k_rows,
+    heads,
+    inputs,
+    options,
+    dout,
+    lse,
+    delta,
+    dk,
+    dv,
+    SIZES: tl.constexpr,
+    FRESH: tl.constexpr,
+):
+    program, kv_head = own_program(table, program_count)
+    span = Span(program.batch.to(tl.int64), kv_head, program.start, program.stop)
+    k = blocks.load(inputs.k, span, SIZES.block_m, SIZES.qk_dim, SIZES.block_qk)
+    v = blocks.load(inputs.v, span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
+    units = score_options.units(options)
+    scale = options.scale * units.q * units.k
+    dout_unit = units.dout * score_options.boost(options)
+    tile = KeyTile(inputs, options, span, k, v, scale, dout_unit * units.v, dout, lse, delta, q_rows, heads)
+
+    FP8: tl.constexpr = options.fp8_units is not None
+    grads = KeyGrads(
+        blocks.empty_sum(SIZES.block_m, SIZES.block_qk, FP8), blocks.empty_sum(SIZES.block_m, SIZES.block_v, FP8)
+    )
+    grads = walk(_dkv_step, grads, tile, table, program, SIZES, SIZES.group)
+    blocks.add(dk, span, grads.dk.total * (grads.dk.unit * (options.scale * units.q))[:, None], SIZES.qk_dim, FRESH)
+    blocks.add(dv, span, grads.dv.total * (grads.dv.unit * dout_unit)[:, None], SIZES.v_dim, FRESH)

@@ -1,22 +1,40 @@
-"""Whether Triton can run, and starting a kernel."""
+"""Whether Triton can run, and starting a kernel. This module does not import Triton until a kernel starts."""
 
 from __future__ import annotations
 
 import importlib
 import os
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from .. import gpu
 
 
+class Launch(NamedTuple):
+    kernel: str  # its path in `cpattn_kernels`
+    programs: int
+    arguments: dict[str, Any]
+    traffic: Callable[[], int] | None  # the bytes that it reads and writes; `None` for attention itself
+
+
+class Deferred(NamedTuple):
+    """An argument that only Triton can make. It is made when the kernel starts."""
+
+    maker: str  # the path of a function in `cpattn_kernels`
+    source: Any
+
+
+_RECORDED: ContextVar[list[Launch] | None] = ContextVar("recorded launches", default=None)
+
+
 @cache
-def _installed() -> bool:
+def is_installed() -> bool:
     return find_spec("triton") is not None
 
 
@@ -28,23 +46,57 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
         return f"it does not run on compute capability {major}"
     if dtype == torch.float64:
         return "it has no float64"
-    if major is None and dtype == torch.bfloat16 and not interpreter_is_mended:
+    if major is None and dtype == torch.bfloat16:
         return "Triton's interpreter computes wrongly in bfloat16"
-    return None if _installed() else "triton is not installed"
-
-
-interpreter_is_mended = False  # the tests correct its bf16 and FP8 arithmetic, and then set this
+    if device.type != "meta" and not is_installed():
+        return "triton is not installed"
+    return None
 
 
 def has_fp8(device: torch.device) -> bool:
-    major = gpu.capability(device)
-    return interpreter_is_mended if major is None else major >= 9
+    """Triton's interpreter has FP8 types too, but computes wrongly in them."""
+    return (gpu.capability(device) or 0) >= gpu.HOPPER
 
 
-def kernel(module: str, name: str) -> Any:
-    return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+@cache
+def find(path: str) -> Any:
+    module, _, name = path.rpartition(".")
+    return getattr(importlib.import_module(f"cpattn_kernels.{module}"), name)
 
 
-def start(module: str, name: str, programs: int, first: Tensor, *arguments: Any, **keywords: Any) -> None:
-    with torch.cuda.device(first.device) if first.is_cuda else nullcontext():
-        kernel(module, name)[(programs,)](first, *arguments, **keywords)
+def constants(record: tuple[Any, ...]) -> Deferred:
+    """A record of values that a kernel is compiled for."""
+    return Deferred("triton.blocks.constants", record)
+
+
+@contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collect the launches in a list instead of starting them, to count or to compile them."""
+    launches: list[Launch] = []
+    token = _RECORDED.set(launches)
+    try:
+        yield launches
+    finally:
+        _RECORDED.reset(token)
+
+
+def start(
+    kernel: str, programs: int, device: torch.device, /, traffic: Callable[[], int] | None = None, **arguments: Any
+) -> None:
+    # From Triton 3.10 on, multiply and add are fused only on request.
+    launch = Launch(kernel, programs, arguments | {"enable_fp_fusion": True}, traffic)
+    if (recorded := _RECORDED.get()) is not None:
+        recorded.append(launch)
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            run(launch)
+    else:
+        run(launch)
+
+
+def arguments_of(launch: Launch) -> dict[str, Any]:
+    return {name: find(x.maker)(x.source) if type(x) is Deferred else x for name, x in launch.arguments.items()}
+
+
+def run(launch: Launch) -> None:
+    find(launch.kernel)[(launch.programs,)](**arguments_of(launch))

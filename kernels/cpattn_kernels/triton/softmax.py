@@ -1,7 +1,7 @@
 # mypy: ignore-errors
 """Scale, mask and softmax, and its gradient, on contiguous `[batch, heads, queries, keys]`.
 
-A program owns `HEIGHT` rows. Rows that fit one `STEP` (`WHOLE`) are read once, and longer ones twice.
+A program owns `BLOCK_M` rows. Rows that fit one `BLOCK_N` (`WHOLE`) are read once, and longer ones twice.
 """
 
 import triton
@@ -11,8 +11,8 @@ from .blocks import HIDDEN, LN_2, LOG2_E, finite
 
 
 @triton.jit
-def _place(row, start, rows, keys, STEP: tl.constexpr):
-    key = start + tl.arange(0, STEP)[None, :]
+def _place(row, start, rows, keys, BLOCK_N: tl.constexpr):
+    key = start + tl.arange(0, BLOCK_N)[None, :]
     return key, row * keys + key, (row < rows) & (key < keys)
 
 
@@ -28,34 +28,34 @@ def _scores(x, hidden, key_stride, scale, lo, hi, query, key, at, valid):
 @triton.jit(do_not_specialize=["lo", "hi", "heads", "queries", "rows"])
 def forward(
     x, weights, lse, hidden, batch_stride, head_stride, query_stride, key_stride, scale, lo, hi, heads, queries,
-    rows, keys, HEIGHT: tl.constexpr, STEP: tl.constexpr, WHOLE: tl.constexpr,
+    rows, keys, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WHOLE: tl.constexpr,
 ):  # fmt: skip
-    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     query, matrix = row % queries, row // queries
     if hidden is not None:
         hidden += matrix // heads * batch_stride + matrix % heads * head_stride + query * query_stride
     if WHOLE:
-        key, at, valid = _place(row, 0, rows, keys, STEP)
+        key, at, valid = _place(row, 0, rows, keys, BLOCK_N)
         scores = _scores(x, hidden, key_stride, scale, lo, hi, query, key, at, valid)
-        largest = tl.max(scores, 1, keep_dims=True)
-        powers = tl.exp2(scores - finite(largest))
+        row_max = tl.max(scores, 1, keep_dims=True)
+        powers = tl.exp2(scores - finite(row_max))
         total = tl.maximum(tl.sum(powers, 1, keep_dims=True), 1.0)  # less only in a hidden row
         tl.store(weights + at, (powers * (1 / total)).to(weights.dtype.element_ty), valid)
     else:
-        largest, total = tl.full([HEIGHT, 1], HIDDEN, tl.float32), tl.zeros([HEIGHT, 1], tl.float32)
-        for start in range(0, keys, STEP):
-            key, at, valid = _place(row, start, rows, keys, STEP)
+        row_max, total = tl.full([BLOCK_M, 1], HIDDEN, tl.float32), tl.zeros([BLOCK_M, 1], tl.float32)
+        for start in range(0, keys, BLOCK_N):
+            key, at, valid = _place(row, start, rows, keys, BLOCK_N)
             scores = _scores(x, hidden, key_stride, scale, lo, hi, query, key, at, valid)
-            raised = tl.maximum(largest, tl.max(scores, 1, keep_dims=True))
-            total = total * tl.exp2(largest - finite(raised))
-            total += tl.sum(tl.exp2(scores - finite(raised)), 1, keep_dims=True)
-            largest = raised
+            new_max = tl.maximum(row_max, tl.max(scores, 1, keep_dims=True))
+            total = total * tl.exp2(row_max - finite(new_max))
+            total += tl.sum(tl.exp2(scores - finite(new_max)), 1, keep_dims=True)
+            row_max = new_max
         total = tl.maximum(total, 1.0)
-        for start in range(0, keys, STEP):
-            key, at, valid = _place(row, start, rows, keys, STEP)
-            powers = tl.exp2(_scores(x, hidden, key_stride, scale, lo, hi, query, key, at, valid) - finite(largest))
+        for start in range(0, keys, BLOCK_N):
+            key, at, valid = _place(row, start, rows, keys, BLOCK_N)
+            powers = tl.exp2(_scores(x, hidden, key_stride, scale, lo, hi, query, key, at, valid) - finite(row_max))
             tl.store(weights + at, (powers * (1 / total)).to(weights.dtype.element_ty), valid)
-    tl.store(lse + row, (largest + tl.log2(total)) * LN_2, row < rows)
+    tl.store(lse + row, (row_max + tl.log2(total)) * LN_2, row < rows)
 
 
 @triton.jit
@@ -65,19 +65,19 @@ def _pair(weights, dweights, at, valid):
 
 @triton.jit(do_not_specialize=["rows"])
 def backward(
-    weights, dweights, delta, dx, scale, rows, keys, HEIGHT: tl.constexpr, STEP: tl.constexpr, WHOLE: tl.constexpr
+    weights, dweights, delta, dx, scale, rows, keys, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WHOLE: tl.constexpr
 ):
-    row = tl.program_id(0).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    total = tl.zeros([HEIGHT, 1], tl.float32)
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    total = tl.zeros([BLOCK_M, 1], tl.float32)
     if delta is not None:
         total = tl.load(delta + row, row < rows, 0.0)
     elif not WHOLE:
-        for start in range(0, keys, STEP):
-            _, at, valid = _place(row, start, rows, keys, STEP)
+        for start in range(0, keys, BLOCK_N):
+            _, at, valid = _place(row, start, rows, keys, BLOCK_N)
             y, dy = _pair(weights, dweights, at, valid)
             total += tl.sum(y * dy, 1, keep_dims=True)
-    for start in range(0, keys, STEP):
-        _, at, valid = _place(row, start, rows, keys, STEP)
+    for start in range(0, keys, BLOCK_N):
+        _, at, valid = _place(row, start, rows, keys, BLOCK_N)
         y, dy = _pair(weights, dweights, at, valid)
         if WHOLE and delta is None:
             total = tl.sum(y * dy, 1, keep_dims=True)

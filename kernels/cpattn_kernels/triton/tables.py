@@ -1,12 +1,15 @@
 """The tile table: which program computes what, so that one launch covers all of a round's bands.
 
 A program owns one tile of rows, and no other program writes to them. Its entries are the bands that
-meet those rows, cut to them. Along an entry it takes steps over the other axis; steps in the core lie
+meet those rows, cut to them. Along an entry it takes steps over the other axis. Steps in the core lie
 wholly inside the band and need no mask, and hidden steps are not listed at all.
 
            edge   core core   edge
     tile  | . # # | # # | # # | # . . |
     rows  | . . # | # # | # # | # # . |
+
+Bands that share rows form a run, such as a document, and tiles are cut from the start of each run. So a
+tile never holds padding or two documents, and a causal diagonal starts at the corner of a step.
 
 For `dk` and `dv` the same table is built from the transposed bands.
 """
@@ -17,30 +20,94 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..bands import Bands
-from ..ranges import expand, runs
-from ..rows import upload
+from ..kernel import Block
+from ..ranges import Ints, cdiv, expand, runs
+from ..rows import Rows
+from ..uploads import upload
+from .records import TileTable
+
+
+class Program(NamedTuple):
+    """A line of `TileTable.programs`."""
+
+    batch: int
+    start: int  # its rows
+    stop: int
+    first_entry: int
+    end_entry: int
+
+
+class Entry(NamedTuple):
+    """A line of `TileTable.entries`: a band, and which of its steps are the core. Step 0 begins at `other_start`."""
+
+    own_start: int
+    own_stop: int
+    other_start: int
+    other_stop: int
+    lo: int  # the band shows the pairs with `lo <= other - own <= hi`
+    hi: int
+    core_start: int
+    core_stop: int
 
 
 class Table(NamedTuple):
-    programs: Tensor  # `[n, 4]`: batch row, first row, first entry, end of its entries
-    entries: Tensor  # `[m, 8]`: q0, q1, k0, k1, lo, hi, first step of the core, end of the core
+    lines: TileTable
+    program_count: int
+    gaps: Rows | None  # the rows that no program owns
 
 
-def build(bands: Bands, batch: int, height: int, step: int, device: torch.device) -> Table:
+def _gaps(starts: Ints, stops: Ints, length: int) -> Rows | None:
+    """What lies between ascending runs."""
+    gap_starts, gap_stops = np.append(0, stops), np.append(starts, length)
+    found = gap_starts < gap_stops
+    return Rows(gap_starts[found], gap_stops[found], packed=True) if found.any() else None
+
+
+def build(bands: Bands, batch: int, rows: int, block_m: int, block_n: int, device: torch.device) -> Table:
+    """The table for tiles of `block_m` of the `rows` rows, and steps of `block_n`."""
+    # Lay the batch rows end to end, and find the runs.
     which, batch_row = expand(bands.b0, np.minimum(bands.b1, batch))
-    band, tile = expand(bands.q0[which] // height, -(-bands.q1[which] // height))
-    order = np.lexsort((tile, batch_row[band]))
-    batch_row, top = batch_row[band[order]], tile[order] * height
-    cut = bands[which[band[order]]].clip(top, top + height)
+    order = np.lexsort((bands.q0[which], batch_row))
+    bands, batch_row = bands[which[order]], batch_row[order]
+    starts, stops = batch_row * rows + bands.q0, batch_row * rows + bands.q1
+    reached = np.maximum.accumulate(stops)
+    first, last = runs(starts[1:] < reached[:-1])
+    run_start, run_stop = starts[first], reached[last]
+    run_of_band = np.arange(len(first)).repeat(last + 1 - first)
 
-    core_start = -(-cut.lower_corner // step)
-    core_stop = np.where(cut.q1 - cut.q0 == height, (cut.k1 - cut.k0 - cut.upper_corner) // step, 0)
-    entries = np.stack([*cut.table[:6], core_start, np.maximum(core_start, core_stop)], axis=1)
+    # An entry for each band and each tile that it meets.
+    origin = run_start[run_of_band]
+    band, tile = expand((starts - origin) // block_m, cdiv(stops - origin, block_m))
+    flat_top = origin[band] + tile * block_m
+    order = flat_top.argsort(kind="stable")
+    band, flat_top = band[order], flat_top[order]
+    top = flat_top - batch_row[band] * rows
+    bottom = top + np.minimum(run_stop[run_of_band[band]] - flat_top, block_m)
+    cut = bands[band].clip(top, bottom)
 
-    first, last = runs((top[1:] == top[:-1]) & (batch_row[1:] == batch_row[:-1]))
-    programs = np.stack([batch_row[first], top[first], first, last + 1], axis=1)
-    heaviest_first = (-np.add.reduceat(cut.k1 - cut.k0, first)).argsort(kind="stable")  # so that the tail is short
-    return Table(upload(programs[heaviest_first].astype(np.int32), device), upload(entries.astype(np.int32), device))
+    core_start = cdiv(cut.lower_corner, block_n)
+    fills_tile = cut.q1 - cut.q0 == block_m
+    core_stop = np.where(fills_tile, (cut.k1 - cut.k0 - cut.upper_corner) // block_n, 0)
+    core_stop = np.maximum(core_start, core_stop)
+    entries = np.stack([cut.q0, cut.q1, cut.k0, cut.k1, cut.lo, cut.hi, core_start, core_stop], axis=1)
+
+    first, last = runs(flat_top[1:] == flat_top[:-1])
+    programs = np.stack([batch_row[band[first]], top[first], bottom[first], first, last + 1], axis=1)
+    work = np.add.reduceat(cut.k1 - cut.k0, first)
+    programs = programs[(-work).argsort(kind="stable")]  # heaviest first, so that the tail is short
+    lines = TileTable(upload(programs.astype(np.int32), device), upload(entries.astype(np.int32), device))
+    return Table(lines, len(programs), _gaps(run_start, run_stop, batch * rows))
+
+
+def by_queries(block: Block, q: torch.Tensor, block_m: int, block_n: int) -> Table:
+    """The table whose programs own queries. It is built once for each block."""
+    sizes = q.shape[0], q.shape[1], block_m, block_n, q.device
+    return block.derive((by_queries, *sizes), lambda: build(block.bands, *sizes))
+
+
+def by_keys(block: Block, k: torch.Tensor, block_m: int, block_n: int) -> Table:
+    """The table whose programs own keys."""
+    sizes = k.shape[0], k.shape[1], block_m, block_n, k.device
+    return block.derive((by_keys, *sizes), lambda: build(block.bands.transpose(), *sizes))

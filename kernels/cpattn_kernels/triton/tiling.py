@@ -1,7 +1,4 @@
-"""Tile sizes per architecture. They fit the chips, but have not been timed on one.
-
-`benchmarks/tune_triton.py` times the candidates on a device and prints lines for `TILINGS`.
-"""
+"""Tile sizes per architecture. They fit the chips, but have not been timed: `cpattn tune` tries others."""
 
 from __future__ import annotations
 
@@ -9,8 +6,8 @@ from typing import NamedTuple
 
 
 class Tiling(NamedTuple):
-    height: int  # the rows that a program owns: queries, or keys for `dkv`
-    step: int  # how many of the others it takes at a time
+    block_m: int  # the rows that a program owns: queries, or keys for `dkv`
+    block_n: int  # how many of the others it takes at a time
     warps: int
     stages: int  # of the pipeline of loads
 
@@ -35,6 +32,8 @@ TILINGS = {
 _MEDIUM = Tilings(Tiling(64, 32, 4, 2), Tiling(64, 32, 4, 1), Tiling(64, 32, 8, 1))
 _WIDE = Tilings(Tiling(64, 32, 8, 2), Tiling(32, 32, 8, 1), Tiling(32, 32, 8, 1))
 _SMALL = Tilings(Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1))
+_HUGE = Tilings(Tiling(32, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1))
+_TINY = Tilings(Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1))
 _FP8 = Tilings(Tiling(128, 64, 8, 2), Tiling(64, 64, 4, 2), Tiling(64, 32, 8, 2))
 
 
@@ -42,6 +41,8 @@ def choose(major: int | None, width: int, element_size: int, dense_options: bool
     """`width` is the larger head size, as a power of two. `major` is `None` in the interpreter."""
     if major is None:
         return Tilings(*[Tiling(32, 32 if element_size == 1 else 16, 1, 1)] * 3)
+    if width > 256:
+        return {1: _WIDE, 2: _HUGE, 4: _TINY}[element_size]
     if element_size == 1:
         return _FP8 if width <= 128 and not dense_options else _MEDIUM
     if width * element_size > 512 or (element_size > 2 and width > 64):
@@ -51,3 +52,16 @@ def choose(major: int | None, width: int, element_size: int, dense_options: bool
     if element_size > 2 or dense_options:
         return _MEDIUM
     return TILINGS[major if major in (9, 10) else 8, max(width, 64)]
+
+
+def alternatives(default: Tiling) -> list[Tiling]:
+    """The neighbours of a tiling that are worth timing. Some may not fit a chip."""
+    block_m, block_n, warps, stages = default
+    neighbours = [
+        Tiling(block_m, block_n * 2, warps, stages),
+        Tiling(block_m, block_n // 2, warps, stages + 1),
+        Tiling(block_m // 2, block_n, max(warps // 2, 4), stages),
+        Tiling(block_m // 2, block_n * 2, max(warps // 2, 4), max(stages - 1, 1)),
+        Tiling(block_m, block_n, warps, 2 if stages != 2 else 3),
+    ]
+    return [each for each in neighbours if min(each.block_m, each.block_n) >= 16 and each.block_n <= 128]

@@ -1,0 +1,99 @@
+"""Check and time every backend on this device, and store the fastest for later jobs."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from dataclasses import replace
+
+import torch
+
+from cpattn_kernels import caches, tuning
+from cpattn_kernels.kernel import Request
+
+from .. import report
+from ..workload import DTYPES, above
+from .child import Child
+from .search import Search
+from .trials import Size
+
+_DEFAULT_SIZES = {"cpu": Size(seq_len=2048, heads=8, kv_heads=2), "cuda": Size(seq_len=16_384, heads=32, kv_heads=8)}
+_COLUMNS: report.Columns = {
+    "job": ("", str),
+    "backend": ("fastest", str),
+    "milliseconds": ("ms", "{:.2f}".format),
+    "others": ("the others, in ms", str),
+    "settings": ("its settings", str),
+}
+
+
+def _head_sizes(text: str) -> tuple[int, int]:
+    sizes = text.split("/")
+    if len(sizes) > 2 or not all(size.isdecimal() and 0 < int(size) <= 1024 for size in sizes):
+        raise argparse.ArgumentTypeError(f"must be a head size up to 1024, such as 128 or 192/128; got {text}")
+    return int(sizes[0]), int(sizes[-1])
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--dtype", choices=DTYPES, nargs="+", help="default: fp32 on a CPU, bf16 on a GPU")
+    add(
+        "--dim",
+        type=_head_sizes,
+        nargs="+",
+        default=[(64, 64), (128, 128)],
+        help="head sizes, such as 128, or 192/128 for q and v (default: 64 128)",
+    )
+    add("--seq-len", type=above(63), help="the tokens of the timed calls (default: 2048 on a CPU, 16384 on a GPU)")
+    add("--timeout", type=above(0, float), default=180, help="seconds until a trial counts as hung (default: 180)")
+    add("--force", action="store_true", help="measure again what is already stored")
+
+
+def _summary(results: tuning.Results) -> str:
+    rows = [
+        {
+            "job": job,
+            "backend": best.backend,
+            "milliseconds": best.milliseconds,
+            "others": ", ".join(f"{other.backend} {other.milliseconds:.2f}" for other in others),
+            "settings": tuning.describe(best.settings) or None,
+        }
+        for job, (best, *others) in results.rankings.items()
+    ]
+    failures = [f"{backend} FAILED, and runs only when named: {why}" for backend, why in results.failures.items()]
+    return "\n".join([report.table(_COLUMNS, rows), *failures])
+
+
+def _store(request: Request, results: tuning.Results) -> None:
+    caches.clear()  # another node may have added to the file
+    tuning.save(request.device, tuning.load(request.device).shapes | {tuning.shape(request): results})
+    caches.clear()
+
+
+def _tune(request: Request, size: Size, args: argparse.Namespace) -> None:
+    title = f"{tuning.device_name(request.device)}, {tuning.shape(request)}"
+    results = tuning.results_for(request)
+    if results is not None and results.is_complete and not args.force:
+        print(f"{title}: already tuned; pass --force to measure again\n{_summary(results)}\n")
+        return
+    with Child(args.timeout) as child:
+        for results in Search(request, size, child.call).run():
+            _store(request, results)  # as it goes, so that an interrupted run is not lost
+    assert results is not None
+    print(f"{title}, {size}\n{_summary(results)}\n", flush=True)
+
+
+def run(args: argparse.Namespace) -> None:
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        return  # under torchrun, one rank tunes for its node
+    if args.device == "cuda" and not torch.cuda.is_available():
+        raise ValueError("PyTorch sees no GPU here; run this on the node that will train, or pass --device cpu")
+    device = torch.device("cuda", 0) if args.device == "cuda" else torch.device("cpu")
+    tuning.require_writable_folder()
+    size = _DEFAULT_SIZES[device.type]
+    size = replace(size, seq_len=args.seq_len or size.seq_len)
+    for dtype in args.dtype or ["bf16" if device.type == "cuda" else "fp32"]:
+        for qk_dim, v_dim in args.dim:
+            _tune(Request(device, DTYPES[dtype], qk_dim, v_dim), size, args)
+    print(f"Jobs on this kind of device now follow {tuning.path(device)}")

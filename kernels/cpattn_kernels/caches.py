@@ -1,0 +1,48 @@
+"""The two ways in which plans and device tables are kept: in bounded caches, and on the objects in those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar, cast
+
+T = TypeVar("T")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_CLEARERS: list[Callable[[], None]] = []
+
+
+def cached(size: int) -> Callable[[Function], Function]:
+    """Like `functools.lru_cache`, but `clear` empties it."""
+
+    def decorate(function: Function) -> Function:
+        wrapper = lru_cache(maxsize=size)(function)
+        on_clear(wrapper.cache_clear)
+        return cast(Function, wrapper)
+
+    return decorate
+
+
+def on_clear(clear_one: Callable[[], None]) -> None:
+    """Have `clear` empty a cache of another kind."""
+    _CLEARERS.append(clear_one)
+
+
+def clear() -> None:
+    for clear_one in _CLEARERS:
+        clear_one()
+
+
+class Derives:
+    """An object that keeps what is derived from it, for as long as it lives itself."""
+
+    @cached_property
+    def _derived(self) -> dict[Hashable, Any]:
+        return {}
+
+    def derive(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The result of `make`, which is called only the first time for each `key`."""
+        derived = self._derived
+        if key not in derived:
+            derived[key] = make()
+        return derived[key]

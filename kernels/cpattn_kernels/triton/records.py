@@ -1,0 +1,121 @@
+"""The records that the host passes to the Triton kernels. Code for a field that is `None` is compiled out.
+
+Triton compiles a special case of a kernel for each integer that is 1 or a multiple of 16, and cannot be
+told not to inside a record. So integers that change with the length are passed through `disguise`.
+"""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+def disguise(number: int) -> int:
+    """An odd number above 1, from which `blocks.reveal` recovers `number`."""
+    return 2 * number + 3
+
+
+class Strided(NamedTuple):
+    """A tensor `[batch, rows, heads, dim]`. If `dim` is 1, its strides are disguised."""
+
+    pointer: Tensor
+    batch_stride: int
+    row_stride: int
+    head_stride: int
+    column_stride: int
+
+
+def strided(x: Tensor) -> Strided:
+    batch, _, heads, dim = x.shape
+    batch_stride, row_stride, head_stride, column_stride = x.stride()
+    # The stride of an axis of size 1 is unused, and may depend on the length.
+    if batch == 1:
+        batch_stride = 0
+    if heads == 1:
+        head_stride = 0
+    if dim == 1:
+        return Strided(x, disguise(batch_stride), disguise(row_stride), disguise(head_stride), 0)
+    return Strided(x, batch_stride, row_stride, head_stride, column_stride)
+
+
+class Part(NamedTuple):
+    """A partial result for `rows.accumulate`."""
+
+    table: Tensor
+    tensor: Strided
+    lse: Strided | None
+
+
+class Total(NamedTuple):
+    """A tensor whose dtype is known only at run time. If neither flag is set, there is no such tensor."""
+
+    narrow: Strided
+    fp32: Strided
+    is_narrow: bool
+    is_fp32: bool
+
+
+class PerPair(NamedTuple):
+    """An option with a value per query and key, `[batch, rows, heads, all keys]`. Its strides are disguised."""
+
+    pointer: Tensor
+    row_of_query: Tensor | None  # where runs of queries share a row
+    batch_stride: int
+    row_stride: int
+    head_stride: int
+    key_stride: int
+
+
+class Alibi(NamedTuple):
+    slopes: Tensor
+    batch_stride: int
+    head_stride: int
+    diagonal: Tensor | None  # the key from which each query's distances are measured
+    diagonal_stride: int  # disguised
+
+
+class Dropout(NamedTuple):
+    seed: Tensor
+    first_head: int  # disguised
+    threshold: int  # a weight survives if its draw is at least this
+    boost: float  # the factor on the survivors
+
+
+class Options(NamedTuple):
+    """What shapes the scores."""
+
+    scale: float
+    softcap: float | None
+    query_positions: Tensor | None  # the global position of each row, where an option depends on it
+    key_positions: Tensor | None
+    alibi: Alibi | None
+    bias: PerPair | None
+    visible: PerPair | None
+    dropout: Dropout | None
+    fp8_units: Tensor | None  # what a stored 1 stands for in q, k, v and dout
+
+
+class TileTable(NamedTuple):
+    """See `tables.py`."""
+
+    programs: Any
+    entries: Any
+
+
+class Sizes(NamedTuple):
+    """What an attention kernel is compiled for."""
+
+    group: int  # query heads per key head
+    qk_dim: int
+    v_dim: int
+    block_qk: int  # the columns of a tile of `q` or `k`: a power of two
+    block_v: int
+    block_m: int  # the rows that a program owns
+    block_n: int  # the others that it takes in one step
+
+
+class Inputs(NamedTuple):
+    q: Strided
+    k: Strided
+    v: Strided

@@ -1,0 +1,152 @@
+# mypy: ignore-errors
+"""The kernels that move rows: `gather`, and `accumulate` for sums, merges and casts.
+
+A cell is one head of one row. A program takes `BLOCK_CELLS` consecutive cells of the tensor that it writes.
+A flat row number is `batch * rows + row`.
+
+`accumulate` goes by the rows of the total, so that it needs no atomics and is deterministic. Each part
+has a table that says which of its rows go to each row of the total:
+
+    low, high       the flat rows of the total that the part lies within
+    part_rows       the part's size along axis 1
+    first_source    `high - low + 1` offsets into `sources`, one for each row of the total and one for the end
+    sources         flat rows of the part
+"""
+
+import triton
+import triton.language as tl
+
+from .blocks import HIDDEN, finite, reveal
+
+_HEADER = tl.constexpr(3)
+
+
+@triton.jit
+def _cells(cells, heads, BLOCK_CELLS: tl.constexpr):
+    """This program's cells, their flat rows and heads, and which of them exist."""
+    cell = tl.program_id(0).to(tl.int64) * BLOCK_CELLS + tl.arange(0, BLOCK_CELLS)
+    return cell, cell // heads, cell % heads, cell < cells
+
+
+@triton.jit
+def _scalar_addresses(x, flat_row, rows, head):
+    """Of cells in a tensor whose last axis has size 1."""
+    batch, row = flat_row // rows, flat_row % rows
+    return x.pointer + batch * reveal(x.batch_stride) + row * reveal(x.row_stride) + head * reveal(x.head_stride)
+
+
+@triton.jit
+def _addresses(x, flat_row, rows, head, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    """`[cells, BLOCK_D]`."""
+    if DIM == 1:
+        first = _scalar_addresses(x, flat_row, rows, head)
+    else:
+        first = x.pointer + flat_row // rows * x.batch_stride + flat_row % rows * x.row_stride + head * x.head_stride
+    return first[:, None] + tl.arange(0, BLOCK_D).to(tl.int64)[None, :] * x.column_stride
+
+
+@triton.jit
+def _with_columns(wanted, DIM: tl.constexpr, BLOCK_D: tl.constexpr):
+    return wanted[:, None] & (tl.arange(0, BLOCK_D) < DIM)[None, :]
+
+
+@triton.jit(do_not_specialize=["cells", "heads", "rows", "target_rows"])
+def gather(
+    sources,
+    tensors,
+    targets,
+    cells,
+    heads,
+    rows,
+    target_rows,
+    DIMS: tl.constexpr,
+    BLOCK_CELLS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """Flat row `i` of each target becomes flat row `sources[i]` of its tensor."""
+    _, target_row, head, exists = _cells(cells, heads, BLOCK_CELLS)
+    source_row = tl.load(sources + target_row, exists, 0)
+    for i in tl.static_range(len(tensors)):
+        if DIMS[i] == 1:
+            scalars = tl.load(_scalar_addresses(tensors[i], source_row, rows, head), exists)
+            tl.store(_scalar_addresses(targets[i], target_row, target_rows, head), scalars, exists)
+        else:
+            wanted = _with_columns(exists, DIMS[i], BLOCK_D)
+            values = tl.load(_addresses(tensors[i], source_row, rows, head, DIMS[i], BLOCK_D), wanted)
+            tl.store(_addresses(targets[i], target_row, target_rows, head, DIMS[i], BLOCK_D), values, wanted)
+
+
+@triton.jit
+def _merge(total, row_max, row_sum, values, lse):
+    """One more term of `sum(values * exp(lse))`, kept relative to the largest `lse` so far."""
+    new_max = tl.maximum(row_max, lse)
+    rescale = tl.exp(row_max - finite(new_max))
+    weight = tl.exp(lse - finite(new_max))
+    return total * rescale[:, None] + values * weight[:, None], new_max, row_sum * rescale + weight
+
+
+@triton.jit(do_not_specialize=["part_count", "cells", "heads", "rows"])
+def accumulate(
+    parts,
+    part_count,
+    earlier,
+    target,
+    lse,
+    in_place,
+    cells,
+    heads,
+    rows,
+    DIM: tl.constexpr,
+    BLOCK_CELLS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+):
+    """See `row_ops.accumulate`."""
+    cell, row, head, exists = _cells(cells, heads, BLOCK_CELLS)
+    total = tl.zeros([BLOCK_CELLS, BLOCK_D], tl.float32)
+    row_max = tl.full([BLOCK_CELLS], HIDDEN, tl.float32)
+    row_sum = tl.zeros([BLOCK_CELLS], tl.float32)
+    touched = tl.zeros([BLOCK_CELLS], tl.int1)
+
+    for slot in tl.static_range(len(parts)):
+        if slot < part_count:
+            part = parts[slot]
+            low, high, part_rows = tl.load(part.table), tl.load(part.table + 1), tl.load(part.table + 2)
+            first_source = part.table + _HEADER
+            sources = first_source + (high - low + 1)
+            inside = exists & (low <= row) & (row < high)
+            begin = tl.load(first_source + (row - low), inside, 0)
+            end = tl.load(first_source + (row - low) + 1, inside, 0)
+            touched |= begin < end
+            for repeat in range(tl.max(end - begin).to(tl.int32)):
+                present = begin + repeat < end
+                source = tl.load(sources + begin + repeat, present, 0)
+                place = _addresses(part.tensor, source, part_rows, head, DIM, BLOCK_D)
+                values = tl.load(place, _with_columns(present, DIM, BLOCK_D), 0.0).to(tl.float32)
+                if lse is None:
+                    total += values
+                else:
+                    part_lse = tl.load(_scalar_addresses(part.lse, source, part_rows, head), present, HIDDEN)
+                    total, row_max, row_sum = _merge(total, row_max, row_sum, values, part_lse)
+
+    visited = touched if in_place else exists
+    wanted = _with_columns(visited, DIM, BLOCK_D)
+    if earlier.is_narrow | earlier.is_fp32:
+        if earlier.is_narrow:
+            before = tl.load(_addresses(earlier.narrow, row, rows, head, DIM, BLOCK_D), wanted, 0.0).to(tl.float32)
+        else:
+            before = tl.load(_addresses(earlier.fp32, row, rows, head, DIM, BLOCK_D), wanted, 0.0)
+        if lse is None:
+            total += before
+        else:
+            total, row_max, row_sum = _merge(total, row_max, row_sum, before, tl.load(lse + cell, visited, HIDDEN))
+
+    if lse is not None:
+        divisor = tl.where(row_sum == 0, 1.0, row_sum)
+        total *= (1 / divisor)[:, None]
+        tl.debug_barrier()  # several threads have read each `lse` that one of them now overwrites
+        tl.store(lse + cell, row_max + tl.log(divisor), visited)
+    if target.is_narrow:
+        place = _addresses(target.narrow, row, rows, head, DIM, BLOCK_D)
+        tl.store(place, total.to(target.narrow.pointer.dtype.element_ty), wanted)
+    else:
+        tl.store(_addresses(target.fp32, row, rows, head, DIM, BLOCK_D), total, wanted)
