@@ -18,6 +18,8 @@ from .encoding import untraced
 from .mask import Mask
 from .sharding import Sharding
 
+_FORMS = "q, k and v must all be [batch, seq, heads, dim] or all be [tokens, heads, dim]"
+
 
 class Placement(NamedTuple):
     """A mask and the shardings, as far as the operator and its checks need them."""
@@ -95,7 +97,7 @@ def prepare(
         raise ValueError(f"scale must be a finite number, got {scale!r}")
     if softcap is not None and (not isinstance(softcap, Real) or not 0 < softcap < math.inf):
         raise ValueError(f"softcap must be a positive number, or None for no cap; got {softcap!r}")
-    if not isinstance(dropout_p, Real) or not 0 <= dropout_p < 1:
+    if not isinstance(dropout_p, (float, Real)) or not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p!r}")
     if sinks is not None and _on_device("sinks", sinks, q).shape != (heads,):
         raise ValueError(f"sinks must be [heads], here ({heads},); got {tuple(sinks.shape)}")
@@ -173,39 +175,39 @@ def _seed(seed: int | Tensor | None, q: Tensor, placement: Placement) -> Tensor:
     return torch.full((), wrapped, dtype=torch.int64, device=q.device)
 
 
-def _check_tensor(name: str, x: Tensor, q: Tensor) -> None:
-    checks.instance(name, x, Tensor)
+def _shape(name: str, x: Tensor) -> tuple[int, ...]:
+    """That of `q`, `k` or `v`, after the checks that need no other tensor."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a Tensor, got {type(x).__name__}")
     if x.is_nested or x.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, or a nested one made with layout=torch.jagged")
-    shape = x.shape
-    if len(shape) not in (3, 4) or len(shape) != q.ndim:
-        raise ValueError(
-            f"{name} has shape {tuple(shape)}; q, k and v must all be [batch, seq, heads, dim] "
-            "or all be [tokens, heads, dim]"
-        )
+    shape = tuple(x.shape)
+    if len(shape) not in (3, 4):
+        raise ValueError(f"{name} has shape {shape}; {_FORMS}")
     if x.dtype not in checks.DTYPES:
         raise TypeError(f"{name} has dtype {x.dtype}; use float64, float32, bfloat16 or float16")
-    if x is not q and x.device != q.device:
-        raise ValueError(f"{name} is on {x.device} but q is on {q.device}; move them to one device")
     if shape[-2] == 0 or shape[-1] == 0:
-        raise ValueError(f"{name} has shape {tuple(shape)}; heads and dim must be at least 1")
+        raise ValueError(f"{name} has shape {shape}; heads and dim must be at least 1")
+    return shape
 
 
 def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Refuse tensors that do not fit together. Under autocast, cast them as PyTorch's attention does."""
-    _check_tensor("q", q, q)
-    _check_tensor("k", k, q)
-    _check_tensor("v", v, q)
-    device_type = q.device.type
-    if device_type != "meta" and torch.is_autocast_enabled(device_type):
-        low = torch.get_autocast_dtype(device_type)
+    q_shape, k_shape, v_shape = _shape("q", q), _shape("k", k), _shape("v", v)
+    if not len(q_shape) == len(k_shape) == len(v_shape):
+        raise ValueError(f"q, k and v have the shapes {q_shape}, {k_shape} and {v_shape}; {_FORMS}")
+    device = q.device
+    for name, x in (("k", k), ("v", v)):
+        if x.device != device:
+            raise ValueError(f"{name} is on {x.device} but q is on {device}; move them to one device")
+    if not q.is_meta and torch.is_autocast_enabled(device.type):
+        low = torch.get_autocast_dtype(device.type)
         q, k, v = (x if x.dtype == torch.float64 else x.to(low) for x in (q, k, v))
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    q_shape, k_shape, v_shape = tuple(q.shape), tuple(k.shape), tuple(v.shape)
     if k_shape[:-1] != v_shape[:-1]:
         raise ValueError(f"k and v may differ only in their last dim, got {k_shape} and {v_shape}")
-    if q_shape[:-3] != k_shape[:-3]:
+    if len(q_shape) == 4 and q_shape[0] != k_shape[0]:
         raise ValueError(f"q has batch size {q_shape[0]} but k has {k_shape[0]}; the order is [batch, seq, heads, dim]")
     if q_shape[-1] != k_shape[-1]:
         raise ValueError(f"q and k must have one head dim, got {q_shape[-1]} and {k_shape[-1]}")

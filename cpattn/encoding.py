@@ -17,6 +17,7 @@ from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import Ints, ints, offsets
 
 E = TypeVar("E", bound="Encoded")
+_KEY = "cpattn_content"  # an attribute of the tensor, which spares a warm call reading and hashing it
 # For planning on the host: `torch.compile` breaks its graph there. `torch.compiler.disable` would import the compiler.
 untraced = torch._disable_dynamo
 
@@ -35,7 +36,8 @@ class Encoded:
         with torch.inference_mode(False):
             tensor = torch.from_numpy(content)
         torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        self.__dict__.update(_arrays=given, _key=content.tobytes(), _tensor=tensor)
+        key = tensor.__dict__[_KEY] = content.tobytes()
+        self.__dict__.update(_arrays=given, _key=key, _tensor=tensor)
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise AttributeError(f"a {type(self).__name__} is immutable; make a new one")
@@ -61,4 +63,4 @@ def _restore(kind: Any, key: bytes) -> Any:
 
 
 def decode(kind: type[E], tensor: Tensor) -> E:
-    return _restore(kind, tensor.numpy().tobytes())
+    return _restore(kind, tensor.__dict__.get(_KEY) or tensor.numpy().tobytes())

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,9 +31,9 @@ T = TypeVar("T")
 
 class Results(NamedTuple):
     out: Tensor  # `[batch, seq, heads, v_dim]`
-    lse: Tensor  # `[batch, seq, heads, 1]`
-    max_logit: Tensor | None  # `[heads]`
-    amaxes: Tensor | None  # see `Quantizer.after_forward`
+    lse: Any = None  # `[batch, seq, heads, 1]`
+    max_logit: Tensor | None = None  # `[heads]`
+    amaxes: Tensor | None = None  # see `Quantizer.after_forward`
 
 
 class Gradients(NamedTuple):
@@ -58,11 +58,11 @@ def _check_token_counts(inputs: Inputs, layout: Layout, kv_layout: Layout, rank:
 
 
 def _scores(call: Call, setup: Setup, direction: str) -> Scores:
+    if not setup.has_tensor_options:
+        return setup.plain_scores
     inputs, options = call.inputs, call.options
     q, bias, visible, slopes = inputs.q, inputs.bias, inputs.visible, inputs.slopes
     tracks_max = options.return_max_logit and direction == "forward"
-    if bias is None and visible is None and slopes is None and inputs.seed is None and not tracks_max:
-        return setup.plain_scores
     for name, option in (("bias", bias), ("visible", visible)):
         if option is not None and option.shape[3] not in (1, setup.kv_len):
             raise ValueError(
@@ -82,19 +82,20 @@ def _scores(call: Call, setup: Setup, direction: str) -> Scores:
     )
 
 
-def _run(call: Call, setup: Setup, direction: str, work: Callable[[Strategy, Kernel, Sequence[comm.Group]], T]) -> T:
+def _run(call: Call, setup: Setup, direction: str, work: Callable[..., T], *arguments: Any) -> T:
     """Call `work`. Everything that can be refused is refused before that, and so before anything is sent."""
     device, signature = setup.signature.device, setup.signature
-    if torch.is_autocast_enabled(device.type):
-        with torch.autocast(device.type, enabled=False):
-            return _run(call, setup, direction, work)
-    uploads.keep_if_capturing(device)
+    if torch.is_autocast_enabled(setup.device_type):
+        with torch.autocast(setup.device_type, enabled=False):
+            return _run(call, setup, direction, work, *arguments)
+    if setup.device_type == "cuda":
+        uploads.keep_if_capturing(device)
     backend = setup.backend(direction)
     team = None if call.encodings.team is None else Team.decode(call.encodings.team)
     if team is not None and signature.layout is not None and signature.kv_layout is not None:
         _check_token_counts(call.inputs, signature.layout, signature.kv_layout, team.rank())
     if team is None or not setup.is_distributed:
-        return work(setup.local, Kernel(backend, _scores(call, setup, direction)), ())
+        return work(call, setup, setup.local, Kernel(backend, _scores(call, setup, direction)), (), *arguments)
 
     problem: Problem = setup.problem
     kernel = Kernel(backend.beside_transfers(), _scores(call, setup, direction))
@@ -102,7 +103,7 @@ def _run(call: Call, setup: Setup, direction: str, work: Callable[[Strategy, Ker
     fields = partial(call.shared_fields, problem.layout, problem.kv_layout)
     checksum = call.encodings.batch_checksum if direction == "forward" else None
     with team.calling(device, operation, fields, checksum) as groups:
-        return work(team.build(problem, groups, device), kernel, groups)
+        return work(call, setup, team.build(problem, groups, device), kernel, groups, *arguments)
 
 
 def _quantizer(call: Call, setup: Setup, groups: Sequence[comm.Group]) -> Quantizer:
@@ -120,39 +121,47 @@ def _in_fp8(kernel: Kernel, inputs: Inputs, scales: Fp8) -> tuple[Kernel, Tensor
     return Kernel(kernel.backend, replace(kernel.scores, fp8=scales)), k, v
 
 
-def forward(call: Call, setup: Setup) -> Results:
+def _forward(call: Call, setup: Setup, strategy: Strategy, kernel: Kernel, groups: Sequence[comm.Group]) -> Results:
     inputs = call.inputs
+    q, k, v = inputs.q, inputs.k, inputs.v
+    amaxes = max_logit = None
+    if call.options.fp8:
+        quantizer = _quantizer(call, setup, groups)
+        used = quantizer.before_forward(q, k, v, inputs.amax)
+        kernel, k, v = _in_fp8(kernel, inputs, quantizer.scales(used))
+    out, lse = strategy.forward(kernel, q, k, v)
+    if inputs.sinks is not None:
+        sinks.add_(out, lse, inputs.sinks)
+    if call.options.fp8:
+        amaxes = quantizer.after_forward((inputs.q, inputs.k, inputs.v), out, used, inputs.amax)
+    if kernel.scores.max_logit is not None:
+        max_logit = comm.largest(groups, kernel.scores.max_logit.flatten())
+    return Results(out, lse, max_logit, amaxes)
 
-    def work(strategy: Strategy, kernel: Kernel, groups: Sequence[comm.Group]) -> Results:
-        q, k, v = inputs.q, inputs.k, inputs.v
-        amaxes = max_logit = None
-        if call.options.fp8:
-            quantizer = _quantizer(call, setup, groups)
-            used = quantizer.before_forward(q, k, v, inputs.amax)
-            kernel, k, v = _in_fp8(kernel, inputs, quantizer.scales(used))
-        out, lse = strategy.forward(kernel, q, k, v)
-        if inputs.sinks is not None:
-            sinks.add_(out, lse, inputs.sinks)
-        if call.options.fp8:
-            amaxes = quantizer.after_forward((inputs.q, inputs.k, inputs.v), out, used, inputs.amax)
-        if kernel.scores.max_logit is not None:
-            max_logit = comm.largest(groups, kernel.scores.max_logit.flatten())
-        return Results(out, lse, max_logit, amaxes)
 
-    return _run(call, setup, "forward", work)
+def _backward(
+    call: Call,
+    setup: Setup,
+    strategy: Strategy,
+    kernel: Kernel,
+    groups: Sequence[comm.Group],
+    queries: Queries,
+    amaxes: Tensor | None,
+) -> Gradients:
+    inputs = call.inputs
+    k, v = inputs.k, inputs.v
+    if call.options.fp8 and amaxes is not None:
+        kernel, k, v = _in_fp8(kernel, inputs, _quantizer(call, setup, groups).scales(amaxes[0], queries.dout))
+    dq, dk, dv = strategy.backward(kernel, queries, k, v)
+    dsinks = None if inputs.sinks is None else sinks.gradient(queries, inputs.sinks)
+    bias = kernel.scores.bias
+    dbias = None if bias is None or bias.grad is None else bias.grad.to(bias.values.dtype)
+    return Gradients(dq, dk, dv, dsinks, dbias)
+
+
+def forward(call: Call, setup: Setup) -> Results:
+    return _run(call, setup, "forward", _forward)
 
 
 def backward(call: Call, setup: Setup, queries: Queries, amaxes: Tensor | None) -> Gradients:
-    inputs = call.inputs
-
-    def work(strategy: Strategy, kernel: Kernel, groups: Sequence[comm.Group]) -> Gradients:
-        k, v = inputs.k, inputs.v
-        if call.options.fp8 and amaxes is not None:
-            kernel, k, v = _in_fp8(kernel, inputs, _quantizer(call, setup, groups).scales(amaxes[0], queries.dout))
-        dq, dk, dv = strategy.backward(kernel, queries, k, v)
-        dsinks = None if inputs.sinks is None else sinks.gradient(queries, inputs.sinks)
-        bias = kernel.scores.bias
-        dbias = None if bias is None or bias.grad is None else bias.grad.to(bias.values.dtype)
-        return Gradients(dq, dk, dv, dsinks, dbias)
-
-    return _run(call, setup, "backward", work)
+    return _run(call, setup, "backward", _backward, queries, amaxes)

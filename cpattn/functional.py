@@ -75,7 +75,7 @@ def attention(
         A query that sees no key gives 0, and an `lse` of `-inf` or its sink.
     """
     rows = None
-    if any(map(jagged.is_jagged, (q, k, v))):
+    if jagged.is_jagged(q) or jagged.is_jagged(k) or jagged.is_jagged(v):
         q, k, v, mask, rows = _unwrap(q, k, v, mask, sharding, kv_sharding, bias, visible)
     call = prepare(
         q, k, v, place(mask, sharding, kv_sharding), scale=scale, dropout_p=dropout_p, seed=seed, sinks=sinks,
@@ -83,7 +83,11 @@ def attention(
         return_max_logit=return_max_logit, backend=backend,
     )  # fmt: skip
     out, lse, max_logit, _ = operators.attend(call)
-    results = [out.squeeze(0) if q.ndim == 3 else out]
+    if q.ndim == 3:
+        out = out.squeeze(0)
+    if rows is None and not return_lse and not return_max_logit:
+        return out
+    results = [out]
     if return_lse:
         lse = lse.squeeze(3).transpose(1, 2).contiguous()
         results.append(lse.squeeze(0) if q.ndim == 3 else lse)

@@ -39,8 +39,8 @@ def _returning(record: Any) -> str:
 
 
 def _as_tensors(record: Results | Gradients, like: Tensor) -> tuple[Tensor, ...]:
-    """An operator cannot return `None`, so it returns empty tensors."""
-    return tuple(like.new_empty(0) if x is None else x for x in record)
+    """An operator cannot return `None`, and must keep to the strides that its fake gives."""
+    return tuple(like.new_empty(0) if x is None else x.contiguous() for x in record)
 
 
 def _split_backward_arguments(arguments: Sequence[Any]) -> tuple[_FromForward, Call]:
@@ -125,18 +125,21 @@ forward.register_autograd(_differentiate_operator, setup_context=_set_up_operato
 
 
 class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.setup = setup_of(call)
-        results = execute.forward(call, ctx.setup)
-        _save(ctx, call, results)
-        if results.max_logit is not None or results.amaxes is not None:
-            ctx.mark_non_differentiable(*(x for x in (results.max_logit, results.amaxes) if x is not None))
-        # Autograd would make a gradient of zeros for an `lse` that nobody wants.
-        return results.out, results.lse if call.options.return_lse else None, results.max_logit, results.amaxes
+    """It returns `out` alone if nothing else is wanted, since each output costs host time."""
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> Tensor | tuple[Tensor | None, ...]:
+        ctx.setup = setup_of(call)
+        results, options = execute.forward(call, ctx.setup), call.options
+        _save(ctx, call, results)
+        if not (options.return_lse or options.return_max_logit or options.fp8):
+            return results.out
+        ctx.mark_non_differentiable(*(x for x in (results.max_logit, results.amaxes) if x is not None))
+        # Autograd would make a gradient of zeros for an `lse` that nobody wants.
+        return results.out, results.lse if options.return_lse else None, results.max_logit, results.amaxes
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
         given, call = _restore(ctx, dout, dlse)
         # With gradients enabled, the operator is what refuses a second derivative.
         if torch.is_grad_enabled() or torch_state.observes_operators((dout, dlse)):
@@ -145,9 +148,13 @@ class _Eager(torch.autograd.Function):
         return None, *execute.backward(call, with_current_determinism(ctx.setup), queries, given.amaxes)
 
 
+_apply_eagerly = torch_state.direct_apply(_Eager)
+
+
 def attend(call: Call) -> Results:
     """Differentiable attention. Only the results that the options ask for mean anything."""
     inputs = call.inputs
     if torch_state.observes_operators(inputs):
         return Results(*forward(*call.flatten()))
-    return Results(*_Eager.apply(call, inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias))
+    results = _apply_eagerly(call, inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias)
+    return Results(*results) if type(results) is tuple else Results(results)

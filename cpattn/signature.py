@@ -42,10 +42,15 @@ class Setup:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.mask = signature.mask
+        self.device_type = signature.device.type
         self.q_len = signature.q_shape[1] if signature.layout is None else signature.layout.seq_len
         self.kv_len = signature.v_shape[1] if signature.kv_layout is None else signature.kv_layout.seq_len
         self.is_distributed = signature.layout is not None and signature.layout.ranks > 1
+        options = signature.options
+        per_pair = signature.has_bias or signature.has_visible
+        self.has_tensor_options = per_pair or signature.has_alibi or options.dropout_p > 0 or options.return_max_logit
         self._requests = {"forward": self._request("forward"), "backward": self._request("backward")}
+        self._backends: dict[str, Backend] = {}  # by direction, where the choice is final
         self._shapes = signature.q_shape, signature.v_shape, self.q_len, self.kv_len, signature.dtype
 
     def _request(self, direction: str) -> Request:
@@ -88,10 +93,16 @@ class Setup:
         return forward._replace(features=forward.features | backward.features)
 
     def backend(self, direction: str) -> Backend:
+        if direction in self._backends:
+            return self._backends[direction]
         forced, switched_off = self.signature.options.backend, self.signature.options.switched_off
         if forced is not None or switched_off:
             dispatch.choose(self.request_for_both, forced, switched_off)  # backward's refusal must not come late
-        return dispatch.choose_for_shape(self._requests[direction], self._shapes, forced, switched_off)
+        preferred = dispatch.choose(self._requests[direction], forced, switched_off)
+        if preferred.plans_each_shape:
+            return dispatch.choose_for_shape(self._requests[direction], self._shapes, forced, switched_off)
+        self._backends[direction] = preferred
+        return preferred
 
     @cached_property
     def plain_scores(self) -> Scores:

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the wrapper that serves `torch.func`, for where `observes_operators` is false."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def observes_operators(tensors: Iterable[Tensor | None]) -> bool:

@@ -9,8 +9,11 @@ from unittest import mock
 import pytest
 import torch
 
-from cpattn.cli import main, options
-from cpattn_kernels import dispatch
+from cpattn import Mask, plan
+from cpattn.cli import main, options, overhead
+from cpattn_kernels import dispatch, row_ops
+from cpattn_kernels.rows import Rows
+from cpattn_kernels.scores import Scores
 from support.commands import run
 
 NAMES = [name for name in options.NAMES if name != "triton"]
@@ -46,10 +49,40 @@ def test_bench_times_jagged_input_and_decoding():
     assert [(row["context"], row["seconds"] > 0) for row in rows] == [(10, True), (300, True)]
 
 
+def test_bench_counts_every_rank_without_a_gpu(capsys):
+    main(["bench", "--overhead", "--replay", "4", "--json"])
+    results = json.loads(capsys.readouterr().out)["results"]
+    assert [each["mask"] for each in results] == ["causal", "packed", "window"]
+    for row in (row for each in results for row in each["rows"]):
+        assert 0 < row["mean_share"] <= row["worst_share"] and 0 < row["mean_launches"] <= row["worst_launches"]
+
+
+def test_the_count_charges_our_own_kernels_and_pytorchs_but_not_attention():
+    x = torch.empty(1, 100, 2, 64, dtype=torch.bfloat16, device="meta")
+    rows, block = Rows([0, 50], [10, 90]), plan.local_block(Mask(), 100, 100)
+
+    def step():
+        row_ops.take(rows, [x, x])  # half the rows of two tensors, read and written
+        x.float()
+        dispatch.BACKENDS["hopper"].whole_forward(x, x, x, block, Scores(1.0))
+
+    assert overhead.count(step) == overhead.Count(launches=3, bytes=2 * x.nbytes + 3 * x.nbytes)
+
+
+def test_bench_times_the_host(capsys):
+    main(["bench", "--host-time", "--repeats", "1", "--device", "cpu", "--json"])
+    rows = json.loads(capsys.readouterr().out)["results"][0]["rows"]
+    assert len(rows) == 3 and rows[0]["over_sdpa"] == 1 and all(row["seconds"] > 0 for row in rows)
+
+
 def test_doctor_checks_every_backend_and_strategy():
     lines = run("-m", "cpattn.cli.launch", 2, "-m", "--", "cpattn", "doctor", "--device", "cpu").splitlines()
-    found = dict(line.split(maxsplit=1) for line in lines[1:])
-    assert list(found) == [*dispatch.BACKENDS, "p2p", "all_gather", "a2a", "a2a+p2p"]
+    found = {line[:16].strip(): line[17:] for line in lines[1:]}
+    jobs = [f"{work} {direction}" for work in ("dense", "packed", "window") for direction in ("forward", "backward")]
+    assert list(found) == [*dispatch.BACKENDS, "p2p", "all_gather", "a2a", "a2a+p2p", "tuning", *jobs]
+    assert "Run `cpattn tune" in found["tuning"] and found["packed forward"].startswith(
+        "cpu: the first in the built-in"
+    )
     assert "GPU" in found["cudnn"] and torch.__version__ in found["cpu"] and found["a2a"] == "ok on 2 ranks"
 
 
@@ -83,6 +116,9 @@ def test_plan_draws_a_picture(tmp_path, capsys):
         ("bench --replay 8 --ranks 2 --device cpu", "one process"),
         ("bench --jagged --window 5", "--window does not go with --jagged"),
         ("bench --page-size 16", "needs --decode"),
+        ("bench --overhead --repeats 3", "--repeats does not go with --overhead"),
+        ("bench --overhead --mask window --backend cudnn", "cannot run the window mask"),
+        ("bench --host-time --seq-len 64", "--seq-len does not go with --host-time"),
         ("bench --ranks 4 --a2a-size 3 --device cpu", "must divide"),
     ],
 )

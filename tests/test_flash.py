@@ -78,6 +78,23 @@ def test_options_that_the_operator_can_express(backend, device):
         cases.assert_matches(case, cases.local(case))
 
 
+@pytest.mark.skipif(not flash_models.available("flash_attn_4"), reason="run scripts/fetch-flash-attn")
+@pytest.mark.parametrize("dim, v_dim", [(192, 128), (160, 64), (256, 256)])
+def test_flash_attn_4_takes_wide_heads_on_blackwell_and_the_gradient_of_lse_as_it_is(dim, v_dim):
+    case = Case(40, dim=dim, v_dim=v_dim, lse=True, dtype=torch.bfloat16, backend="flash_attn_4")
+    with modelled("flash_attn_4", capability=10):
+        cases.assert_matches(case, cases.local(case))
+
+
+@pytest.mark.skipif(not flash_models.available("flash_attn_3"), reason="run scripts/fetch-flash-attn")
+def test_flash_attn_3_is_refused_in_forward_where_its_backward_cannot_be_deterministic():
+    x = torch.ones(4, 1, 256, dtype=torch.bfloat16)
+    with modelled("flash_attn_3"), mock.patch("torch.are_deterministic_algorithms_enabled", lambda: True):
+        assert cpattn.explain_backends(x[..., :192], x[..., :192], x[..., :192])["flash_attn_3"] is None
+        with pytest.raises(ValueError, match="deterministic only up to head size 192"):
+            cpattn.attention(x, x, x, backend="flash_attn_3")
+
+
 def test_strided_and_misaligned_inputs(backend, device):
     fused = torch.randn(2, 20, 4, 3 * 16 + 1).to(device, torch.float16)
     q, k, v = fused[..., 1:].split(16, dim=3)

@@ -19,14 +19,14 @@ from cpattn_kernels import dispatch, gpu
 from cpattn_kernels.backends import flash_attn
 from cpattn_kernels.kernel import Request
 from cpattn_kernels.triton import launch
-from support import cases, flash_models, nccl_rules
+from support import cases, flash_models, gluon_model, nccl_rules
 from support.cases import STRATEGIES, Case
 
 ALL = (True,) * 4
 OPTIONS = {
     "every `Mask`": {"mask": Mask(causal=True, prefix=4, chunk=9, documents=[[(0, 11), (13, 24)], [(5, 22)]])},
     "cross attention": {"kv_len": 31, "mask": Mask(causal=True, bottom_right=True)},
-    "`d_qk != d_v`": {"dim": 12, "v_dim": 5},
+    "`d_qk != d_v`": {"dim": 16, "v_dim": 8},
     "head size above 256": {"dim": 264},
     "fp32": {"dtype": torch.float32},
     "fp64": {"dtype": torch.float64},
@@ -61,12 +61,17 @@ def test_the_table_is_true(ranks, option):
         assert row[strategy] == "yes"
         ranks(4).run(cases.check, Case(batch=2, **OPTIONS[option]), strategy)
     for name in filter(flash_models.available, dispatch.BACKENDS):
-        if name == "triton":
+        if name in ("triton", "hopper"):
             if find_spec("triton"):
-                ranks(1, "interpreter").run(check_cell, option, name, row[name])
+                ranks(1, "interpreter").run(check_own_kernels, option, name, row[name])
             continue
         with nullcontext() if name in ("cpu", "unfused", "tiled") else flash_models.modelled(name):
             check_cell(option, name, row[name])
+
+
+def check_own_kernels(option, name, cell):
+    with gluon_model.on_hopper() if name == "hopper" else nullcontext():
+        check_cell(option, name, cell)
 
 
 def check_cell(option, name, cell):
@@ -249,12 +254,12 @@ def test_the_operator_meets_torchs_contract():
     given = {name: inputs[name].requires_grad_() for name in ("q", "k", "v", "bias", "sinks")}
     call = cpattn.arguments.prepare(
         **given,
-        placement=cpattn.arguments.Placement(None),
+        placement=cpattn.arguments.place(None, None, None),
         visible=inputs["visible"],
         dropout_p=0.1,
         return_max_logit=True,
     )
-    assert set(torch.library.opcheck(cpattn.operators.forward, tuple(call)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(cpattn.operators.forward, call.flatten()).values()) == {"SUCCESS"}
 
 
 def test_only_what_needs_it_leaves_the_fused_kernel():
@@ -271,7 +276,7 @@ def test_falling_back_on_a_gpu_warns_once_with_the_reason():
     with (
         mock.patch.object(gpu, "capability", lambda device: 9),
         mock.patch.object(flash_attn._FlashAttn, "missing", lambda self: None),
-        mock.patch.object(launch, "_installed", lambda: False),
+        mock.patch.object(launch, "is_installed", lambda: False),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

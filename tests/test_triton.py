@@ -27,18 +27,25 @@ def test_the_table_covers_each_pair_once_visits_nothing_hidden_and_masks_only_ed
         whole = bands(cases.random_mask(rng, q_len, kv_len), q_len, kv_len)
         if not len(whole):
             continue
-        table, counts, work = tables.build(whole, 2, height, step, torch.device("cpu")), np.zeros((2, 80, 80), int), []
-        assert len(table.programs[:, :2].unique(dim=0)) == len(table.programs)
-        for batch, top, first, last in table.programs.tolist():
-            work.append((table.entries[first:last, 3] - table.entries[first:last, 2]).sum())
-            for q0, q1, k0, k1, lo, hi, core_start, core_stop in table.entries[first:last].tolist():
+        table = tables.build(whole, 2, q_len, height, step, torch.device("cpu"))
+        counts, owners, work = np.zeros((2, 80, 80), int), np.zeros((2, q_len), int), []
+        for batch, top, bottom, first, last in table.lines.programs.tolist():
+            entries = table.lines.entries[first:last]
+            work.append((entries[:, 3] - entries[:, 2]).sum())
+            owners[batch, top:bottom] += 1
+            for q0, q1, k0, k1, lo, hi, core_start, core_stop in entries.tolist():
+                assert top <= q0 < q1 <= bottom <= top + height
                 for number, start in enumerate(range(k0, k1, step)):
                     row, key = np.ogrid[top : top + height, start : start + step]
                     inside = (q0 <= row) & (row < q1) & (key < k1) & (lo <= key - row) & (key - row <= hi)
                     assert inside.any() and inside.all() == (core_start <= number < core_stop)
                     counts[batch, top : top + height, start : start + step] += inside
                 assert core_stop <= number + 1
-        assert (counts[:, :q_len, :kv_len] == draw(whole, q_len, kv_len, 2)).all()
+        visible = draw(whole, q_len, kv_len, 2)
+        assert (counts[:, :q_len, :kv_len] == visible).all()
+        assert (owners == visible.any(2)).all()  # so a tile never holds padding
+        gaps = [] if table.gaps is None else table.gaps.flat_numbers(2, q_len).tolist()
+        assert gaps == np.flatnonzero(owners == 0).tolist()
         assert work == sorted(work, reverse=True)
 
 

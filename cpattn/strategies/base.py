@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -9,8 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cpattn_kernels.accumulators import SoftmaxAccumulator
-from cpattn_kernels.kernel import Block, Grads, Kernel, Queries
+from cpattn_kernels.kernel import Block, Kernel, Queries
 
 
 class Strategy(Protocol):
@@ -19,8 +19,8 @@ class Strategy(Protocol):
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """`out` and `lse`."""
 
-    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """`dq`, `dk` and `dv`."""
+    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        """`dq`, `dk` and `dv`, with any strides."""
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,10 @@ class Local:
     block: Block
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        softmax = SoftmaxAccumulator(q, v.shape[3], one_call=True)
-        kernel.forward(q, k, v, self.block, softmax)
-        return softmax.result()
+        return kernel.backend.whole_forward(q, k, v, self.block, kernel.scores)
 
-    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        grads = Grads.like(queries.q, k, v, one_call=True)
-        kernel.backward(queries, k, v, self.block, grads)
-        return grads.result()
+    def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> Sequence[Tensor]:
+        return kernel.backend.whole_backward(queries, k, v, self.block, kernel.scores)
 
 
 def traced(name: str) -> AbstractContextManager[Any]:

@@ -24,7 +24,14 @@ from .row_ops import Part
 from .rows import Rows
 
 _WAITING_TOTALS = 2  # parts wait until they have this many times the total's rows: the size of an fp32 total
-_unsafe_view = torch.ops.aten._unsafe_view.default
+
+
+def as_own_tensor(x: Tensor) -> Tensor:
+    """`x`, contiguous and in memory that holds nothing else."""
+    if not x.is_contiguous() or x.untyped_storage().nbytes() != x.nbytes:
+        return x.clone(memory_format=torch.contiguous_format)
+    # Autograd forbids changing a result in place if it takes that for a view.
+    return x.detach() if x._is_view() else x
 
 
 class Target(NamedTuple):
@@ -143,14 +150,6 @@ class _Accumulator:
             into.copy_(total)
         return into
 
-    def _finish_as_own_tensor(self) -> Tensor:
-        """The total in the inputs' dtype, contiguous, and sharing its memory with nothing."""
-        total = self._finish()
-        if not total.is_contiguous() or total.untyped_storage().nbytes() != total.nbytes:
-            return total.clone(memory_format=torch.contiguous_format)
-        # Autograd forbids changing a result in place if it takes that for a view.
-        return _unsafe_view(total, self.shape) if total._is_view() else total
-
 
 class GradAccumulator(_Accumulator):
     """The sum of partial gradients."""
@@ -170,7 +169,7 @@ class GradAccumulator(_Accumulator):
         self._total = zeros
 
     def result(self) -> Tensor:
-        return self._finish_as_own_tensor()
+        return as_own_tensor(self._finish())
 
     def strided_result(self, into: Tensor | None = None) -> Tensor:
         """The sum in `into`, or else with any strides and perhaps in memory from `allocate`."""
@@ -224,5 +223,5 @@ class SoftmaxAccumulator(_Accumulator):
 
     def result(self, into: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """`out`, in `into` if that is given, and `lse`."""
-        out = self._finish_as_own_tensor() if into is None else self._finish(into)
+        out = as_own_tensor(self._finish()) if into is None else self._finish(into)
         return out, self.lse

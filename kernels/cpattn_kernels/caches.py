@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_MISSING: Any = object()
 _CLEARERS: list[Callable[[], None]] = []
 
 
@@ -42,7 +43,7 @@ class Derives:
 
     def derive(self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make`, which is called only the first time for each `key`."""
-        derived = self._derived
-        if key not in derived:
-            derived[key] = make()
-        return derived[key]
+        found = self._derived.get(key, _MISSING)
+        if found is _MISSING:
+            found = self._derived[key] = make()
+        return found

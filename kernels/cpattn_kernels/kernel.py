@@ -6,7 +6,7 @@ Every tensor is `[batch, rows, heads, dim]` with any strides; `lse` and its grad
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -156,6 +156,18 @@ class Backend(ABC):
     @abstractmethod
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         """Add the share of `block` to the gradients."""
+
+    def whole_forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> tuple[Tensor, Tensor]:
+        """`out` and `lse`, contiguous, where `block` is all the work."""
+        softmax = SoftmaxAccumulator(q, v.shape[3], one_call=True)
+        Kernel(self, scores).forward(q, k, v, block, softmax)
+        return softmax.result()
+
+    def whole_backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores) -> Sequence[Tensor]:
+        """`dq`, `dk` and `dv`, with any strides, where `block` is all the work."""
+        grads = Grads.like(queries.q, k, v, one_call=True)
+        Kernel(self, scores).backward(queries, k, v, block, grads)
+        return grads.result()
 
     def version(self) -> str:
         """That of the package behind it."""

@@ -48,6 +48,11 @@ class Scores:
         """The options that belong to the query rows, and go where those go."""
         return {name: option for name, option in vars(self).items() if isinstance(option, Dense)}
 
+    @cached_property
+    def has_terms(self) -> bool:
+        """Whether anything is added to the scores, pair by pair."""
+        return self.slopes is not None or bool(self.dense)
+
     def for_heads(self, heads: slice) -> Scores:
         changes: dict[str, Any] = {name: _heads(getattr(self, name), heads) for name in ("slopes", "max_logit")}
         for name, (values, grad, rows) in self.dense.items():

@@ -7,6 +7,7 @@ import signal
 import tempfile
 import time
 import traceback
+import warnings
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
@@ -27,12 +28,17 @@ def _serve(rank, size, device, store, pipe):
     torch.set_num_threads(1)
     # NCCL refuses two ranks on one GPU. There the real kernels run, and transfers go through the host.
     staged = device == "cuda" and torch.cuda.device_count() < size
-    if device == "cuda":
+    if device == "nccl" and torch.cuda.device_count() < size:  # it allows that between hosts
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    on_gpu = device in ("cuda", "nccl")
+    if on_gpu:
         torch.cuda.set_device(rank % torch.cuda.device_count())
-    backend = "nccl" if device == "cuda" and not staged else "gloo"
+    backend = "nccl" if on_gpu and not staged else "gloo"
     dist.init_process_group(backend, f"file://{store}", timedelta(seconds=120), size, rank)
     if device == "interpreter":
         interpreter.start()
+    if device != "cpu":  # a fallback must not pass for our own kernels
+        warnings.filterwarnings("error", "cpattn (dropped|moves and sums)")
     if staged:
         nccl_rules.stage_through_host()
     log = nccl_rules.record()

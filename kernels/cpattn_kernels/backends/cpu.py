@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +16,8 @@ from .tiles import Tile, as_tiles, grid
 
 _SLAB_ROWS = 1024
 _CORE_KEYS = 512
+_forward = torch._scaled_dot_product_flash_attention_for_cpu
+_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 def _cut(block: Block, edge_rows: int) -> list[Tile]:
@@ -37,15 +38,10 @@ def _cut(block: Block, edge_rows: int) -> list[Tile]:
     return as_tiles(Bands.join([bands[full], wide.clip(k0=start, k1=stop), edges]), block)
 
 
-def _has_terms(scores: Scores) -> bool:
-    """Whether every tile needs an explicit mask, to carry options."""
-    return scores.slopes is not None or bool(scores.dense)
-
-
-def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, dict[str, Any]]:
-    """How many query heads to fold into the rows, and the kernel's keywords."""
+def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, bool, Tensor | None]:
+    """How many query heads to fold into the rows, whether the call is causal, and its additive mask."""
     group, causal, mask = 1, False, None
-    if _has_terms(scores):
+    if scores.has_terms:
         mask = tile.additive(scores, q)
         assert mask is not None
         mask = mask.expand(-1, -1, q.shape[1], k.shape[1]).contiguous()  # it broadcasts only batch and heads
@@ -53,7 +49,7 @@ def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, dic
         # The kernel is slow on short tiles. Folding makes them tall, and along a window the mask is reused.
         group = q.shape[2] // k.shape[2] if tile.has_two_edges else 1
         mask = tile.band_mask(q, group)
-    return group, {"dropout_p": 0.0, "is_causal": causal, "attn_mask": mask, "scale": scores.scale}
+    return group, causal, mask
 
 
 def _swap(x: Tensor, group: int) -> Tensor:
@@ -61,8 +57,9 @@ def _swap(x: Tensor, group: int) -> Tensor:
     return x.transpose(1, 2) if group == 1 else x.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
 
 
-def _keys(k: Tensor, v: Tensor, group: int) -> list[Tensor]:
-    return [x.transpose(1, 2) if group == 1 else x.transpose(1, 2).contiguous() for x in (k, v)]
+def _keys(k: Tensor, v: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    k, v = k.transpose(1, 2), v.transpose(1, 2)
+    return (k, v) if group == 1 else (k.contiguous(), v.contiguous())
 
 
 class Cpu(Fused[Tile]):
@@ -73,27 +70,26 @@ class Cpu(Fused[Tile]):
         return None if request.device.type == "cpu" else "it needs CPU tensors"
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
-        if _has_terms(scores):
+        if scores.has_terms:
             return grid(block, 256, 512)
         # With few heads per thread, a call's overhead outweighs what a taller tile wastes.
         edge_rows = 128 if len(q) * q.shape[2] > 2 * torch.get_num_threads() else 256
         return block.derive((self.name, edge_rows), lambda: _cut(block, edge_rows))
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> tuple[Tensor, Tensor]:
-        group, options = _options(call, q, k, scores)
-        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default(
-            _swap(q, group), *_keys(k, v, group), **options
-        )
-        if scores.dense:  # they can hide a whole row, whose lse the kernel gives as 0
-            lse.masked_fill_(options["attn_mask"].amax(3) == -math.inf, -math.inf)
+        group, causal, mask = _options(call, q, k, scores)
+        k, v = _keys(k, v, group)
+        out, lse = _forward(_swap(q, group), k, v, 0.0, causal, attn_mask=mask, scale=scores.scale)
+        if scores.dense and mask is not None:  # they can hide a whole row, whose lse the kernel gives as 0
+            lse.masked_fill_(mask.amax(3) == -math.inf, -math.inf)
         return _swap(out, group), _swap(lse.unsqueeze(3), group)
 
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> Sequence[Tensor]:
-        group, options = _options(call, queries.q, k, scores)
-        q, out, lse, dout = [_swap(x, group) for x in queries.tensors()]
+        group, causal, mask = _options(call, queries.q, k, scores)
+        q, out, dout = _swap(queries.q, group), _swap(queries.out, group), _swap(queries.dout, group)
+        k, v = _keys(k, v, group)
+        lse = _swap(queries.lse, group).squeeze(3)
         if scores.dense:
             lse = lse.where(lse != -math.inf, 0)  # or the kernel gives NaN
-        dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-            dout, q, *_keys(k, v, group), out, lse.squeeze(3), **options
-        )
+        dq, dk, dv = _backward(dout, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scores.scale)
         return _swap(dq, group), dk.transpose(1, 2), dv.transpose(1, 2)

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .. import row_ops
-from ..accumulators import SoftmaxAccumulator
+from ..accumulators import SoftmaxAccumulator, as_own_tensor
 from ..kernel import Backend, Block, Grads, Queries
 from ..ranges import cdiv
 from ..rows import Rows
@@ -69,14 +69,44 @@ class Fused(Backend, Generic[C]):
         return width, width
 
     def _fit(self, x: Tensor, width: int) -> Tensor:
-        if x.shape[3] != width:
-            x = pad(x, (0, width - x.shape[3]))
+        return self._aligned(x if x.shape[3] == width else pad(x, (0, width - x.shape[3])))
+
+    def _aligned(self, x: Tensor) -> Tensor:
         # The operators do not all check this: the CPU's silently misreads other strides.
         strides = x.stride()
         is_aligned = self.alignment == 1 or math.gcd(x.storage_offset(), *strides[:3]) % self.alignment == 0
         if strides[3] == 1 and 0 not in strides and is_aligned:
             return x
         return x.clone(memory_format=torch.contiguous_format)
+
+    def _lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores) -> C | None:
+        """The call that does all of `block` on the tensors as they are, if there is one."""
+        key = self.name, q.shape, v.shape, q.device, scores.has_terms
+        return block.derive(key, lambda: self._find_lone_call(block, q, v, scores))
+
+    def _find_lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores) -> C | None:
+        calls = self.calls(block, q, scores) if block.has_work and q.numel() else ()
+        dims = q.shape[3], v.shape[3]
+        if len(calls) != 1 or self.widths(*dims, q.device) != dims:
+            return None
+        sides = (calls[0].queries, q), (calls[0].keys, v)
+        fits = all(rows.covers(*x.shape[:2]) and rows.shape_in(x) == x.shape for rows, x in sides)
+        return calls[0] if fits else None
+
+    def whole_forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> tuple[Tensor, Tensor]:
+        call = self._lone_call(block, q, v, scores)
+        if call is None:
+            return super().whole_forward(q, k, v, block, scores)
+        out, lse = self.call_forward(self._aligned(q), self._aligned(k), self._aligned(v), call, scores)
+        return as_own_tensor(out), lse.contiguous()
+
+    def whole_backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores) -> Sequence[Tensor]:
+        call = self._lone_call(block, queries.q, v, scores)
+        if call is None or (queries.dlse is not None and not self.takes_dlse()):
+            return super().whole_backward(queries, k, v, block, scores)
+        aligned = self._aligned
+        own = Queries(aligned(queries.q), aligned(queries.out), queries.lse, aligned(queries.dout), queries.dlse)
+        return self.call_backward(own, aligned(k), aligned(v), call, scores)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: SoftmaxAccumulator) -> None:
         v_dim = v.shape[3]

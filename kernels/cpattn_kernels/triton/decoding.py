@@ -87,10 +87,12 @@ def attend(
 
     # The first split stores the new token, and starts its softmax from it. No program reads it from the pool.
     stores = (split == 0) & (pool_row >= 0)
-    own_k = tl.load(_head_of_row(new_k, row, kv_head, QK_DIM) + qk_column, stores & is_qk_column, 0.0)
-    own_v = tl.load(_head_of_row(new_v, row, kv_head, V_DIM) + v_column, stores & is_v_column, 0.0)
-    tl.store(k_pool + (pool_row * KV_HEADS + kv_head) * QK_DIM + qk_column, own_k, stores & is_qk_column)
-    tl.store(v_pool + (pool_row * KV_HEADS + kv_head) * V_DIM + v_column, own_v, stores & is_v_column)
+    stores_k = qk_column < tl.where(stores, QK_DIM, 0)
+    stores_v = v_column < tl.where(stores, V_DIM, 0)
+    own_k = tl.load(_head_of_row(new_k, row, kv_head, QK_DIM) + qk_column, stores_k, 0.0)
+    own_v = tl.load(_head_of_row(new_v, row, kv_head, V_DIM) + v_column, stores_v, 0.0)
+    tl.store(k_pool + (pool_row * KV_HEADS + kv_head) * QK_DIM + qk_column, own_k, stores_k)
+    tl.store(v_pool + (pool_row * KV_HEADS + kv_head) * V_DIM + v_column, own_v, stores_v)
     own_score = tl.sum(queries.to(tl.float32) * own_k.to(tl.float32)[None, :], 1) * (scale * LOG2_E)
     row_max = tl.where(stores, own_score, HIDDEN)
     row_sum = tl.where(stores, tl.exp2(own_score - own_score), 0.0)  # 1, unless the score is NaN

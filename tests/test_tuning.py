@@ -1,0 +1,186 @@
+"""`cpattn tune`, the file that it stores, and how dispatch follows that file."""
+
+import json
+import logging
+import os
+import time
+from contextlib import contextmanager
+from unittest import mock
+
+import pytest
+import torch
+
+import cpattn
+from cpattn import Mask
+from cpattn.cli import main
+from cpattn.cli.tune import trials
+from cpattn.cli.tune.child import Child, Lost, Raised
+from cpattn.cli.tune.search import Search
+from cpattn_kernels import dispatch, tuning
+from cpattn_kernels.kernel import Request
+from cpattn_kernels.tuning import Results, Timing
+from support import cases, cudnn_model, flash_models
+from support.cases import Case
+
+CPU = Request(torch.device("cpu"), torch.float32, 8, 8)
+H100 = Request(torch.device("meta"), torch.bfloat16, 128, 128)
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CPATTN_CACHE_DIR", str(tmp_path / "cache"))
+    flash_models.forget_choices()
+    yield tmp_path / "cache"
+    flash_models.forget_choices()
+
+
+def store(request, results):
+    file = tuning.save(request.device, {tuning.shape(request): results})
+    flash_models.forget_choices()
+    return file
+
+
+def test_tune_stores_a_ranking_that_doctor_shows_and_does_not_measure_twice(capsys):
+    command = ["tune", "--device", "cpu", "--dim", "8", "--seq-len", "64"]
+    main(command)
+    printed = capsys.readouterr()
+    assert "window backward" in printed.out and "job/s" in printed.err
+    ranking = tuning.results_for(CPU).rankings["packed backward"]
+    assert {timing.backend for timing in ranking} == {"cpu", "unfused", "tiled"}
+    assert [timing.milliseconds for timing in ranking] == sorted(timing.milliseconds for timing in ranking)
+    main(["doctor", "--device", "cpu", "--dim", "8"])
+    assert f"packed backward  {ranking[0].backend}: the fastest of 3" in capsys.readouterr().out
+    with mock.patch.object(Child, "call", side_effect=AssertionError):
+        main(command)
+        assert "already tuned" in capsys.readouterr().out
+        with mock.patch.dict(os.environ, LOCAL_RANK="1"):
+            main([*command, "--force"])
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_any_trial(folder):
+    folder.write_text("a file")
+    with pytest.raises(SystemExit, match=r"cannot write to .* set CPATTN_CACHE_DIR"):
+        main(["tune", "--device", "cpu"])
+
+
+def test_the_child_survives_errors_exits_and_hangs():
+    with Child(timeout=60) as child:
+        first = child.call(os.getpid)
+        with pytest.raises(Raised, match="ValueError"):
+            child.call(int, "x")
+        with pytest.raises(Lost, match="ended with status 3"):
+            child.call(os._exit, 3)
+        last = child.call(os.getpid)
+        child._timeout = 0.2
+        with pytest.raises(Lost, match=r"no result in 0\.2 s"):
+            child.call(time.sleep, 600)
+    assert first != last and not os.path.exists(f"/proc/{last}")
+
+
+def test_forward_and_backward_of_each_kind_of_work_follow_their_own_ranking():
+    store(CPU, Results({"packed forward": [Timing("tiled", {}, 1)], "packed backward": [Timing("unfused", {}, 1)]}))
+    with mock.patch.multiple(dispatch.Cpu, call_forward=mock.DEFAULT, call_backward=mock.DEFAULT) as cpu:
+        case = Case(mask=Mask(cu_seqlens=[0, 9, 24]), dtype=torch.float32)
+        cases.assert_matches(case, cases.local(case))
+    assert not cpu["call_forward"].called and not cpu["call_backward"].called
+    names = [dispatch.choose(CPU.for_job(*job)).name for job in (("packed", "backward"), ("window", "backward"))]
+    assert names == ["unfused", "cpu"]
+    assert dispatch.choose(CPU.for_job("packed", "forward")._replace(qk_dim=16)).name == "cpu"
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: b"",
+        lambda text: text[: len(text) // 2],
+        lambda text: b"\xff\xfe\x00" + text,
+        lambda text: b"[]",
+        lambda text: text.replace(b'"milliseconds": 1', b'"milliseconds": 2'),
+        lambda text: text.replace(torch.__version__.encode(), b"1.0"),
+    ],
+)
+def test_a_damaged_or_stale_file_means_the_built_in_order(damage):
+    file = store(CPU, Results({"dense forward": [Timing("tiled", {}, 1)]}))
+    assert dispatch.choose(CPU).name == "tiled"
+    file.write_bytes(damage(file.read_bytes()))
+    flash_models.forget_choices()
+    assert dispatch.choose(CPU).name == "cpu" and str(file) in tuning.load(CPU.device).problem
+
+
+def test_a_file_that_an_editor_saved_again_still_counts():
+    file = store(CPU, Results({"dense forward": [Timing("tiled", {}, 1)]}))
+    file.write_bytes(json.dumps(json.loads(file.read_text()), indent=4).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert dispatch.choose(CPU).name == "tiled"
+
+
+def search_an_h100(fault=lambda function, name, settings: None):
+    """With made-up times. Turns cost `hopper` time, and three stages gain some in backward."""
+    checked = []
+
+    def call(function, name, settings, request, *size):
+        fault(function, name, settings)
+        if function is trials.check:
+            return checked.append((name, settings))
+        gain = (settings.get("take_turns") is False) + (settings.get("stages") == 3 and request.direction == "backward")
+        return {"hopper": 10 - gain, "triton": 20}.get(name, 90)
+
+    *_, results = Search(H100, trials.Size(64, 2, 1), call).run()
+    store(H100, results)
+    return checked
+
+
+def test_hopper_is_chosen_with_its_best_settings_once_they_have_passed():
+    checked = search_an_h100()
+    forward, backward = (dispatch.choose(H100.for_job("packed", direction)) for direction in ("forward", "backward"))
+    assert (forward, backward) == (dispatch.Hopper(take_turns=False), dispatch.Hopper(stages=3))
+    assert ("hopper", {"take_turns": False}) in checked and ("hopper", {"stages": 3}) in checked
+    deterministic = H100._replace(features=frozenset(["determinism", "deterministic backward"]), direction="backward")
+    assert dispatch.choose(deterministic).name == "triton"
+    assert dispatch.choose(H100._replace(dtype=torch.float16)).name != "hopper"
+
+
+def test_a_backend_that_hangs_under_any_setting_is_out_but_tiles_that_do_not_fit_are_only_skipped():
+    def fault(function, name, settings):
+        if name == "hopper" and settings.get("persistent") is False:
+            raise Lost("it gave no result in 180 s")
+        if name == "triton" and settings:
+            raise Raised("it raised OutOfResources: shared memory")
+
+    search_an_h100(fault)
+    assert dispatch.choose(H100).name == "triton"
+    assert dispatch.refusal("hopper", H100) == "it failed in `cpattn tune`: it gave no result in 180 s"
+
+
+def test_the_tuners_check_catches_a_wrong_gradient():
+    with mock.patch.object(dispatch.Cpu, "backward"), pytest.raises(trials.Wrong, match="its dq is off"):
+        trials.check("cpu", {}, CPU)
+
+
+@contextmanager
+def a_plain_install_on_an_h100():
+    with mock.patch("cpattn_kernels.gpu.capability", lambda device: 9), mock.patch.object(tuning, "load") as load:
+        load.return_value = tuning.Stored({})
+        with mock.patch.object(dispatch, "_failed_check", lambda name, request: None):
+            yield H100._replace(device=torch.device("cuda", 0))
+
+
+def test_a_faster_backend_is_pointed_out_once(caplog):
+    pytest.importorskip("triton")
+    with a_plain_install_on_an_h100() as request, caplog.at_level(logging.INFO, "cpattn"):
+        for work in ("packed", "window"):
+            dispatch.choose(request.for_job(work, "forward"))
+    (line,) = caplog.messages
+    assert "`cpattn tune --dtype bfloat16 --dim 128`" in line and 'pip install "cpattn[gpu]"' in line
+
+
+@pytest.mark.filterwarnings("ignore:cpattn dropped backend .torch_flash")  # which is not modelled here
+def test_cudnn_keeps_fixed_shapes_and_gives_up_changing_ones():
+    def reaches_cudnn(length):
+        cudnn_model.CALLS.clear()
+        x = torch.ones(length, 1, 8).bfloat16()
+        cpattn.attention(x, x, x)
+        return (length, length, False) in cudnn_model.CALLS
+
+    with flash_models.modelled("cudnn"):
+        assert [reaches_cudnn(length) for length in (10, 11, 12, 13, 14, 10)] == [True] * 3 + [False] * 2 + [True]
+        assert any(reaches_cudnn(13) for _ in range(1024))  # a length that keeps coming back
