@@ -126,6 +126,10 @@ def check_pages_in_place(device):
         module, cache = simple(device=device, is_paged=True, page_size=2)
         for _ in range(5):
             run(module, cache, {"a": 1, "b": 1}, device=device)
+        forward.reset_mock()
+        run(module, cache, {"a": 1, "b": 1}, device=device)
+        assert not forward.called  # single tokens have a kernel of their own
+        run(module, cache, {"a": 2, "b": 2}, device=device)
     assert forward.call_args.args[2] is cache._layers[1].k
 
 

@@ -15,7 +15,7 @@ import cpattn
 from conftest import ROOT
 from cpattn import Mask
 from cpattn.reference import dropout_pattern
-from cpattn_kernels import dispatch, gpu
+from cpattn_kernels import dispatch, gpu, tuning
 from cpattn_kernels.backends import flash_attn
 from cpattn_kernels.kernel import Request
 from cpattn_kernels.triton import launch
@@ -277,6 +277,7 @@ def test_falling_back_on_a_gpu_warns_once_with_the_reason():
         mock.patch.object(gpu, "capability", lambda device: 9),
         mock.patch.object(flash_attn._FlashAttn, "missing", lambda self: None),
         mock.patch.object(launch, "is_installed", lambda: False),
+        mock.patch.object(tuning, "results_for", lambda request: None),
         warnings.catch_warnings(record=True) as caught,
     ):
         warnings.simplefilter("always")

@@ -19,7 +19,7 @@ from .triton import launch, records
 from .uploads import refuse_if_capturing, upload
 
 MOST_PARTS = 4  # of one launch of `accumulate`
-_TILE_ELEMENTS = 4096  # of one program
+_TILE_ELEMENTS = 2048  # of one program
 
 
 class Part(NamedTuple):
@@ -74,6 +74,12 @@ def _agrees_with_pytorch(device: torch.device, dtype: torch.dtype) -> bool:
     return all(torch.allclose(got.float(), want.float(), atol=1e-4) for got, want in pairs)
 
 
+def _table(numbers: np.ndarray, device: torch.device) -> Tensor:
+    if numbers.max() >= 2**31:
+        raise ValueError("one rank's batch has 2**31 tokens or more; split it over more ranks or calls")
+    return upload(numbers.astype(np.int32), device)
+
+
 def _tiling(cells: int, dim: int) -> tuple[int, dict[str, int]]:
     """The number of programs, and their tile sizes. A cell is one head of one row."""
     block_d = next_power_of_2(dim)
@@ -113,7 +119,7 @@ def _gather(rows: Rows, tensors: Sequence[Tensor], targets: Sequence[Tensor]) ->
     cells = targets[0].shape[0] * targets[0].shape[1] * heads
     if cells == 0:
         return
-    sources = rows.derive(("sources", batch, length, device), lambda: upload(rows.flat_numbers(batch, length), device))
+    sources = rows.derive(("sources", batch, length, device), lambda: _table(rows.flat_numbers(batch, length), device))
     dims = tuple(x.shape[3] for x in tensors)
     programs, tile = _tiling(cells, max(dims))
     launch.start(
@@ -146,7 +152,7 @@ def _part_record(part: Part, total: Tensor) -> records.Part:
     batch, length = total.shape[:2]
     table = part.rows.derive(
         ("inverse", batch, length, total.device),
-        lambda: upload(_inverse_table(part.rows, batch, length), total.device),
+        lambda: _table(_inverse_table(part.rows, batch, length), total.device),
     )
     lse = None if part.lse is None else records.strided(part.lse)
     return records.Part(table, records.strided(part.values), lse)
@@ -216,6 +222,7 @@ def accumulate(parts: Sequence[Part], earlier: Tensor | None, target: Tensor, ls
         cells=batch * length * heads,
         heads=heads,
         rows=length,
+        SLOTS=MOST_PARTS,
         DIM=dim,
         **tile,
     )

@@ -72,7 +72,7 @@ def _prepare(queries: Queries, sizes: Sizes, dq: GradAccumulator) -> _Prepared:
         dlse=None if queries.dlse is None else queries.dlse.contiguous(),
         lse_base_2=lse,
         delta=delta,
-        dq=None if zeros is None else records.strided(zeros),
+        dq=records.absent(records.Strided) if zeros is None else records.strided(zeros),
         rows=rows,
         heads=heads,
         SIZES=launch.constants(sizes),

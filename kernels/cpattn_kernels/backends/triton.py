@@ -18,15 +18,18 @@ from ..scores import Dense, Scores
 from ..triton import launch, records, tables, tiling
 from ..triton.records import disguise
 
+_NO_ALIBI, _NO_PAIRS = records.absent(records.Alibi), records.absent(records.PerPair)
 _LARGEST_HEAD = 512
 _LARGEST_ROW_STRIDE = 2**23  # a tile's 128 rows must lie within 2**31 elements
 
 
 def readable(x: Tensor) -> records.Strided:
     """An input in the form that `blocks.load` reads."""
-    if x.stride(3) != 1 or x.stride(1) >= _LARGEST_ROW_STRIDE:
-        x = x.clone(memory_format=torch.contiguous_format)
-    return records.strided(x)
+    record = records.strided(x)
+    has_dense_columns = x.stride(3) == 1 and None not in (record.batch_stride, record.row_stride, record.head_stride)
+    if has_dense_columns and x.stride(1) < _LARGEST_ROW_STRIDE:
+        return record
+    return records.strided(x.clone(memory_format=torch.contiguous_format))
 
 
 def _per_pair(option: Dense, x: Tensor) -> records.PerPair:
@@ -38,8 +41,8 @@ def _per_pair(option: Dense, x: Tensor) -> records.PerPair:
 def _alibi(slopes: Tensor, diagonal: Tensor | None) -> records.Alibi:
     return records.Alibi(
         slopes=slopes,
-        batch_stride=slopes.stride(0) if len(slopes) > 1 else 0,
-        head_stride=slopes.stride(2),
+        batch_stride=disguise(slopes.stride(0) if len(slopes) > 1 else 0),
+        head_stride=disguise(slopes.stride(2)),
         diagonal=diagonal,
         diagonal_stride=disguise(0 if diagonal is None or len(diagonal) == 1 else diagonal.stride(0)),
     )
@@ -64,9 +67,9 @@ def _options(block: Block, scores: Scores, device: torch.device) -> records.Opti
         softcap=scores.softcap,
         query_positions=query_positions,
         key_positions=key_positions,
-        alibi=None if scores.slopes is None else _alibi(scores.slopes, scores.diagonal),
-        bias=None if scores.bias is None else _per_pair(scores.bias, scores.bias.values),
-        visible=None if scores.visible is None else _per_pair(scores.visible, scores.visible.values),
+        alibi=_NO_ALIBI if scores.slopes is None else _alibi(scores.slopes, scores.diagonal),
+        bias=_NO_PAIRS if scores.bias is None else _per_pair(scores.bias, scores.bias.values),
+        visible=_NO_PAIRS if scores.visible is None else _per_pair(scores.visible, scores.visible.values),
         dropout=_dropout(scores) if scores.dropout_p else None,
         fp8_units=None if scores.fp8 is None else scores.fp8.units,
     )
@@ -110,7 +113,7 @@ class _Launcher:
             k_rows=k.shape[1],
             heads=q.shape[2],
             inputs=self._inputs,
-            options=self._options,
+            scoring=self._options,
             SIZES=launch.constants(sizes),
             num_warps=shape.warps,
             num_stages=shape.stages,
@@ -197,7 +200,7 @@ class Triton(Backend):
             out=readable(queries.out),
             dlse=None if queries.dlse is None else queries.dlse.contiguous(),
             dq=records.strided(dq.values),
-            dbias=None if bias is None or bias.grad is None else _per_pair(bias, bias.grad),
+            dbias=_NO_PAIRS if bias is None or bias.grad is None else _per_pair(bias, bias.grad),
             FRESH=dq.is_fresh,
             **shared,
         )

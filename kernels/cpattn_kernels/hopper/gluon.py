@@ -75,13 +75,29 @@ class _Base(NamedTuple):
         return self.address
 
 
+_DESCRIPTORS: dict[tuple, TensorDescriptor] = {}
+_MOST_DESCRIPTORS = 4096
+
+
 @cache
 def _shared_layout(block_shape: tuple[int, ...], dtype: torch.dtype) -> gl.NVMMASharedLayout:
     return gl.NVMMASharedLayout.get_default_for(list(block_shape), _DTYPES[dtype])
 
 
-def descriptor(tiles: Tiles) -> TensorDescriptor:
+def _new_descriptor(tiles: Tiles) -> TensorDescriptor:
     x, block_shape = tiles.tensor, tiles.block_shape()
     base = _Base(x.data_ptr() + tiles.base_offset() * x.element_size(), x.dtype)
     layout = _shared_layout(tuple(block_shape), x.dtype)
     return TensorDescriptor(base, tiles.shape(), tiles.strides(), block_shape, layout)
+
+
+def descriptor(tiles: Tiles) -> TensorDescriptor:
+    """Making them would be half of a launch's host time. They hold no tensor, and addresses recur."""
+    x = tiles.tensor
+    key = x.data_ptr(), x.shape, x.stride(), x.dtype, tiles.tile_rows, tiles.tile_columns
+    found = _DESCRIPTORS.get(key)
+    if found is None:
+        if len(_DESCRIPTORS) >= _MOST_DESCRIPTORS:
+            _DESCRIPTORS.clear()
+        found = _DESCRIPTORS[key] = _new_descriptor(tiles)
+    return found

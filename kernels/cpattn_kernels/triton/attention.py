@@ -8,7 +8,7 @@ deterministic, but for a bias's gradient. With `P` the weights and `delta = dout
     dv = P.T @ dout                      dk = dS.T @ q * scale
 
 `lse`, its gradient and `delta` are contiguous `[batch, rows, heads]`. `FRESH` says that a result holds
-nothing yet, and need not be read.
+nothing yet, and need not be read. `scoring` is a `records.Options`.
 """
 
 from typing import NamedTuple
@@ -16,8 +16,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from . import blocks
-from . import options as score_options
+from . import blocks, options
 from .blocks import FP8_TOP, HIDDEN, LN_2, LOG2_E, Span
 from .options import Pairs
 from .walk import own_program, shown, walk
@@ -29,7 +28,7 @@ class QueryTile(NamedTuple):
     """What a program that owns queries needs in each step."""
 
     inputs: tuple
-    options: tuple
+    scoring: tuple
     span: Span
     q: tl.tensor
     scale: tl.tensor
@@ -46,11 +45,9 @@ class KeyStep(NamedTuple):
 
 
 @triton.jit
-def _query_tile(inputs, options, program, head, k_rows, SIZES: tl.constexpr):
+def _own_queries(inputs, program, head, SIZES: tl.constexpr):
     span = Span(program.batch.to(tl.int64), head, program.start, program.stop)
-    q = blocks.load(inputs.q, span, SIZES.block_m, SIZES.qk_dim, SIZES.block_qk)
-    units = score_options.units(options)
-    return QueryTile(inputs, options, span, q, options.scale * units.q * units.k, k_rows)
+    return span, blocks.load(inputs.q, span, SIZES.block_m, SIZES.qk_dim, SIZES.block_qk)
 
 
 @triton.jit
@@ -64,7 +61,7 @@ def _key_step(tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr):
     keys = step.start + tl.arange(0, SIZES.block_n)
     safe_rows, safe_keys = tl.minimum(rows, own.stop - 1), tl.minimum(keys, tile.k_rows - 1)
     pairs = Pairs(own.batch, own.head, safe_rows[:, None], safe_keys[None, :])
-    scores, cap_slope = score_options.scores(blocks.dot(tile.q, k.T, None), tile.scale, tile.options, pairs)
+    scores, cap_slope = options.scores(blocks.dot(tile.q, k.T, None), tile.scale, tile.scoring, pairs)
     return KeyStep(k, v, pairs, scores, cap_slope, shown(step.entry, rows, keys))
 
 
@@ -93,9 +90,9 @@ def _forward_step(state, tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr)
     weights = tl.exp2(scores - blocks.finite(row_max)[:, None])
     rescale = tl.exp2(state.row_max - blocks.finite(row_max))
     row_sum = state.row_sum * rescale + tl.sum(weights, 1)
-    if tile.options.dropout is not None:
-        weights = tl.where(score_options.kept(tile.options, keys.pairs), weights, 0.0)
-    if tile.options.fp8_units is not None:
+    if tile.scoring.dropout is not None:
+        weights = tl.where(options.kept(tile.scoring, keys.pairs), weights, 0.0)
+    if tile.scoring.fp8_units is not None:
         weights = (weights * FP8_TOP).to(keys.v.dtype)
     return Softmax(row_max, row_sum, blocks.dot(weights, keys.v, state.weighted * rescale[:, None]))
 
@@ -108,7 +105,7 @@ def forward(
     k_rows,
     heads,
     inputs,
-    options,
+    scoring,
     out,
     lse,
     max_logit,
@@ -116,7 +113,9 @@ def forward(
     FRESH: tl.constexpr,
 ):
     program, head = own_program(table, program_count)
-    tile = _query_tile(inputs, options, program, head, k_rows, SIZES)
+    span, q = _own_queries(inputs, program, head, SIZES)
+    units = options.units(scoring)
+    tile = QueryTile(inputs, scoring, span, q, scoring.scale * units.q * units.k, k_rows)
     state = Softmax(
         tl.full([SIZES.block_m], HIDDEN, tl.float32),
         tl.full([SIZES.block_m], 0.0, tl.float32),
@@ -124,7 +123,7 @@ def forward(
     )
     state = walk(_forward_step, state, tile, table, program, SIZES, 1)
 
-    index, exists = _statistics_index(tile.span, q_rows, heads, SIZES.block_m)
+    index, exists = _statistics_index(span, q_rows, heads, SIZES.block_m)
     if max_logit is not None:
         tl.store(max_logit + index, state.row_max * LN_2, exists)
     # What earlier rounds found joins as one more key, whose score is their lse and whose value their out.
@@ -136,15 +135,15 @@ def forward(
     own_share, earlier_share = tl.exp2(state.row_max - joint_max), tl.exp2(earlier_lse - joint_max)
     row_sum = state.row_sum * own_share + earlier_share
     inverse = 1 / tl.where(row_sum > 0, row_sum, 1.0)
-    factor = score_options.units(options).v * score_options.boost(options)
-    if options.fp8_units is not None:
+    factor = units.v * options.boost(scoring)
+    if scoring.fp8_units is not None:
         factor /= FP8_TOP
     result = state.weighted * (own_share * inverse * factor)[:, None]
     if not FRESH:
-        earlier_out = blocks.load(out, tile.span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
+        earlier_out = blocks.load(out, span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
         result += earlier_out * (earlier_share * inverse)[:, None]
         tl.debug_barrier()  # several threads have read each `lse` that one of them now overwrites
-    blocks.store(out, tile.span, result, SIZES.v_dim)
+    blocks.store(out, span, result, SIZES.v_dim)
     tl.store(lse + index, tl.where(row_sum == 0, HIDDEN, (joint_max - tl.log2(inverse)) * LN_2), exists)
 
 
@@ -161,14 +160,14 @@ class GradTile(NamedTuple):
 
 @triton.jit
 def _dq_step(dq, tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr):
-    options = tile.queries.options
+    scoring = tile.queries.scoring
     keys = _key_step(tile.queries, step, SIZES, IS_EDGE)
     dweights = blocks.dot(tile.dout, keys.v.T, None) * tile.dweights_unit
-    if options.dropout is not None:
-        dweights = tl.where(score_options.kept(options, keys.pairs), dweights, 0.0)
+    if scoring.dropout is not None:
+        dweights = tl.where(options.kept(scoring, keys.pairs), dweights, 0.0)
     dscores = tl.exp2(keys.scores - tile.lse[:, None]) * (dweights - tile.delta[:, None])
-    if tile.dbias is not None:
-        tl.atomic_add(score_options.addresses(tile.dbias, options, keys.pairs), dscores, keys.shown, sem="relaxed")
+    if tile.dbias.pointer is not None:
+        tl.atomic_add(options.addresses(tile.dbias, scoring, keys.pairs), dscores, keys.shown, sem="relaxed")
     dscores *= keys.cap_slope
     if IS_EDGE:
         dscores = tl.where(keys.shown, dscores, 0.0)
@@ -183,7 +182,7 @@ def backward_dq(
     k_rows,
     heads,
     inputs,
-    options,
+    scoring,
     dout,
     lse,
     delta,
@@ -196,29 +195,30 @@ def backward_dq(
 ):
     """It also leaves `delta` of its rows for `backward_dkv`."""
     program, head = own_program(table, program_count)
-    queries = _query_tile(inputs, options, program, head, k_rows, SIZES)
-    units = score_options.units(options)
-    index, exists = _statistics_index(queries.span, q_rows, heads, SIZES.block_m)
-    own_dout = blocks.load(dout, queries.span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
-    own_out = blocks.load(out, queries.span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
+    span, q = _own_queries(inputs, program, head, SIZES)
+    units = options.units(scoring)
+    queries = QueryTile(inputs, scoring, span, q, scoring.scale * units.q * units.k, k_rows)
+    index, exists = _statistics_index(span, q_rows, heads, SIZES.block_m)
+    own_dout = blocks.load(dout, span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
+    own_out = blocks.load(out, span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
     own_delta = tl.sum(own_dout.to(tl.float32) * own_out.to(tl.float32), 1) * units.dout
     if dlse is not None:
         own_delta -= tl.load(dlse + index, exists, 0.0)
     tl.store(delta + index, own_delta, exists)
     own_lse = blocks.finite(tl.load(lse + index, exists, 0.0) * LOG2_E)
 
-    tile = GradTile(queries, own_dout, own_lse, own_delta, units.dout * units.v * score_options.boost(options), dbias)
-    summed = blocks.empty_sum(SIZES.block_m, SIZES.block_qk, options.fp8_units is not None)
+    tile = GradTile(queries, own_dout, own_lse, own_delta, units.dout * units.v * options.boost(scoring), dbias)
+    summed = blocks.empty_sum(SIZES.block_m, SIZES.block_qk, scoring.fp8_units is not None)
     summed = walk(_dq_step, summed, tile, table, program, SIZES, 1)
-    result = summed.total * (summed.unit * (options.scale * units.k))[:, None]
-    blocks.add(dq, queries.span, result, SIZES.qk_dim, FRESH)
+    result = summed.total * (summed.unit * (scoring.scale * units.k))[:, None]
+    blocks.add(dq, span, result, SIZES.qk_dim, FRESH)
 
 
 class KeyTile(NamedTuple):
     """What a program that owns keys needs in each step."""
 
     inputs: tuple
-    options: tuple
+    scoring: tuple
     span: Span
     k: tl.tensor
     v: tl.tensor
@@ -239,7 +239,7 @@ class KeyGrads(NamedTuple):
 @triton.jit
 def _dkv_step(grads, tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr):
     """One step of one query head. Its tiles are `[keys, queries]`."""
-    own, options = tile.span, tile.options
+    own, scoring = tile.span, tile.scoring
     span = Span(own.batch, own.head * SIZES.group + step.repeat, step.start, step.entry.other_stop)
     keys = own.start + tl.arange(0, SIZES.block_m)
     rows = step.start + tl.arange(0, SIZES.block_n)
@@ -249,14 +249,14 @@ def _dkv_step(grads, tile, step, SIZES: tl.constexpr, IS_EDGE: tl.constexpr):
     q = blocks.load(tile.inputs.q, span, SIZES.block_n, SIZES.qk_dim, SIZES.block_qk, IS_EDGE)
     dout = blocks.load(tile.dout, span, SIZES.block_n, SIZES.v_dim, SIZES.block_v, IS_EDGE)
 
-    scores, cap_slope = score_options.scores(blocks.dot(tile.k, q.T, None), tile.scale, options, pairs)
+    scores, cap_slope = options.scores(blocks.dot(tile.k, q.T, None), tile.scale, scoring, pairs)
     weights = tl.exp2(scores - blocks.finite(tl.load(tile.lse + index) * LOG2_E)[None, :])
     if IS_EDGE:
         weights = tl.where(shown(step.entry, keys, rows), weights, 0.0)
     dweights = blocks.dot(tile.v, dout.T, None) * tile.dweights_unit
     applied = weights
-    if options.dropout is not None:
-        kept = score_options.kept(options, pairs)
+    if scoring.dropout is not None:
+        kept = options.kept(scoring, pairs)
         dweights = tl.where(kept, dweights, 0.0)
         applied = tl.where(kept, weights, 0.0)
     dv = blocks.add_product(grads.dv, applied, dout, q.dtype)
@@ -274,7 +274,7 @@ def backward_dkv(
     k_rows,
     heads,
     inputs,
-    options,
+    scoring,
     dout,
     lse,
     delta,
@@ -287,15 +287,15 @@ def backward_dkv(
     span = Span(program.batch.to(tl.int64), kv_head, program.start, program.stop)
     k = blocks.load(inputs.k, span, SIZES.block_m, SIZES.qk_dim, SIZES.block_qk)
     v = blocks.load(inputs.v, span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
-    units = score_options.units(options)
-    scale = options.scale * units.q * units.k
-    dout_unit = units.dout * score_options.boost(options)
-    tile = KeyTile(inputs, options, span, k, v, scale, dout_unit * units.v, dout, lse, delta, q_rows, heads)
+    units = options.units(scoring)
+    scale = scoring.scale * units.q * units.k
+    dout_unit = units.dout * options.boost(scoring)
+    tile = KeyTile(inputs, scoring, span, k, v, scale, dout_unit * units.v, dout, lse, delta, q_rows, heads)
 
-    FP8: tl.constexpr = options.fp8_units is not None
+    FP8: tl.constexpr = scoring.fp8_units is not None
     grads = KeyGrads(
         blocks.empty_sum(SIZES.block_m, SIZES.block_qk, FP8), blocks.empty_sum(SIZES.block_m, SIZES.block_v, FP8)
     )
     grads = walk(_dkv_step, grads, tile, table, program, SIZES, SIZES.group)
-    blocks.add(dk, span, grads.dk.total * (grads.dk.unit * (options.scale * units.q))[:, None], SIZES.qk_dim, FRESH)
+    blocks.add(dk, span, grads.dk.total * (grads.dk.unit * (scoring.scale * units.q))[:, None], SIZES.qk_dim, FRESH)
     blocks.add(dv, span, grads.dv.total * (grads.dv.unit * dout_unit)[:, None], SIZES.v_dim, FRESH)

@@ -63,7 +63,7 @@ def _alibi_penalty(options, pairs):
     if alibi.diagonal is not None:
         origin = tl.load(alibi.diagonal + pairs.batch * reveal(alibi.diagonal_stride) + origin)
     distance = tl.abs(tl.load(options.key_positions + pairs.keys).to(tl.int32) - origin.to(tl.int32))
-    slope = tl.load(alibi.slopes + pairs.batch * alibi.batch_stride + pairs.head * alibi.head_stride)
+    slope = tl.load(alibi.slopes + pairs.batch * reveal(alibi.batch_stride) + pairs.head * reveal(alibi.head_stride))
     return distance.to(tl.float32) * (slope.to(tl.float32) * LOG2_E)
 
 
@@ -77,11 +77,11 @@ def scores(products, scale, options, pairs):
         tanh = _tanh(products * (scale / options.softcap))
         values = tanh * (options.softcap * LOG2_E)
         cap_slope = 1 - tanh * tanh
-    if options.alibi is not None:
+    if options.alibi.slopes is not None:
         values -= _alibi_penalty(options, pairs)
-    if options.bias is not None:
+    if options.bias.pointer is not None:
         values += tl.load(addresses(options.bias, options, pairs)).to(tl.float32) * LOG2_E
-    if options.visible is not None:
+    if options.visible.pointer is not None:
         values = tl.where(tl.load(addresses(options.visible, options, pairs)) != 0, values, HIDDEN)
     return values, cap_slope
 

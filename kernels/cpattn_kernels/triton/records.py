@@ -2,6 +2,10 @@
 
 Triton compiles a special case of a kernel for each integer that is 1 or a multiple of 16, and cannot be
 told not to inside a record. So integers that change with the length are passed through `disguise`.
+
+Triton 3.6 adds four rules. It loses an integer of 1 in a record within a record. A record that holds `None`
+can be neither returned nor compared with `None`. No field can be named `values` or `type`. No kernel's
+argument can be named `options`.
 """
 
 from __future__ import annotations
@@ -16,27 +20,35 @@ def disguise(number: int) -> int:
     return 2 * number + 3
 
 
+def absent(kind: Any) -> Any:
+    """A record with `None` in every field. A kernel tests its first."""
+    return kind._make([None] * len(kind._fields))
+
+
 class Strided(NamedTuple):
-    """A tensor `[batch, rows, heads, dim]`. If `dim` is 1, its strides are disguised."""
+    """A tensor `[batch, rows, heads, dim]`. If `dim` is 1, its strides are disguised; else `None` stands for 1."""
 
     pointer: Tensor
-    batch_stride: int
-    row_stride: int
-    head_stride: int
-    column_stride: int
+    batch_stride: int | None
+    row_stride: int | None
+    head_stride: int | None
+    column_stride: int | None
 
 
 def strided(x: Tensor) -> Strided:
-    batch, _, heads, dim = x.shape
+    batch, rows, heads, dim = x.shape
     batch_stride, row_stride, head_stride, column_stride = x.stride()
     # The stride of an axis of size 1 is unused, and may depend on the length.
     if batch == 1:
         batch_stride = 0
+    if rows == 1:
+        row_stride = 0
     if heads == 1:
         head_stride = 0
     if dim == 1:
         return Strided(x, disguise(batch_stride), disguise(row_stride), disguise(head_stride), 0)
-    return Strided(x, batch_stride, row_stride, head_stride, column_stride)
+    strides = batch_stride, row_stride, head_stride, column_stride
+    return Strided(x, *[None if stride == 1 else stride for stride in strides])
 
 
 class Part(NamedTuple):
@@ -68,11 +80,13 @@ class PerPair(NamedTuple):
 
 
 class Alibi(NamedTuple):
+    """Its strides are disguised."""
+
     slopes: Tensor
     batch_stride: int
     head_stride: int
     diagonal: Tensor | None  # the key from which each query's distances are measured
-    diagonal_stride: int  # disguised
+    diagonal_stride: int
 
 
 class Dropout(NamedTuple):
@@ -89,9 +103,9 @@ class Options(NamedTuple):
     softcap: float | None
     query_positions: Tensor | None  # the global position of each row, where an option depends on it
     key_positions: Tensor | None
-    alibi: Alibi | None
-    bias: PerPair | None
-    visible: PerPair | None
+    alibi: Alibi  # these three may be `absent`
+    bias: PerPair
+    visible: PerPair
     dropout: Dropout | None
     fp8_units: Tensor | None  # what a stored 1 stands for in q, k, v and dout
 

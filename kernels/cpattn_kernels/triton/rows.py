@@ -24,15 +24,22 @@ _HEADER = tl.constexpr(3)
 @triton.jit
 def _cells(cells, heads, BLOCK_CELLS: tl.constexpr):
     """This program's cells, their flat rows and heads, and which of them exist."""
-    cell = tl.program_id(0).to(tl.int64) * BLOCK_CELLS + tl.arange(0, BLOCK_CELLS)
-    return cell, cell // heads, cell % heads, cell < cells
+    first = tl.program_id(0).to(tl.int64) * BLOCK_CELLS
+    cell = first + tl.arange(0, BLOCK_CELLS)
+    in_row = (first % heads).to(tl.int32) + tl.arange(0, BLOCK_CELLS)  # 64-bit division is slow
+    return cell, (first // heads).to(tl.int32) + in_row // heads, in_row % heads, cell < cells
 
 
 @triton.jit
 def _scalar_addresses(x, flat_row, rows, head):
     """Of cells in a tensor whose last axis has size 1."""
-    batch, row = flat_row // rows, flat_row % rows
-    return x.pointer + batch * reveal(x.batch_stride) + row * reveal(x.row_stride) + head * reveal(x.head_stride)
+    row_offset = _offset(flat_row // rows, reveal(x.batch_stride)) + _offset(flat_row % rows, reveal(x.row_stride))
+    return x.pointer + row_offset + _offset(head, reveal(x.head_stride))
+
+
+@triton.jit
+def _offset(index, stride):
+    return index.to(tl.int64) if stride is None else index.to(tl.int64) * stride
 
 
 @triton.jit
@@ -41,8 +48,9 @@ def _addresses(x, flat_row, rows, head, DIM: tl.constexpr, BLOCK_D: tl.constexpr
     if DIM == 1:
         first = _scalar_addresses(x, flat_row, rows, head)
     else:
-        first = x.pointer + flat_row // rows * x.batch_stride + flat_row % rows * x.row_stride + head * x.head_stride
-    return first[:, None] + tl.arange(0, BLOCK_D).to(tl.int64)[None, :] * x.column_stride
+        row_offset = _offset(flat_row // rows, x.batch_stride) + _offset(flat_row % rows, x.row_stride)
+        first = x.pointer + row_offset + _offset(head, x.head_stride)
+    return first[:, None] + _offset(tl.arange(0, BLOCK_D), x.column_stride)[None, :]
 
 
 @triton.jit
@@ -66,7 +74,7 @@ def gather(
     """Flat row `i` of each target becomes flat row `sources[i]` of its tensor."""
     _, target_row, head, exists = _cells(cells, heads, BLOCK_CELLS)
     source_row = tl.load(sources + target_row, exists, 0)
-    for i in tl.static_range(len(tensors)):
+    for i in tl.static_range(len(DIMS)):
         if DIMS[i] == 1:
             scalars = tl.load(_scalar_addresses(tensors[i], source_row, rows, head), exists)
             tl.store(_scalar_addresses(targets[i], target_row, target_rows, head), scalars, exists)
@@ -96,6 +104,7 @@ def accumulate(
     cells,
     heads,
     rows,
+    SLOTS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_CELLS: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -107,7 +116,7 @@ def accumulate(
     row_sum = tl.zeros([BLOCK_CELLS], tl.float32)
     touched = tl.zeros([BLOCK_CELLS], tl.int1)
 
-    for slot in tl.static_range(len(parts)):
+    for slot in tl.static_range(SLOTS):
         if slot < part_count:
             part = parts[slot]
             low, high, part_rows = tl.load(part.table), tl.load(part.table + 1), tl.load(part.table + 2)

@@ -41,5 +41,5 @@ def prepare(
         own_delta -= tl.load(dlse + source, row < rows, 0.0)
     tl.store(delta + target, own_delta, row < rows)
     tl.store(lse_base_2 + target, blocks.finite(tl.load(lse + source, row < rows, 0.0) * LOG2_E), row < rows)
-    if dq is not None:
+    if dq.pointer is not None:
         blocks.store(dq, span, tl.zeros([BLOCK_ROWS, SIZES.block_qk], tl.float32), SIZES.qk_dim)
