@@ -113,6 +113,7 @@ class AllGather:
                 message = self._foreign_gradients(part, part_queries, incoming.wait(), grads.dq)
                 returning.wait()
                 returning = self._give_back(message, grads, dk[:, :, heads.kv], dv[:, :, heads.kv])
+                del message  # or it would outlive its transfer
                 for block in closing:
                     part.backward(part_queries, *own, block, grads)
                 grads.dq.strided_result(into=dq[:, :, heads.q])

@@ -148,6 +148,7 @@ class _Accumulator:
             into.zero_()
         elif into is not total:
             into.copy_(total)
+        self._total = into  # which frees the total in fp32
         return into
 
 
