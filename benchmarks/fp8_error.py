@@ -8,7 +8,7 @@ import torch
 
 import cpattn
 from cpattn.cli import report
-from cpattn.cli.baselines import differentiate
+from cpattn.cli.bench.baselines import differentiate
 
 NAMES = ("out", "dq", "dk", "dv")
 

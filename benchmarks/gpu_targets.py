@@ -18,10 +18,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import cpattn
-from cpattn import Mask, plan
-from cpattn.cli import launch, measure, replay, report
-from cpattn.cli.baselines import Step, differentiate, random_inputs
+from cpattn import Mask
+from cpattn.cli import launch, report
+from cpattn.cli.bench import measure, replay
+from cpattn.cli.steps import Step, differentiate, random_inputs
 from cpattn.cli.workload import Workload, packed_boundaries
+from cpattn.planning import plan
 
 RANKS = 8
 REPLAYED = f"one rank of {RANKS}"
@@ -99,7 +101,7 @@ def compare(load: Workload, device: torch.device, repeats: int) -> str:
         print(f"hopper is left out: {hopper_refusal}")
     steps = steps_that_run(load, int(pairs.argmax()), device, with_hopper=hopper_refusal is None)
     times = measure.seconds(list(steps.values()), repeats, device)
-    flop = float(pairs.sum()) * load.heads * load.dim * 14
+    flop = load.flop(float(pairs.sum()))
     rates = {name: flop / median(taken) / 1e12 for name, taken in zip(steps, times, strict=True)}
     rates[REPLAYED] /= RANKS
     peer = max((rates[name] for name in PEERS if name in rates), default=None)

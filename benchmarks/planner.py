@@ -8,11 +8,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from cpattn import Layout, Mask, cost, plan
+from cpattn import Layout, Mask
 from cpattn.cli import report
 from cpattn.cli.workload import packed_boundaries
-from cpattn.machine import MACHINES
-from cpattn.strategies.build import Problem
+from cpattn.planning import cost, plan
+from cpattn.planning.machine import MACHINES
+from cpattn.planning.problem import Problem
 
 COLUMNS: report.Columns = {
     "name": ("", str),
@@ -40,7 +41,18 @@ def measure(ranks: int, shard: int, median: int, seed: int) -> dict[str, float]:
     marks.append(time.perf_counter())
     plan.ring_plan(mask, layout, layout, ranks // 2)
     marks.append(time.perf_counter())
-    problem = Problem(mask, layout, layout, 1, 32, 8, 128, 128, 2, "cuda")
+    problem = Problem(
+        mask=mask,
+        layout=layout,
+        kv_layout=layout,
+        batch=1,
+        heads=32,
+        kv_heads=8,
+        qk_dim=128,
+        v_dim=128,
+        element_size=2,
+        device_type="cuda",
+    )
     cost.choose(problem, MACHINES["h100"], tuple(rank // 8 for rank in range(ranks)))
     marks.append(time.perf_counter())
 

@@ -23,7 +23,7 @@ import torch.distributed as dist
 
 import cpattn
 from cpattn.cli import launch
-from cpattn.cli.baselines import differentiate
+from cpattn.cli.bench.baselines import differentiate
 
 ROOT = Path(__file__).resolve().parent.parent
 LOCAL: list[Any] = [ROOT / "launch" / "local.sh"]

@@ -1,22 +1,25 @@
 """Context-parallel attention for PyTorch. The names here are the whole public interface."""
 
+from . import moved as _moved
 from .cache.params import InferenceParams
-from .context import ContextParallel
+from .distributed.context import ContextParallel
+from .distributed.sharding import Batch, Sharding
 from .fp8 import DelayedScaling, Float8CurrentScaling, fp8_autocast
-from .functional import attention, explain_backends
-from .layout import Layout
-from .mask import Mask
-from .modules.dot_product import DotProductAttention
-from .modules.fused_softmax import (
+from .functional import attention, clear_caches, explain_backends
+from .modules.multihead import MultiheadAttention
+from .modules.te.dot_product import DotProductAttention
+from .modules.te.fused_softmax import (
     FusedScaleMaskSoftmax,
     ScaledAlignedCausalMaskedSoftmax,
     ScaledMaskedSoftmax,
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
-from .modules.multihead import MultiheadAttention
 from .reference import reference_attention
-from .sharding import Batch, Sharding
+from .sequence.layout import Layout
+from .sequence.mask import Mask
+
+_moved.register()
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +39,7 @@ __all__ = [
     "ScaledUpperTriangMaskedSoftmax",
     "Sharding",
     "attention",
+    "clear_caches",
     "explain_backends",
     "fp8_autocast",
     "reference_attention",

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import checks
+from .utils import checks, torch_state
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,16 +65,20 @@ class _Span(NamedTuple):
     recipe: _Recipe | None
 
 
-_THREAD = threading.local()  # `entered`: the innermost recipe, and the backward pass in which it was entered
+class _Entered(NamedTuple):
+    """The innermost `fp8_autocast` of a thread."""
+
+    recipe: _Recipe | None
+    backward_pass: int  # the one in which it was entered
+
+
+_THREAD = threading.local()
+_OUTSIDE = _Entered(None, -1)
 _SPANS: deque[_Span] = deque(maxlen=4096)
 
 
-def _backward_pass() -> int:
-    return -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
-
-
 def is_recomputation() -> bool:
-    return _backward_pass() != -1
+    return torch_state.backward_pass() != -1
 
 
 @contextmanager
@@ -90,14 +94,16 @@ def fp8_autocast(enabled: bool = True, fp8_recipe: _Recipe | None = None) -> Ite
     if not isinstance(fp8_recipe, _Recipe):
         raise TypeError(f"fp8_recipe must be cpattn.DelayedScaling or cpattn.Float8CurrentScaling, got {fp8_recipe!r}")
     recipe = fp8_recipe if checks.flag("enabled", enabled) and fp8_recipe.fp8_dpa else None
-    outer, _THREAD.entered = getattr(_THREAD, "entered", None), (recipe, _backward_pass())
-    noted = not torch.compiler.is_compiling() and not is_recomputation()
-    start = torch.autograd._get_sequence_nr() if noted else 0
+    outer = getattr(_THREAD, "entered", _OUTSIDE)
+    _THREAD.entered = _Entered(recipe, torch_state.backward_pass())
+    may_be_recomputed = not torch.compiler.is_compiling() and not is_recomputation()
+    start = torch_state.next_node_number() if may_be_recomputed else 0
     try:
         yield
     finally:
         _THREAD.entered = outer
-        if noted and (stop := torch.autograd._get_sequence_nr()) > start:
+        stop = torch_state.next_node_number() if may_be_recomputed else 0
+        if start < stop:
             _SPANS.append(_Span(start, stop, recipe))
 
 
@@ -110,9 +116,11 @@ def current_recipe() -> _Recipe | None:
     Activation checkpointing recomputes in backward, after `fp8_autocast` has ended. The node that asks
     for the recomputation tells which one was in force.
     """
-    recipe, entered_in = getattr(_THREAD, "entered", None) or (None, -1)
-    if entered_in == _backward_pass() or (node := torch._C._current_autograd_node()) is None:
-        return recipe
-    number = node._sequence_nr()
-    # Inner spans end first. One that has not ended is `recipe`.
-    return next((span.recipe for span in tuple(_SPANS) if span.start <= number < span.stop), recipe)
+    entered = getattr(_THREAD, "entered", _OUTSIDE)
+    if entered.backward_pass == torch_state.backward_pass():
+        return entered.recipe
+    number = torch_state.running_node_number()
+    if number is None:
+        return entered.recipe
+    # Inner spans end first. One that has not ended is the entered one.
+    return next((span.recipe for span in tuple(_SPANS) if span.start <= number < span.stop), entered.recipe)

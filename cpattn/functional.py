@@ -1,4 +1,4 @@
-"""`attention`, and asking which backend would run it."""
+"""`attention`, asking which backend would run it, and freeing what it keeps."""
 
 from __future__ import annotations
 
@@ -6,22 +6,20 @@ from typing import Any
 
 from torch import Tensor
 
-from cpattn_kernels import dispatch
+from cpattn_kernels import caches, dispatch
 
-from . import jagged, operators
-from .arguments import mask_over_rows, place, prepare
-from .mask import Mask
-from .sharding import Sharding
-from .signature import setup_of
+from .distributed.sharding import Sharding
+from .ops import operators
+from .ops.prepare import jagged_mask, place, prepare
+from .ops.signature import setup_of
+from .sequence import jagged
+from .sequence.mask import Mask
 
 
-def _unwrap(
-    q: Tensor, k: Tensor, v: Tensor, mask: Mask | None, sharding: Any, kv_sharding: Any, bias: Any, visible: Any
-) -> tuple[Tensor, Tensor, Tensor, Mask, jagged.Ragged]:
-    if bias is not None or visible is not None:
+def _unwrap(q: Tensor, k: Tensor, v: Tensor, has_dense_options: bool) -> tuple[list[Tensor], jagged.Sides]:
+    if has_dense_options:
         raise ValueError("bias and visible need dense tensors; pass values() and a Mask with documents")
-    (q, k, v), queries, keys = jagged.unwrap_all({"q": q, "k": k, "v": v}, 4)
-    return q, k, v, mask_over_rows(mask, queries, keys, sharding, kv_sharding), queries
+    return jagged.unwrap_all({"q": q, "k": k, "v": v}, ndim=4)
 
 
 def attention(
@@ -74,29 +72,41 @@ def attention(
         `out`, in the form of `q`, or a tuple of it and the other results asked for, in the order above.
         A query that sees no key gives 0, and an `lse` of `-inf` or its sink.
     """
-    rows = None
+    sides = None
     if jagged.is_jagged(q) or jagged.is_jagged(k) or jagged.is_jagged(v):
-        q, k, v, mask, rows = _unwrap(q, k, v, mask, sharding, kv_sharding, bias, visible)
+        (q, k, v), sides = _unwrap(q, k, v, has_dense_options=bias is not None or visible is not None)
+        mask = jagged_mask(mask, sides, sharding, kv_sharding)
     call = prepare(
-        q, k, v, place(mask, sharding, kv_sharding), scale=scale, dropout_p=dropout_p, seed=seed, sinks=sinks,
-        softcap=softcap, alibi_slopes=alibi_slopes, bias=bias, visible=visible, return_lse=return_lse,
-        return_max_logit=return_max_logit, backend=backend,
-    )  # fmt: skip
-    out, lse, max_logit, _ = operators.attend(call)
-    if q.ndim == 3:
-        out = out.squeeze(0)
-    if rows is None and not return_lse and not return_max_logit:
-        return out
-    results = [out]
-    if return_lse:
-        lse = lse.squeeze(3).transpose(1, 2).contiguous()
-        results.append(lse.squeeze(0) if q.ndim == 3 else lse)
-    if rows is not None:
-        results = [rows.wrap(x, dim) for dim, x in enumerate(results)]
-    if return_max_logit:
-        assert max_logit is not None
-        results.append(max_logit)
-    return results[0] if len(results) == 1 else tuple(results)
+        q,
+        k,
+        v,
+        place(mask, sharding, kv_sharding),
+        scale=scale,
+        dropout_p=dropout_p,
+        seed=seed,
+        sinks=sinks,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        bias=bias,
+        visible=visible,
+        return_lse=return_lse,
+        return_max_logit=return_max_logit,
+        backend=backend,
+    )
+    results = operators.attend(call)
+
+    is_packed = q.ndim == 3
+    out = results.out.squeeze(0) if is_packed else results.out
+    if sides is not None:
+        out = sides.queries.wrap(out)
+    if not return_lse:
+        return (out, results.max_logit) if return_max_logit else out
+    lse = results.lse.squeeze(3).transpose(1, 2).contiguous()
+    if is_packed:
+        lse = lse.squeeze(0)
+    if sides is not None:
+        lse = sides.queries.wrap(lse, dim=1)
+    return (out, lse, results.max_logit) if return_max_logit else (out, lse)
 
 
 def explain_backends(
@@ -107,8 +117,19 @@ def explain_backends(
     It takes the arguments of `attention`, and communicates nothing.
     """
     options["seed"] = 0  # asking must not advance the generator
-    shardings = sharding, options.pop("kv_sharding", None)
+    kv_sharding = options.pop("kv_sharding", None)
     if any(map(jagged.is_jagged, (q, k, v))):
-        q, k, v, mask, _ = _unwrap(q, k, v, mask, *shardings, options.get("bias"), options.get("visible"))
-    request = setup_of(prepare(q, k, v, place(mask, *shardings), **options)).request_for_both
+        has_dense_options = options.get("bias") is not None or options.get("visible") is not None
+        (q, k, v), sides = _unwrap(q, k, v, has_dense_options)
+        mask = jagged_mask(mask, sides, sharding, kv_sharding)
+    call = prepare(q, k, v, place(mask, sharding, kv_sharding), **options)
+    request = setup_of(call).request_for_both
     return {name: dispatch.refusal(name, request) for name in dispatch.order(request)}
+
+
+def clear_caches() -> None:
+    """Free the plans and device tables that cpattn keeps between calls. Later calls make them again.
+
+    It communicates nothing. The tables of a captured CUDA graph are kept, and so is every `InferenceParams`.
+    """
+    caches.clear()

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cpattn_kernels.reference import dense_attention
 
 from .cache.params import InferenceParams
-from .mask import Mask
+from .sequence.mask import Mask
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -22,8 +22,9 @@ MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 def _spans(documents: Any, boundaries: Any) -> Any:
     """For each batch row, or once for all, the `(start, stop)` of each document."""
     if documents is None:
-        return boundaries and [list(pairwise(boundaries))]
-    return [documents] if all(len(each) and isinstance(each[0], int) for each in documents) else documents
+        return None if boundaries is None else [list(pairwise(boundaries))]
+    is_one_list = all(len(each) and isinstance(each[0], int) for each in documents)
+    return [documents] if is_one_list else documents
 
 
 def _documents(mask: Mask, q_len: int, kv_len: int) -> tuple[int, Iterator[tuple[int, slice, slice, Tensor]]]:
@@ -62,7 +63,8 @@ def dense_mask(mask: Mask, q_len: int, kv_len: int) -> Tensor:
             sees &= key // mask.chunk == diagonal // mask.chunk
         visible[row, :, queries, keys] = sees
     if mask.bands is not None:
-        ahead, shown = torch.arange(kv_len) - torch.arange(q_len).unsqueeze(1), torch.zeros(q_len, kv_len).bool()
+        ahead = torch.arange(kv_len) - torch.arange(q_len).unsqueeze(1)
+        shown = torch.zeros(q_len, kv_len, dtype=torch.bool)
         for q0, q1, k0, k1, lo, hi in mask.bands:
             shown[q0:q1, k0:k1] |= ((lo <= ahead) & (ahead <= hi))[q0:q1, k0:k1]
         visible &= shown
@@ -161,12 +163,14 @@ def reference_attention(
     if mask is None or isinstance(mask, Mask):
         mask = dense_mask(structure, *shape[2:])
     elif callable(mask):
-        mask = mask(*(torch.arange(n, device=q.device).view(-1, *[1] * (3 - i)) for i, n in enumerate(shape)))
+        batch, head, query, key = (torch.arange(size, device=q.device) for size in shape)
+        mask = mask(batch.view(-1, 1, 1, 1), head.view(-1, 1, 1), query.view(-1, 1), key)
     if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
         raise TypeError("mask must be a Mask, a boolean tensor, or a function that returns one")
     shown = mask.to(q.device) if visible is None else mask.to(q.device) & visible
 
-    precise, dropout = torch.promote_types(q.dtype, torch.float32), None
+    precise = torch.promote_types(q.dtype, torch.float32)
+    dropout = None
     if alibi_slopes is not None:
         penalty = alibi_slopes[..., None, None].to(precise) * _distances(structure, *shape[2:]).to(q.device)
         bias = -penalty if bias is None else bias - penalty
@@ -175,5 +179,9 @@ def reference_attention(
         dropout = dropout_pattern(int(seed), dropout_p, shape).to(q.device, precise) / (1 - dropout_p)
     scale = q.shape[3] ** -0.5 if scale is None else scale
     out, lse, largest = dense_attention(q, k, v, shown, scale, softcap=softcap, bias=bias, sinks=sinks, dropout=dropout)
-    results = [out[0] if packed else out, *[lse[0] if packed else lse] * return_lse, *[largest] * return_max_logit]
+    results = [out[0] if packed else out]
+    if return_lse:
+        results.append(lse[0] if packed else lse)
+    if return_max_logit:
+        results.append(largest)
     return results[0] if len(results) == 1 else tuple(results)

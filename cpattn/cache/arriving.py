@@ -8,7 +8,7 @@ import numpy as np
 
 from cpattn_kernels.ranges import Ints, offsets
 
-from ..sharding import Sharding
+from ..distributed.sharding import Sharding
 from .pages import Step
 
 

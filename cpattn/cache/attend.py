@@ -28,17 +28,20 @@ from cpattn_kernels.rows import Rows
 from cpattn_kernels.scores import Scores
 from cpattn_kernels.uploads import upload
 
-from .. import agreement, comm, geometry, operators
-from ..arguments import place
-from ..call import Call
-from ..layout import Layout
-from ..mask import Mask, with_documents
-from ..sharding import Sharding
-from ..signature import Setup, setup_of
-from ..team import Team
+from ..distributed import agreement, comm
+from ..distributed.sharding import Sharding, checksum_of
+from ..distributed.team import Team
+from ..ops import operators
+from ..ops.prepare import place
+from ..ops.schema import Call
+from ..ops.signature import Setup, setup_of
+from ..sequence import geometry
+from ..sequence.layout import Layout, runs_of
+from ..sequence.mask import Mask, with_documents
+from ..utils.encoding import encode
 from .arriving import Arriving, TokenRows
 from .pages import Step
-from .params import InferenceParams, Layer
+from .store import Layer, Store
 
 T = TypeVar("T")
 OutAndMaxLogit = tuple[Tensor, Tensor | None]
@@ -80,12 +83,12 @@ def _token_rows(step: Step, arriving: Arriving) -> Rows:
 
 
 def _calling(
-    cache: InferenceParams, team: Team | None, layer_number: int, call: Call, arriving: Arriving | TokenRows
+    cache: Store, team: Team | None, layer_number: int, call: Call, arriving: Arriving | TokenRows
 ) -> AbstractContextManager[Sequence[comm.Group]]:
     """The groups, once the ranks agree on the step."""
     if team is None:
         return nullcontext(())
-    step, q = cache._current(), call.inputs.q
+    step, q = cache.step, call.inputs.q
     sharding = arriving.sharding if isinstance(arriving, Arriving) else None
 
     def spelt_out() -> Arriving:
@@ -94,11 +97,11 @@ def _calling(
     def fields() -> agreement.Fields:
         layout = sharding.layout if sharding else Layout.contiguous(q.shape[1], 1)
         own = {"layer_number": layer_number, "where the sequences start": agreement.short(spelt_out().starts)}
-        return cache._fields() | own | call.shared_fields(layout, layout)
+        return cache.shared_fields() | own | call.shared_fields(layout, layout)
 
     operation = "attention over a cache"
     if sharding is not None:
-        return team.calling(q.device, operation, fields, sharding._batch)
+        return team.calling(q.device, operation, fields, checksum_of(sharding))
     return team.calling(q.device, operation, fields, alike=lambda: _token_rows(step, spelt_out()).take(q))
 
 
@@ -119,13 +122,14 @@ def _max_logit(scores: Scores, groups: Sequence[comm.Group]) -> Tensor | None:
 class _GeneralStep:
     """One layer's work in a step whose tables are built on the host."""
 
-    def __init__(self, cache: InferenceParams, layer: Layer, call: Call, arriving: Arriving) -> None:
+    def __init__(self, cache: Store, layer: Layer, call: Call, arriving: Arriving) -> None:
         self.cache = cache
         self.layer = layer
         self.call = call
         self.arriving = arriving
-        self.step = cache._current()
-        self.rank, self.ranks = cache._place()
+        self.step = cache.step
+        self.rank = cache.rank
+        self.ranks = cache.table.ranks
         self.mask = call.decoded_mask()
         self.stops = arriving.starts + self.step.new
 
@@ -150,8 +154,8 @@ class _GeneralStep:
             _, source = expand(self.arriving.starts, self.stops)
             holder = target
             if sharding is not None:
-                holder = sharding.layout._owner_of(source)
-                source = sharding.layout._rows(source)
+                holder = runs_of(sharding.layout).owner_of(source)
+                source = runs_of(sharding.layout).row_of(source)
             source, pool_row = source[holder == self.rank], pool_row[target == self.rank]
             return holder, target, upload(source, k.device), upload(pool_row, k.device)
 
@@ -165,14 +169,24 @@ class _GeneralStep:
 
     def decoder(self, backend: Backend) -> Decoder:
         inputs, step = self.call.inputs, self.step
-        diagonals, heads = _diagonals(self.mask), (inputs.q.shape[2], inputs.k.shape[2])
+        lo, hi = _diagonals(self.mask)
+        heads, kv_heads = inputs.q.shape[2], inputs.k.shape[2]
         by_position = inputs.slopes is not None or self.call.options.return_max_logit
 
         def make() -> Decoder:
-            pages = step.held(self.rank, self.ranks)
-            return Decoder(backend, pages, step.past, step.new, diagonals, heads, by_position)
+            return Decoder(
+                backend,
+                step.held(self.rank, self.ranks),
+                past=step.past,
+                new=step.new,
+                lo=lo,
+                hi=hi,
+                heads=heads,
+                kv_heads=kv_heads,
+                by_position=by_position,
+            )
 
-        return step.derive((backend, diagonals, heads, by_position), make)
+        return step.derive((backend, lo, hi, heads, kv_heads, by_position), make)
 
     def decode(self, decoder: Decoder, scores: Scores, groups: Sequence[comm.Group]) -> OutAndMaxLogit:
         """Every rank attends to the keys that it holds, and only `out` and `lse` travel."""
@@ -192,7 +206,7 @@ class _GeneralStep:
 
     def prefill(self, team: Team | None) -> OutAndMaxLogit:
         """Cross attention to all that the cache holds, under the call's strategy."""
-        key_rows, kv_sharding = self.cache._keys()
+        key_rows, kv_sharding = self.cache.keys()
         q, sharding = self.call.inputs.q, self.arriving.sharding
         bounds = offsets(self.step.lengths)
         query_spans = np.stack([self.arriving.starts, self.stops], axis=1)
@@ -202,7 +216,7 @@ class _GeneralStep:
             sharding = own_sharding = Sharding(team, self.rank, Layout.zigzag(q.shape[1], self.ranks, mask), None)
             q = sharding.shard(q, 1)
         encodings = place(mask, sharding, None).encodings._replace(
-            kv_layout=kv_sharding.layout._tensor if kv_sharding else None, batch_checksum=None
+            kv_layout=encode(kv_sharding.layout) if kv_sharding else None, batch_checksum=None
         )
         call = self.call.with_inputs(q=q, k=key_rows.take(self.layer.k), v=key_rows.take(self.layer.v))
         results = operators.attend(call._replace(encodings=encodings))
@@ -210,7 +224,7 @@ class _GeneralStep:
 
 
 def _decode_tokens(
-    cache: InferenceParams,
+    cache: Store,
     layer: Layer,
     call: Call,
     setup: Setup,
@@ -225,7 +239,7 @@ def _decode_tokens(
         new_v=inputs.v,
         k_pool=layer.k,
         v_pool=layer.v,
-        tables=cache._token_tables(setup.signature.device),
+        tables=cache.token_tables(setup.signature.device),
         is_packed=rows.is_packed,
         window=-_diagonals(setup.mask)[0],
         scores=scores,
@@ -238,7 +252,7 @@ def _decode_tokens(
 
 
 def _attend(
-    cache: InferenceParams,
+    cache: Store,
     layer: Layer,
     layer_number: int,
     call: Call,
@@ -252,7 +266,7 @@ def _attend(
         if decoder is not None:
             with _calling(cache, team, layer_number, call, arriving) as groups:
                 return _decode_tokens(cache, layer, call, setup, decoder, arriving, groups)
-        arriving = arriving.spelt_out(cache._current())
+        arriving = arriving.spelt_out(cache.step)
 
     uploads.refuse_if_capturing(request.device)
     work = _GeneralStep(cache, layer, call, arriving)
@@ -280,23 +294,23 @@ class _NoGradient(torch.autograd.Function):
 
 
 def attend(
-    cache: InferenceParams, layer_number: int, call: Call, arriving: Arriving | TokenRows, team: Team | None, ranks: int
+    cache: Store, layer_number: int, call: Call, arriving: Arriving | TokenRows, team: Team | None, ranks: int
 ) -> OutAndMaxLogit:
     """`call` has one batch row, and a mask without documents."""
     inputs, device = call.inputs, call.inputs.q.device
-    layer = cache._layer(layer_number, inputs.k, inputs.v, team, ranks)
+    layer = cache.layer_for(layer_number, inputs.k, inputs.v, team, ranks)
 
     def run() -> OutAndMaxLogit:
         if torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
                 return run()
-        return _attend(cache, layer, layer_number, call, arriving, team or cache._team)
+        return _attend(cache, layer, layer_number, call, arriving, team or cache.team)
 
     differentiable = inputs.q, inputs.k, inputs.v, inputs.sinks
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in differentiable):
         results = _NoGradient.apply(run, *differentiable)
     else:
         results = run()
-    layer.step = cache._current().number
+    layer.step = cache.step.number
     layer.is_captured = layer.is_captured or gpu.is_capturing(device)
     return results

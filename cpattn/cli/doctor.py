@@ -6,6 +6,7 @@ import argparse
 import sys
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,17 +15,22 @@ from cpattn_kernels import dispatch, selfcheck, tuning
 from cpattn_kernels.kernel import DIRECTIONS, WORK, Request
 
 from .. import __version__
-from ..context import ContextParallel
+from ..distributed.context import ContextParallel
 from ..functional import attention
-from ..mask import Mask
+from ..planning.problem import STRATEGIES
 from ..reference import reference_attention
-from ..strategies.build import NAMES
+from ..sequence.mask import Mask
 from . import launch
-from .baselines import differentiate
+from .steps import differentiate
 from .workload import DTYPES, above
 
 _MASKS = Mask(causal=True), Mask(causal=True, window=(90, 0), cu_seqlens=[0, 170, 180, 250])
-Finding = tuple[str, bool, str]  # what was checked, whether it failed, and what to say
+
+
+class Finding(NamedTuple):
+    subject: str
+    text: str
+    has_failed: bool = False
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,30 +42,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _backends(request: Request) -> Iterator[Finding]:
     for name, backend in dispatch.BACKENDS.items():
         if reason := backend.refusal(request):
-            yield name, False, f"missing: {reason}"
+            yield Finding(name, f"missing: {reason}")
             continue
         if reason := dispatch.distrust(name, request):  # it could hang this process
-            yield name, False, f"not run: {reason}"
+            yield Finding(name, f"not run: {reason}")
             continue
         options = backend.features & selfcheck.FEATURES
         failure = selfcheck.Check(request).failure(backend)
         if options and not failure:
             failure = selfcheck.Check(request._replace(features=options)).failure(backend)
-        yield name, bool(failure), f"FAILED: {failure}" if failure else f"ok ({backend.version()})"
+        yield (
+            Finding(name, f"FAILED: {failure}", has_failed=True)
+            if failure
+            else Finding(name, f"ok ({backend.version()})")
+        )
 
 
 def _choices(request: Request) -> Iterator[Finding]:
     stored = tuning.load(request.device)
     if tuning.results_for(request) is not None:
-        yield "tuning", False, str(tuning.path(request.device))
+        yield Finding("tuning", str(tuning.path(request.device)))
     else:
         problem = stored.problem or f"there are results only for {', '.join(stored.shapes)}"
-        yield "tuning", False, f"none: {problem}. Run `{dispatch.tune_command(request)}`."
+        yield Finding("tuning", f"none: {problem}. Run `{dispatch.tune_command(request)}`.")
     for work in WORK:
         for direction in DIRECTIONS:
             job = request.for_job(work, direction)
             name, why = dispatch.explain(job)
-            yield tuning.job(job), False, f"{name}: {why}"
+            yield Finding(tuning.job(job), f"{name}: {why}")
 
 
 def _strategy(strategy: str, request: Request) -> Finding:
@@ -79,8 +89,8 @@ def _strategy(strategy: str, request: Request) -> Finding:
         )
         for name, got, want, rounded in zip(("out", "dq", "dk", "dv"), results, exact, plain, strict=True):
             if failure := selfcheck.compare(name, sharding.unshard(got, 1).cpu(), want, rounded):
-                return strategy, True, f"FAILED under {mask}: {failure}"
-    return strategy, False, f"ok on {cp.size} ranks"
+                return Finding(strategy, f"FAILED under {mask}: {failure}", has_failed=True)
+    return Finding(strategy, f"ok on {cp.size} ranks")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -91,10 +101,13 @@ def run(args: argparse.Namespace) -> None:
             hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
             print(f"cpattn {__version__}, torch {torch.__version__}, {hardware}, {dtype}, head size {args.dim}")
         findings = list(_backends(request))
-        findings += [_strategy(strategy, request) for strategy in NAMES[1:] if dist.get_world_size() > 1]
+        if dist.get_world_size() > 1:
+            findings += [_strategy(strategy, request) for strategy in STRATEGIES if strategy != "auto"]
         findings += _choices(request)
-    for name, failed, text in findings:
-        if rank == 0 or failed:
-            print(f"{name:<16} {text}" + f" (rank {rank})" * (rank > 0), flush=True)
-    if any(failed for _, failed, _ in findings):
+    for subject, text, has_failed in findings:
+        if rank == 0:
+            print(f"{subject:<16} {text}", flush=True)
+        elif has_failed:
+            print(f"{subject:<16} {text} (rank {rank})", flush=True)
+    if any(finding.has_failed for finding in findings):
         sys.exit(1)

@@ -6,8 +6,8 @@ import argparse
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from .. import cost, plan
-from ..machine import MACHINES, Machine
+from ..planning import cost, plan
+from ..planning.machine import MACHINES, Machine
 from . import report, workload
 from .workload import above
 
@@ -19,7 +19,7 @@ _COLUMNS: report.Columns = {
     "peak_bytes": ("peak MiB", report.mebibytes),
     "modelled_seconds": ("modelled ms", report.milliseconds),
     "of_ideal": ("of ideal", "{:.0%}".format),
-    "auto": ("", lambda chosen: "<- auto" * chosen),
+    "auto": ("", lambda chosen: "<- auto" if chosen else ""),
 }
 
 
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> None:
     problem = load.problem(args.ranks, device_type)
     estimates = cost.estimates(problem, machine, tuple(rank // machine.ranks_per_node for rank in range(args.ranks)))
     pairs = plan.schedule(problem.mask, problem.layout, problem.layout).work.mean()
-    ideal = float(pairs) * load.batch * load.heads * load.dim * 14 / machine.flops
+    ideal = load.flop(float(pairs)) / machine.flops
     rows = [
         {
             "name": each.name,

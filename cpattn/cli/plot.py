@@ -11,9 +11,10 @@ from matplotlib.colors import BoundaryNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ..cost import Estimate, best
-from ..geometry import bands
-from ..strategies.build import Problem
+from ..planning.cost import Estimate, best
+from ..planning.problem import Problem
+from ..sequence.geometry import bands
+from ..sequence.layout import runs_of
 
 _PIXELS = 800
 _COLOURS = {"forward": "#7fb2e5", "backward": "#2b6cb0", "transfer": "#e8923a"}
@@ -22,7 +23,7 @@ _COLOURS = {"forward": "#7fb2e5", "backward": "#2b6cb0", "transfer": "#e8923a"}
 def _draw_mask(figure: Figure, axes: Axes, problem: Problem) -> None:
     layout, length = problem.layout, problem.layout.seq_len
     samples = np.unique(np.linspace(0, length - 1, _PIXELS).astype(np.int64))
-    owners = layout._owners[layout._bounds.searchsorted(samples, "right") - 1]
+    owners = runs_of(layout).owner_of(samples)
     image = np.full((len(samples), len(samples)), np.nan)
     for q0, q1, k0, k1, lo, hi, _, _ in bands(problem.mask, length, length):
         rows, columns = slice(*samples.searchsorted([q0, q1])), slice(*samples.searchsorted([k0, k1]))
@@ -41,10 +42,11 @@ def _draw_timelines(axes: Axes, estimates: list[Estimate]) -> None:
         now = 0.0
         for direction, compute, transfer in estimate.phases:
             for seconds, top, colour in ((compute, row - 0.35, direction), (transfer, row, "transfer")):
-                width = 0.6 * (len(estimate.phases) < 60)
+                width = 0.6 if len(estimate.phases) < 60 else 0
                 axes.broken_barh([(now, seconds * 1e3)], (top, 0.33), fc=_COLOURS[colour], ec="white", lw=width)
             now += max(compute, transfer) * 1e3
-    names = [each.name + "\n(auto)" * (each is best(estimates)) for each in estimates]
+    chosen = best(estimates)
+    names = [f"{each.name}\n(auto)" if each is chosen else each.name for each in estimates]
     axes.set_yticks(range(len(estimates)), names)
     axes.set(xlabel="modelled milliseconds", title="Compute and transfers of the slowest rank", xlim=0)
     axes.invert_yaxis()

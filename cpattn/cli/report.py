@@ -27,16 +27,15 @@ def milliseconds(seconds: float) -> str:
 
 def table(columns: Columns, rows: Sequence[Mapping[str, Any]]) -> str:
     """Columns that no row fills are left out."""
-    cells = [
-        [heading, *("" if row.get(key) is None else write(row[key]) for row in rows)]
-        for key, (heading, write) in columns.items()
-        if any(row.get(key) is not None for row in rows)
-    ]
-    padded = [
-        [(cell.rjust if index else cell.ljust)(max(map(len, column))) for cell in column]
-        for index, column in enumerate(cells)
-    ]
-    return "\n".join("  ".join(line).rstrip() for line in zip(*padded, strict=True))
+    padded_columns: list[list[str]] = []
+    for key, (heading, write) in columns.items():
+        if all(row.get(key) is None for row in rows):
+            continue
+        cells = [heading, *("" if row.get(key) is None else write(row[key]) for row in rows)]
+        width = max(map(len, cells))
+        pad = str.rjust if padded_columns else str.ljust
+        padded_columns.append([pad(cell, width) for cell in cells])
+    return "\n".join("  ".join(line).rstrip() for line in zip(*padded_columns, strict=True))
 
 
 def write_json(target: str | None, result: Any) -> None:

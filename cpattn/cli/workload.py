@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from .. import layout
-from ..mask import Mask
-from ..strategies.build import Problem
+from ..planning.problem import Problem
+from ..sequence import layout
+from ..sequence.mask import Mask
 
 MASKS = ("causal", "full", "window", "packed")
 DTYPES = {
@@ -81,8 +81,22 @@ class Workload:
 
     def problem(self, ranks: int, device_type: str) -> Problem:
         split = layout.by_name(self.layout, self.seq_len, ranks, self.mask)
-        shape = self.batch, self.heads, self.kv_heads, self.dim, self.dim, self.dtype.itemsize
-        return Problem(self.mask, split, split, *shape, device_type)
+        return Problem(
+            mask=self.mask,
+            layout=split,
+            kv_layout=split,
+            batch=self.batch,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            qk_dim=self.dim,
+            v_dim=self.dim,
+            element_size=self.dtype.itemsize,
+            device_type=device_type,
+        )
+
+    def flop(self, pairs: float) -> float:
+        """Of so many visible pairs per batch row and head: two products forward, and five backward."""
+        return pairs * self.batch * self.heads * self.dim * 2 * (2 + 5)
 
     def __str__(self) -> str:
         mask = self.name
@@ -96,24 +110,28 @@ class Workload:
         )
 
 
+def implied_masks(args: argparse.Namespace) -> list[str]:
+    is_implied = {"window": args.window is not None, "packed": bool(args.median or args.sigma)}
+    return [name for name in is_implied if is_implied[name]]
+
+
+def _mask(name: str, seq_len: int, args: argparse.Namespace) -> Mask:
+    if name == "window":
+        return Mask(causal=True, window=(1024 if args.window is None else args.window, 0))
+    if name == "packed":
+        boundaries = packed_boundaries(seq_len, args.median or 700, args.sigma or 1, args.seed or 0)
+        return Mask(causal=True, cu_seqlens=boundaries)
+    return Mask(causal=name == "causal")
+
+
 def from_arguments(args: argparse.Namespace, device_type: str) -> list[Workload]:
     shape = {name: getattr(args, name) or default for name, default in _DEFAULTS[device_type].items()}
     if shape["heads"] % shape["kv_heads"]:
         raise ValueError(f"--heads {shape['heads']} must be a multiple of --kv-heads {shape['kv_heads']}")
-    implied = {"window": args.window is not None, "packed": bool(args.median or args.sigma)}
-    names = args.mask or [name for name, given in implied.items() if given] or ["causal"]
-    for name, flags in (("window", "--window"), ("packed", "--median and --sigma")):
-        if implied[name] and name not in names:
-            raise ValueError(f"{flags} would have no effect without --mask {name}")
     shape["dtype"] = DTYPES[shape["dtype"]]
-
-    def mask(name: str) -> Mask:
-        window = (1024 if args.window is None else args.window, 0) if name == "window" else None
-        cu = (
-            packed_boundaries(shape["seq_len"], args.median or 700, args.sigma or 1, args.seed or 0)
-            if name == "packed"
-            else None
-        )
-        return Mask(causal=name != "full", window=window, cu_seqlens=cu)
-
-    return [Workload(name, mask(name), args.layout, args.batch, **shape) for name in names]
+    names = args.mask or implied_masks(args) or ["causal"]
+    for name in implied_masks(args):
+        if name not in names:
+            flags = "--window" if name == "window" else "--median and --sigma"
+            raise ValueError(f"{flags} would have no effect without --mask {name}")
+    return [Workload(name, _mask(name, shape["seq_len"], args), args.layout, args.batch, **shape) for name in names]

@@ -13,13 +13,16 @@ from megatron.core import parallel_state, tensor_parallel
 from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 from torch import Tensor, nn
 
-from .. import comm, fp8
-from ..context import ContextParallel
-from ..mask import Mask
-from ..modules import te_masks
-from ..modules.dot_product import DotProductAttention
+from .. import fp8
+from ..distributed import comm
+from ..distributed.context import ContextParallel
+from ..distributed.sharding import checksum_of, seat_of
+from ..modules.te import masks
+from ..modules.te.dot_product import DotProductAttention, on_other_group
+from ..sequence.mask import Mask
 
 __all__ = ["CoreAttention", "convert_spec", "shard_batch"]
+_OWN_GROUP = "the module's own"
 _OFFSETS = ("cu_seqlens_q", "cu_seqlens_kv", "cu_seqlens_q_padded", "cu_seqlens_kv_padded")
 _WHOLE = ("cu_seqlens", "cu_seqlens_padded", "max_seqlen", "local_cp_size")  # keys of a batch that are not split
 
@@ -30,6 +33,15 @@ def _group_of_batch(packed_seq_params: Any, default: Any) -> Any:
     if size not in (None, 1 if group is None else group.size()):
         raise ValueError(f"packed_seq_params.local_cp_size={size} needs a cp_group of that many ranks")
     return default if group is None and size is None else group
+
+
+def _cp_group(strategy: str, pg_collection: Any) -> Any:
+    if strategy != "a2a+p2p":
+        return pg_collection.cp if pg_collection else parallel_state.get_context_parallel_group()
+    groups = pg_collection.hcp if pg_collection else parallel_state.get_hierarchical_context_parallel_groups()
+    if not groups:
+        raise ValueError("cp_comm_type='a2a+p2p' needs hierarchical_context_parallel_sizes")
+    return groups
 
 
 class CoreAttention(DotProductAttention):
@@ -52,21 +64,16 @@ class CoreAttention(DotProductAttention):
             raise NotImplementedError(
                 "cpattn's results depend on the batch in their rounding; unset batch_invariant_mode"
             )
-        self._strategy, cp_group = cp_comm_type or "p2p", None
-        if config.context_parallel_size > 1 and self._strategy == "a2a+p2p":
-            cp_group = pg_collection.hcp if pg_collection else parallel_state.get_hierarchical_context_parallel_groups()
-            if not cp_group:
-                raise ValueError("cp_comm_type='a2a+p2p' needs hierarchical_context_parallel_sizes")
-        elif config.context_parallel_size > 1:
-            cp_group = pg_collection.cp if pg_collection else parallel_state.get_context_parallel_group()
+        strategy = cp_comm_type or "p2p"
+        cp_group = _cp_group(strategy, pg_collection) if config.context_parallel_size > 1 else None
         tp_group = pg_collection.tp if pg_collection else parallel_state.get_tensor_model_parallel_group(False)
         windowed = is_layer_window_attention(config.window_size, config.window_attn_skip_freq, layer_number)
         tracker = tensor_parallel.get_cuda_rng_tracker
         super().__init__(
-            config.num_attention_heads,
-            (k_channels or config.kv_channels, v_channels or config.kv_channels),
-            max(config.num_query_groups, config.tensor_model_parallel_size),  # fewer are repeated
-            config.attention_dropout if attention_dropout is None else attention_dropout,
+            num_attention_heads=config.num_attention_heads,
+            kv_channels=(k_channels or config.kv_channels, v_channels or config.kv_channels),
+            num_gqa_groups=max(config.num_query_groups, config.tensor_model_parallel_size),  # fewer are repeated
+            attention_dropout=config.attention_dropout if attention_dropout is None else attention_dropout,
             attn_mask_type=attn_mask_type.name,
             window_size=config.window_size if windowed else None,
             sequence_parallel=config.sequence_parallel,
@@ -76,17 +83,25 @@ class CoreAttention(DotProductAttention):
             layer_number=layer_number,
             attention_type=attention_type,
             cp_group=cp_group,
-            cp_comm_type=self._strategy,
+            cp_comm_type=strategy,
             softmax_scale=softmax_scale,
             softmax_type=config.softmax_type,
             return_max_logit=config.qk_clip or config.log_max_attention_logit,
         )
-        self.config, self._tp_group = config, tp_group
+        self.config = config
+        self._strategy = strategy
+        self._tp_group = tp_group
         self.current_max_attn_logits: Tensor | None = None
         if self.softmax_offset is not None:
             device = "cpu" if config.use_cpu_initialization else self.softmax_offset.device
             self.softmax_offset = nn.Parameter(self.softmax_offset.to(device, config.params_dtype))
             tensor_parallel.set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+
+    def _on_group_of(self, packed_seq_params: Any) -> AbstractContextManager[None]:
+        group = _group_of_batch(packed_seq_params, default=_OWN_GROUP)
+        if group is _OWN_GROUP:
+            return nullcontext()
+        return on_other_group(self, group, cp_comm_type=self._strategy.removeprefix("a2a+"))
 
     def _precision(self) -> AbstractContextManager[None]:
         config = self.config
@@ -114,22 +129,24 @@ class CoreAttention(DotProductAttention):
         form = getattr(packed_seq_params, "qkv_format", None) or ("thd" if query.ndim == 3 else "sbhd")
         if kind == "padding" and form != "thd" and isinstance(attention_mask, Tensor) and attention_mask.shape[-2] > 1:
             kind = "arbitrary"  # the form that Megatron's own attention takes
-        own = self._cp
-        if (group := _group_of_batch(packed_seq_params, own)) is not own:
-            self.set_context_parallel_group(group, None, None, self._strategy.removeprefix("a2a+"))
         self.v_dim = value.shape[-1]  # MLA may pad the values
-        try:
-            with self._precision():
-                result = super().forward(
-                    query, key, value, attention_mask, form, attn_mask_type=kind, core_attention_bias=attention_bias,
-                    core_attention_bias_type="no_bias" if attention_bias is None else "post_scale_bias",
-                    **{name: getattr(packed_seq_params, name) for name in _OFFSETS if packed_seq_params},
-                )  # fmt: skip
-        finally:
-            self._cp = own
+        offsets = {name: getattr(packed_seq_params, name) for name in _OFFSETS if packed_seq_params}
+        with self._on_group_of(packed_seq_params), self._precision():
+            result = super().forward(
+                query,
+                key,
+                value,
+                attention_mask,
+                qkv_format=form,
+                attn_mask_type=kind,
+                core_attention_bias_type="no_bias" if attention_bias is None else "post_scale_bias",
+                core_attention_bias=attention_bias,
+                **offsets,
+            )
         if not self.return_max_logit:
             return result
-        (out, largest), earlier = result, self.current_max_attn_logits
+        out, largest = result
+        earlier = self.current_max_attn_logits
         self.current_max_attn_logits = largest.detach() if earlier is None else earlier.maximum(largest.detach())
         return out
 
@@ -190,21 +207,25 @@ def shard_batch(batch: dict[str, Any], cp_group: Any = None, packed_seq_params: 
     if group is None or group.size() == 1:
         return dict(batch)
     lengths = {x.shape[1] if x.ndim > 1 else None for name, x in split.items() if name != "attention_mask"}
-    if len(lengths) != 1 or (length := lengths.pop()) is None:
+    length = lengths.pop() if len(lengths) == 1 else None
+    if length is None:
         shapes = {name: tuple(x.shape) for name, x in split.items()}
         raise ValueError(f"batch must hold tensors of [batch, seq, ...] with one seq, got {shapes}")
-    mask, slots = None, [0, length]
+    mask, slots = None, []
     if packed_seq_params is not None:
         offsets = packed_seq_params.cu_seqlens_q, packed_seq_params.cu_seqlens_q_padded
-        mask = Mask(cu_seqlens=te_masks.packed("cu_seqlens_q", *offsets, length).slots.tolist())  # type: ignore[union-attr]
-        slots = [*(mask.cu_seqlens or ()), length]
+        slots = masks.packed("cu_seqlens_q", *offsets, length).slots.tolist()
+        mask = Mask(cu_seqlens=slots)
     # Attention would take any length, but Megatron's RoPE finds each token's position from equal chunks.
-    if uneven := [offset for offset in slots if offset % (2 * group.size())]:
+    uneven = [offset for offset in (*slots, length) if offset % (2 * group.size())]
+    if uneven:
         raise ValueError(f"pad each sequence to a multiple of {2 * group.size()} tokens; one ends at {uneven[0]}")
     sharding = ContextParallel(group).sharding(length, layout="zigzag", mask=mask)
     if "attention_mask" in split and split["attention_mask"].shape[-2] == 1:
         del split["attention_mask"]  # a padding mask over the keys stays whole
     parts = {name: sharding.shard(x, -2 if name == "attention_mask" else 1) for name, x in split.items()}
     # Attention never sees this sharding, so it cannot compare the batches as it does elsewhere.
-    with sharding._team.calling(comm.device_of(group), "shard_batch", dict, sharding._batch):
+    with seat_of(sharding).team.calling(
+        comm.device_of(group), "shard_batch", fields=dict, checksum=checksum_of(sharding)
+    ):
         return batch | parts

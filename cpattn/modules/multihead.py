@@ -9,18 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
-from .. import checks, jagged
-from ..arguments import mask_over_rows
+from ..distributed.sharding import Sharding
 from ..functional import attention
-from ..mask import Mask
-from ..sharding import Sharding
+from ..ops.prepare import jagged_mask
+from ..sequence import jagged
+from ..sequence.mask import Mask
+from ..utils import checks
 
 
 def _additive(name: str, mask: Tensor, like: Tensor) -> Tensor:
     checks.instance(name, mask, Tensor)
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"{name} must be boolean or floating point, got {mask.dtype}")
-    return mask if mask.is_floating_point() else torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -torch.inf)
+    if mask.is_floating_point():
+        return mask
+    return torch.zeros_like(mask, dtype=like.dtype).masked_fill(mask, -torch.inf)
 
 
 class MultiheadAttention(nn.MultiheadAttention):
@@ -36,7 +39,8 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         widths = query.shape[-1], key.shape[-1], value.shape[-1]
-        if widths != (expected := (self.embed_dim, self.kdim, self.vdim)):
+        expected = self.embed_dim, self.kdim, self.vdim
+        if widths != expected:
             raise ValueError(f"query, key and value have widths {widths}, but embed_dim, kdim and vdim are {expected}")
         if query is key is value and self.in_proj_weight is not None:
             parts = list(linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1))
@@ -58,25 +62,34 @@ class MultiheadAttention(nn.MultiheadAttention):
         # The learned key is in no row of the batch, so it is merged in afterwards.
         out, lse = attention(q, k, v, mask, return_lse=True, **options)
         extra_k, extra_v = (x.view(self.num_heads, self.head_dim) for x in (self.bias_k, self.bias_v))
-        weight = ((q * extra_k).sum(-1) * self.head_dim**-0.5 - lse.mT).sigmoid().unsqueeze(-1)
+        score = (q * extra_k).sum(-1) * self.head_dim**-0.5
+        weight = (score - lse.mT).sigmoid().unsqueeze(-1)
         merged = out * (1 - weight) + dropout(weight, options["dropout_p"]) * extra_v
         return self.out_proj(merged.to(out.dtype).flatten(-2))
 
-    def _jagged(self, inputs: dict[str, Tensor], causal: bool, **shardings: Any) -> Tensor:
+    def _jagged(self, inputs: dict[str, Tensor], causal: bool, **shardings: Sharding | None) -> Tensor:
         if not self.batch_first:
             raise ValueError("a jagged tensor's first axis is the batch; make the module with batch_first=True")
-        (query, key, value), queries, keys = jagged.unwrap_all(inputs, 3)
-        query = queries.without_holes(query)
+        (query, key, value), sides = jagged.unwrap_all(inputs, ndim=3)
+        query = sides.queries.without_holes(query)
         if inputs["query"] is inputs["key"] is inputs["value"]:
             key = value = query
         else:
-            key, value = keys.without_holes(key), keys.without_holes(value)
-        mask = mask_over_rows(self._masks[causal], queries, keys, **shardings)
-        return queries.wrap(self._attend(query, key, value, mask, **shardings))
+            key, value = sides.keys.without_holes(key), sides.keys.without_holes(value)
+        mask = jagged_mask(self._masks[causal], sides, **shardings)
+        return sides.queries.wrap(self._attend(query, key, value, mask, **shardings))
 
-    def _dense(self, inputs: dict[str, Tensor], padding: Any, mask: Any, causal: bool, **shardings: Any) -> Tensor:
+    def _dense(
+        self,
+        inputs: dict[str, Tensor],
+        padding: Tensor | None,
+        mask: Tensor | None,
+        causal: bool,
+        **shardings: Sharding | None,
+    ) -> Tensor:
         query, key, value = inputs.values()
-        if swapped := query.ndim == 3 and not self.batch_first:
+        swapped = query.ndim == 3 and not self.batch_first
+        if swapped:
             same = query is key is value
             query = query.transpose(0, 1)
             key, value = (query, query) if same else (key.transpose(0, 1), value.transpose(0, 1))
@@ -108,9 +121,11 @@ class MultiheadAttention(nn.MultiheadAttention):
 
         With `sharding`, the masks have this rank's queries and all keys, in natural order.
         """
-        inputs, causal = {"query": query, "key": key, "value": value}, checks.flag("is_causal", is_causal)
+        inputs = {"query": query, "key": key, "value": value}
+        causal = checks.flag("is_causal", is_causal)
         shardings = {"sharding": sharding, "kv_sharding": kv_sharding}
-        is_jagged, is_sharded = any(map(jagged.is_jagged, inputs.values())), sharding or kv_sharding
+        is_jagged = any(map(jagged.is_jagged, inputs.values()))
+        is_sharded = sharding is not None or kv_sharding is not None
         if need_weights and (is_jagged or is_sharded):
             raise ValueError(
                 "need_weights=True needs dense, unsharded input: jagged weights would have two ragged axes, and "
@@ -122,7 +137,8 @@ class MultiheadAttention(nn.MultiheadAttention):
             return self._jagged(inputs, causal, **shardings), None
         need_weights = need_weights is None or need_weights
         is_plain = key_padding_mask is None and (attn_mask is None or causal) and not query.is_nested
-        if is_sharded or (is_plain and not (need_weights or self.add_zero_attn or self.bias_k is not None)):
+        has_extra_key = self.add_zero_attn or self.bias_k is not None
+        if is_sharded or (is_plain and not need_weights and not has_extra_key):
             return self._dense(inputs, key_padding_mask, attn_mask, causal, **shardings), None
         # What is left builds a matrix of queries by keys anyway, and torch's own code does that exactly.
         if causal and attn_mask is None:

@@ -19,12 +19,12 @@ from cpattn_kernels.accumulators import GradAccumulator, SoftmaxAccumulator
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 from cpattn_kernels.rows import Rows
 
-from ..comm import Group, Pending
-from ..layout import Layout
-from ..plan import Plan
+from ..distributed.comm import Group, Pending
+from ..planning.heads import Heads, whole_groups
+from ..planning.plan import Plan
+from ..sequence.layout import Layout, runs_of
 from . import wire
 from .base import traced
-from .heads import Heads, whole_groups
 from .wire import KeyValue
 
 
@@ -51,7 +51,7 @@ class AllGather:
 
     def _gather(self, k: Tensor, v: Tensor, heads: slice) -> Pending[KeyValue]:
         own = KeyValue(k[:, :, heads], v[:, :, heads])
-        shard = _message(self.plan.own_keys, own, int(self.kv_layout._counts.max()))
+        shard = _message(self.plan.own_keys, own, runs_of(self.kv_layout).longest_shard)
         needed = self.plan.rounds[0].arrival.sort_gathered(self.kv_layout)
 
         def pick_needed(gathered: Tensor) -> KeyValue:

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from cpattn_kernels.kernel import Block, Kernel, Queries
 
+from ..utils.torch_state import is_profiling
+
 
 class Strategy(Protocol):
     """All tensors are this rank's rows, `[batch, rows, heads, dim]`."""
@@ -36,4 +38,4 @@ class Local:
 
 def traced(name: str) -> AbstractContextManager[Any]:
     """A range in the profiler's trace. Without a profiler it costs no host time."""
-    return torch.profiler.record_function(f"cpattn.{name}") if torch.autograd._profiler_enabled() else nullcontext()
+    return torch.profiler.record_function(f"cpattn.{name}") if is_profiling() else nullcontext()

@@ -19,8 +19,8 @@ from torch import Tensor
 from cpattn_kernels.accumulators import SoftmaxAccumulator
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 
-from ..comm import Group, Pending
-from ..plan import Plan
+from ..distributed.comm import Group, Pending
+from ..planning.plan import Plan
 from .base import traced
 from .ring_transfers import GradientReturns, KeyFetches
 from .wire import KeyValue

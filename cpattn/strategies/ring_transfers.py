@@ -8,8 +8,8 @@ import torch
 
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 
-from ..comm import Group, Message, Pending
-from ..plan import Round
+from ..distributed.comm import Group, Message, Pending
+from ..planning.plan import Round
 from . import wire
 from .wire import KeyValue, RoundBuffers
 

@@ -11,6 +11,16 @@ A band is a rectangle of queries and keys cut by two diagonals, in a range of ba
 A `Bands` is a table of disjoint bands, so that planning is array arithmetic. Its bands are always
 tight: each query sees a key, each key is seen, and both diagonals touch the rectangle. A kernel
 therefore never meets an empty row and never reads padding.
+
+Tightening shrinks each bound to what the others allow, in this order:
+
+    queries      q0 = max(q0, k0 - hi)         q1 = min(q1, k1 - lo)
+    keys         k0 = max(k0, q0 + lo)         k1 = min(k1, q1 + hi)
+    diagonals    lo = max(lo, k0 - q1 + 1)     hi = min(hi, k1 - 1 - q0)
+
+Each diagonal then cuts a triangle off a corner, so with `T(n) = n * (n + 1) / 2` a band shows
+
+    (q1 - q0) * (k1 - k0) - T(lower_corner) - T(upper_corner)    pairs.
 """
 
 from __future__ import annotations
@@ -20,7 +30,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .ranges import Bools, Ints, Ranges, expand, overlaps, runs
+from .ranges import Bools, Ints, Ranges, cdiv, expand, overlaps, runs
 
 FAR = 1 << 40  # beyond any position or batch row: "unbounded"
 Column = Ints | int
@@ -35,6 +45,14 @@ class Band(NamedTuple):
     hi: int
     b0: int
     b1: int
+
+
+class _Slabs(NamedTuple):
+    """Runs of queries, each within one band."""
+
+    band: Ints
+    first: Ints
+    last: Ints
 
 
 class Bands:
@@ -86,11 +104,12 @@ class Bands:
 
     def intersect(self, other: Bands) -> Bands:
         """Each band cut to its counterpart in `other`."""
-        bounds = np.maximum(self.table, other.table)
+        bounds = np.maximum(self.table, other.table)  # the fields alternate between lower and upper bounds
         bounds[1::2] = np.minimum(self.table[1::2], other.table[1::2])
         return Bands.of(*bounds)
 
     def shift(self, dq: Column, dk: Column) -> Bands:
+        """Move the queries by `dq` and the keys by `dk`."""
         diagonals = self.lo + dk - dq, self.hi + dk - dq
         return Bands.of(self.q0 + dq, self.q1 + dq, self.k0 + dk, self.k1 + dk, *diagonals, self.b0, self.b1)
 
@@ -100,7 +119,7 @@ class Bands:
 
     def split_queries(self, height: Column) -> Bands:
         """Cut each band into slabs of `height` queries. Its last slab may have fewer."""
-        count = -((self.q0 - self.q1) // height)
+        count = cdiv(self.q1 - self.q0, height)
         which, slab = expand(np.zeros_like(count), count)
         height = np.broadcast_to(height, count.shape)[which]
         q0 = self.q0[which] + slab * height
@@ -143,48 +162,63 @@ class Bands:
             np.add.at(bends, row, change * self._batch_rows)
         return bends.cumsum().cumsum()[:queries]
 
+    def _slabs(self, queries: Ranges, keys: Ranges) -> _Slabs:
+        """Cut the held queries of each band wherever a diagonal enters or leaves the held keys or the band's own."""
+        band, held = overlaps(self.q0, self.q1, queries.starts, queries.stops)
+        top = np.maximum(self.q0[band], queries.starts[held])
+        bottom = np.minimum(self.q1[band], queries.stops[held])
+
+        # A piece is one band in one run of held queries. A cut is a piece and the query at which a slab begins.
+        each_piece = np.arange(len(band))
+        cuts = [(each_piece, top), (each_piece, (self.k0 - self.lo)[band]), (each_piece, (self.k1 - self.hi)[band])]
+        key_edges = np.stack([keys.starts, keys.stops], axis=1).ravel()
+        for diagonal in (self.lo[band], self.hi[band]):
+            piece, edge = expand(key_edges.searchsorted(top + diagonal), key_edges.searchsorted(bottom + diagonal))
+            cuts.append((piece, key_edges[edge] - diagonal[piece]))
+        piece, query = (np.concatenate(column) for column in zip(*cuts, strict=True))
+
+        is_inside = (top[piece] <= query) & (query < bottom[piece])
+        stride = bottom.max(initial=1)
+        piece, first = np.divmod(np.unique(piece[is_inside] * stride + query[is_inside]), stride)
+        last = bottom[piece] - 1
+        last[:-1] = np.where(piece[1:] == piece[:-1], first[1:] - 1, last[:-1])
+        return _Slabs(band[piece], first, last)
+
     def localize(self, queries: Ranges, keys: Ranges) -> Bands:
         """The bands among the given positions, in the rows of two buffers that hold just those.
 
         Both buffers ascend, so a query sees one run of key rows per band, and from one query row to the
         next each end of that run stays or moves on. Rows whose ends move as a band's do come out as one
-        band: the two zigzag chunks of a rank against themselves are a single causal triangle.
+        band. So the two zigzag chunks of a rank against themselves are a single causal triangle:
+
+            positions   0 1 . . 4 5         rows   0 1 2 3
+                    0   # . . . . .            0   # . . .
+                    1   # # . . . .            1   # # . .
+                    4   # # . . # .            2   # # # .
+                    5   # # . . # #            3   # # # #
         """
-        band, held = overlaps(self.q0, self.q1, queries.starts, queries.stops)
-        if not len(band) or not len(keys):
+        if not len(keys):
             return self[:0]
-        top, bottom = (
-            np.maximum(self.q0[band], queries.starts[held]),
-            np.minimum(self.q1[band], queries.stops[held]),
+        band, first, last = self._slabs(queries, keys)
+        if not len(band):
+            return self[:0]
+        whole = self[band]
+
+        # The run of key rows at each slab's first and last query.
+        first_start, last_start, next_start = keys.below(
+            np.maximum(whole.k0, np.stack([first, last, first + 1]) + whole.lo)
         )
-
-        # Cut into slabs wherever a diagonal enters or leaves the held keys or the band's own.
-        edges = np.stack([keys.starts, keys.stops], axis=1).ravel()
-        piece = np.arange(len(band))
-        cuts = [(piece, top), (piece, (self.k0 - self.lo)[band]), (piece, (self.k1 - self.hi)[band])]
-        for diagonal in (self.lo[band], self.hi[band]):
-            which, edge = expand(edges.searchsorted(top + diagonal), edges.searchsorted(bottom + diagonal))
-            cuts.append((which, edges[edge] - diagonal[which]))
-        piece, row = (np.concatenate(column) for column in zip(*cuts, strict=True))
-        inside = (top[piece] <= row) & (row < bottom[piece])
-        span = bottom.max()
-        piece, first = np.divmod(np.unique(piece[inside] * span + row[inside]), span)
-        last = bottom[piece] - 1
-        last[:-1] = np.where(piece[1:] == piece[:-1], first[1:] - 1, last[:-1])
-
-        # The run of key rows at each slab's first and last query, and how its ends move within the slab.
-        slabs = self[band[piece]]
-        start = keys.below(np.maximum(slabs.k0, np.stack([first, last, first + 1]) + slabs.lo))
-        stop = keys.below(np.minimum(slabs.k1, np.stack([first, last, first - 1]) + slabs.hi + 1))
-        start_slope, stop_slope = start[2] - start[0], stop[0] - stop[2]
-        start_step, stop_step = start[0, 1:] - start[1, :-1], stop[0, 1:] - stop[1, :-1]
+        first_stop, last_stop, earlier_stop = keys.below(
+            np.minimum(whole.k1, np.stack([first, last, first - 1]) + whole.hi + 1)
+        )
+        # How far each end moves per query within a slab, and from one slab to the next.
+        start_slope, stop_slope = next_start - first_start, first_stop - earlier_stop
+        start_step, stop_step = first_start[1:] - last_start[:-1], first_stop[1:] - last_stop[:-1]
 
         # In a band, the start rests and then moves; the stop moves and then rests.
-        head, tail = runs(
-            (np.diff(band[piece]) == 0)
-            & (start_slope[:-1] <= start_step) & (start_step <= start_slope[1:])
-            & (stop_slope[:-1] >= stop_step) & (stop_step >= stop_slope[1:])
-        )  # fmt: skip
+        start_fits = (start_slope[:-1] <= start_step) & (start_step <= start_slope[1:])
+        stop_fits = (stop_slope[:-1] >= stop_step) & (stop_step >= stop_slope[1:])
+        head, tail = runs((band[1:] == band[:-1]) & start_fits & stop_fits)
         q0, q1 = queries.below(first[head]), queries.below(last[tail]) + 1
-        diagonals = start[1, tail] - (q1 - 1), stop[0, head] - 1 - q0
-        return Bands.of(q0, q1, start[0, head], stop[1, tail], *diagonals, slabs.b0[head], slabs.b1[head])
+        lo, hi = last_start[tail] - (q1 - 1), first_stop[head] - 1 - q0
+        return Bands.of(q0, q1, first_start[head], last_stop[tail], lo, hi, whole.b0[head], whole.b1[head])

@@ -17,9 +17,9 @@ from torch.nn.functional import pad
 from .accumulators import SoftmaxAccumulator
 from .backends.triton import Triton
 from .bands import Bands
-from .kernel import Backend, Block, Kernel
+from .kernel import Backend, Block, Kernel, Positions
 from .merge import merge_all
-from .ranges import Ints, Ranges, offsets, runs
+from .ranges import Ints, Ranges, cdiv, offsets, runs
 from .rows import Rows
 from .scores import Scores
 from .triton.tiling import SHORT
@@ -41,10 +41,10 @@ class Pages(NamedTuple):
 class _Block(Block):
     """A block whose buffers do not ascend."""
 
-    given: tuple[Rows, Rows]
+    given: Positions
 
     @cached_property
-    def positions(self) -> tuple[Rows, Rows]:
+    def positions(self) -> Positions:
         return self.given
 
 
@@ -52,9 +52,12 @@ def _joined(bands: Bands) -> Bands:
     """Neighbouring rectangles as one."""
     if not len(bands):
         return bands
-    full, (q0, q1, k0, k1, lo, hi, _, _) = (bands.lower_corner == 0) & (bands.upper_corner == 0), bands.table
-    first, last = runs(full[1:] & full[:-1] & (q0[1:] == q0[:-1]) & (q1[1:] == q1[:-1]) & (k0[1:] == k1[:-1]))
-    return Bands.of(q0[first], q1[first], k0[first], k1[last], lo[first], hi[last])
+    is_full = (bands.lower_corner == 0) & (bands.upper_corner == 0)
+    same_queries = (bands.q0[1:] == bands.q0[:-1]) & (bands.q1[1:] == bands.q1[:-1])
+    keys_adjoin = bands.k0[1:] == bands.k1[:-1]
+    first, last = runs(is_full[1:] & is_full[:-1] & same_queries & keys_adjoin)
+    head, tail = bands[first], bands[last]
+    return Bands.of(head.q0, head.q1, head.k0, tail.k1, head.lo, tail.hi)
 
 
 class Decoder:
@@ -62,7 +65,7 @@ class Decoder:
 
     Args:
         past, new: Each sequence's queries are at positions `past` to `past + new`.
-        diagonals: A query sees the keys where `lo <= key - query <= hi`.
+        lo, hi: A query sees the keys where `lo <= key - query <= hi`.
         by_position: Whether scores depend on the head or the positions, as under ALiBi.
     """
 
@@ -70,56 +73,77 @@ class Decoder:
         self,
         backend: Backend,
         pages: Pages,
+        *,
         past: Ints,
         new: Ints,
-        diagonals: tuple[int, int],
-        heads: tuple[int, int],
+        lo: int,
+        hi: int,
+        heads: int,
+        kv_heads: int,
         by_position: bool,
     ) -> None:
-        self._fold = heads[0] // heads[1] if new.max() == 1 and not by_position else 1
-        rows, self._copies, self._backend = int(new.max()) * self._fold, 1, backend
-        if in_place := isinstance(backend, Triton):
-            rows = -(-rows // SHORT) * SHORT  # so that no tile has two sequences
-            self._backend = Triton(short=rows <= 4 * SHORT)
-        self._rows = rows
+        reads_in_place = isinstance(backend, Triton)
+        self._fold = heads // kv_heads if new.max() == 1 and not by_position else 1  # query heads that become rows
+        self._rows = int(new.max()) * self._fold  # of one sequence's queries
+        self._copies = 1
+        self._backend = backend
+        if reads_in_place:
+            self._rows = cdiv(self._rows, SHORT) * SHORT  # so that no tile has two sequences
+            self._backend = Triton(short=self._rows <= 4 * SHORT)
 
-        # The batch range carries each band's page through the tightening.
-        number, top = np.arange(len(pages.row)), past[pages.sequence]
-        seen = Bands.of(top, top + new[pages.sequence], pages.start, pages.stop, *diagonals, number, number + 1)
-        page, size = seen.b0, seen.k1 - seen.k0
-        sequence, first_rows = pages.sequence[page], seen.k0 + (pages.row - pages.start)[page]
+        # What is seen of each page, in positions. The batch range carries the page through the tightening.
+        page = np.arange(len(pages.row))
+        first_query = past[pages.sequence]
+        seen = Bands.of(first_query, first_query + new[pages.sequence], pages.start, pages.stop, lo, hi, page, page + 1)
+        page = seen.b0
+        sequence, sizes = pages.sequence[page], seen.k1 - seen.k0
+        first_rows = pages.row[page] + seen.k0 - pages.start[page]
+
         # Other backends would need a call per page, so they get the keys gathered, unless each sequence's adjoin.
-        adjoin = ((first_rows[1:] == (first_rows + size)[:-1]) | (sequence[1:] != sequence[:-1])).all()
-        self._gather = None if (in_place or adjoin) and not by_position else Rows(first_rows, first_rows + size)
-        first_rows = first_rows if self._gather is None else offsets(size)[:-1]
-        moved = seen.shift(sequence * rows - past[sequence], first_rows - seen.k0)
-        bands = Bands.of(*moved.table[:6])
-        bands = _joined(bands if self._fold == 1 else Bands.of(bands.q0, bands.q0 + self._fold, bands.k0, bands.k1))
+        adjoins = (first_rows[1:] == (first_rows + sizes)[:-1]) | (sequence[1:] != sequence[:-1])
+        self._gather = None
+        if by_position or not (reads_in_place or adjoins.all()):
+            self._gather = Rows(first_rows, first_rows + sizes)
+            first_rows = offsets(sizes)[:-1]
 
-        if in_place and len(bands):
-            longest = int(np.bincount(sequence, size).max())
-            programs = len(new) * rows // SHORT * heads[0] // self._fold
-            self._copies = max(min(_PROGRAMS // programs, longest // _FEWEST_KEYS), 1)
-            share = -(-longest // self._copies)
-            bands = bands.transpose().split_queries(share).transpose()
-            bands = bands.shift(offsets(bands.k1 - bands.k0)[:-1] // share % self._copies * len(new) * rows, 0)
-        queries = Rows(np.tile(past, self._copies), np.tile(past + rows, self._copies))
-        self._block = _Block(bands, Ranges.whole(0), Ranges.whole(0), (queries, Rows(seen.k0, seen.k1)))
+        # The same in the rows of the buffers.
+        moved = seen.shift(sequence * self._rows - past[sequence], first_rows - seen.k0)
+        if self._fold == 1:
+            bands = _joined(Bands.of(moved.q0, moved.q1, moved.k0, moved.k1, moved.lo, moved.hi))
+        else:
+            bands = _joined(Bands.of(moved.q0, moved.q0 + self._fold, moved.k0, moved.k1))
+        if reads_in_place and len(bands):
+            longest = int(np.bincount(sequence, sizes).max())
+            bands = self._deal_to_copies(bands, len(new) * self._rows, heads, longest)
+
+        query_positions = Rows(np.tile(past, self._copies), np.tile(past + self._rows, self._copies))
+        self._block = _Block(
+            bands, Ranges.whole(0), Ranges.whole(0), Positions(query_positions, Rows(seen.k0, seen.k1))
+        )
+
+    def _deal_to_copies(self, bands: Bands, query_rows: int, heads: int, longest: int) -> Bands:
+        """Cut the keys into shares, and give consecutive shares to different copies of the queries."""
+        programs = query_rows // SHORT * heads // self._fold
+        self._copies = max(min(_PROGRAMS // programs, longest // _FEWEST_KEYS), 1)
+        share = cdiv(longest, self._copies)
+        bands = bands.transpose().split_queries(share).transpose()
+        copy = offsets(bands.k1 - bands.k0)[:-1] // share % self._copies
+        return bands.shift(copy * query_rows, 0)
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scores: Scores) -> tuple[Tensor, Tensor]:
-        """`out` and `lse`, both wide, of `q` `[sequences, most new, heads, dim]` over pools `[1, rows, ...]`."""
+        """`out` and `lse`, unrounded, of `q` `[sequences, most new, heads, dim]` over pools `[1, rows, ...]`."""
         count, length, heads, _ = q.shape
         folded = q.unflatten(2, (-1, self._fold)).transpose(2, 3).flatten(1, 2)
-        folded = pad(folded, (0, 0, 0, 0, 0, self._rows - folded.shape[1])).repeat(self._copies, 1, 1, 1)
-        folded = folded.flatten(0, 1)[None]
+        padded = pad(folded, (0, 0, 0, 0, 0, self._rows - folded.shape[1]))
+        copies = padded.repeat(self._copies, 1, 1, 1).flatten(0, 1)[None]
         if self._gather is not None:
             k, v = self._gather.take(k), self._gather.take(v)
-        running = SoftmaxAccumulator(folded, v.shape[3])
-        out = running.buffer()
-        Kernel(self._backend, scores).forward(folded, k, v, self._block, running)
+        softmax = SoftmaxAccumulator(copies, v.shape[3])
+        out = softmax.buffer()
+        Kernel(self._backend, scores).forward(copies, k, v, self._block, softmax)
 
         def unfolded(x: Tensor) -> Tensor:
             x = x.view(self._copies, count, self._rows, *x.shape[2:])[:, :, : length * self._fold]
             return x.unflatten(2, (length, -1)).transpose(3, 4).reshape(self._copies, count, length, heads, -1)
 
-        return merge_all(unfolded(out), unfolded(running.lse))
+        return merge_all(unfolded(out), unfolded(softmax.lse))

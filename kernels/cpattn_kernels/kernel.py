@@ -46,6 +46,13 @@ DIRECTIONS = ("forward", "backward")
 Settings = Mapping[str, Any]  # a backend's tile sizes and switches, as JSON holds them
 
 
+class Positions(NamedTuple):
+    """Their `index` is the global position of each query row and each key row."""
+
+    queries: Rows
+    keys: Rows
+
+
 @dataclass(frozen=True, eq=False)
 class Block(Derives):
     """The work between a buffer of queries and a buffer of keys. Backends derive their tables from it.
@@ -73,9 +80,8 @@ class Block(Derives):
         return len(self.bands) > 0
 
     @cached_property
-    def positions(self) -> tuple[Rows, Rows]:
-        """Their `index` is the global position of each query row and each key row."""
-        return Rows(self.queries.starts, self.queries.stops), Rows(self.keys.starts, self.keys.stops)
+    def positions(self) -> Positions:
+        return Positions(Rows(self.queries.starts, self.queries.stops), Rows(self.keys.starts, self.keys.stops))
 
 
 @dataclass(eq=False)

@@ -62,7 +62,8 @@ class Ranges:
         if len(starts) > 1:
             first, last = runs(starts[1:] <= stops[:-1])
             starts, stops = starts[first], stops[last]
-        self.starts, self.stops = starts, stops
+        self.starts = starts
+        self.stops = stops
 
     @classmethod
     def whole(cls, length: int) -> Ranges:

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cpattn import torch_state
+from cpattn.utils import torch_state
 from cpattn_kernels import gpu
 from cpattn_kernels.triton import launch
 

@@ -86,7 +86,7 @@ def record():
 
         def call(*arguments, **keywords):
             start = partial(real, *arguments, **keywords)
-            if sys._getframe(1).f_globals["__name__"] != "cpattn.comm":  # FSDP's, for example
+            if sys._getframe(1).f_globals["__name__"] != "cpattn.distributed.comm":  # FSDP's, for example
                 return start()
             return logged(start, keywords["group"], *arguments) if owner is dist else logged(start, *arguments[:-1])
 

@@ -14,8 +14,8 @@ from cpattn_kernels import dispatch, selfcheck
 from cpattn_kernels.kernel import Backend, Kernel, Queries, Request, Settings
 from cpattn_kernels.scores import Scores
 
-from ... import plan
-from ...mask import Mask
+from ...planning import plan
+from ...sequence.mask import Mask
 from ...strategies.base import Local
 from ..workload import packed_boundaries
 

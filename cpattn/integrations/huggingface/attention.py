@@ -19,7 +19,8 @@ _HARMLESS = ("position_ids", "cache_position", "labels", "shift_labels", "num_it
 
 def _edges(function: Callable[..., Any]) -> dict[str, Any]:
     """The keywords of `Mask` that a mask function stands for. Some models state their window nowhere else."""
-    maker, held = function.__qualname__.split(".")[0], inspect.getclosurevars(function).nonlocals
+    maker = function.__qualname__.split(".")[0]
+    held = inspect.getclosurevars(function).nonlocals
     if maker == "and_masks":
         return {name: value for part in held["mask_functions"] for name, value in _edges(part).items()}
     if maker in ("causal_mask_function", "bidirectional_mask_function"):

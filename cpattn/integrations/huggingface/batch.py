@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ... import checks, comm
-from ...context import ContextParallel
-from ...mask import Mask
-from ...sharding import Sharding
+from ...distributed import comm
+from ...distributed.context import ContextParallel
+from ...distributed.sharding import Sharding
+from ...sequence.mask import Mask
+from ...utils import checks
 
 KEYWORD = "cpattn_batch"
 _IGNORED = -100
@@ -24,7 +26,8 @@ class Shard:
     """What attention needs of the whole batch. It reaches every layer as a keyword of the model."""
 
     def __init__(self, sharding: Sharding, documents: Any, highest_positions: list[int]) -> None:
-        self.sharding, self._documents = sharding, documents
+        self.sharding = sharding
+        self._documents = documents
         self.highest_positions = highest_positions  # of each rank
         self._masks: dict[Any, Mask] = {}
 
@@ -59,13 +62,15 @@ class _Structure:
             raise ValueError("attention_mask must hold 0 and 1; mark packed documents by restarting position_ids")
         self.real = self.real.astype(bool)
         self.positions = self._read(batch, "position_ids", np.arange(self.shape[1]))
-        if batch.get("position_ids") is None and (given := [name for name in _RESTATED if name in batch]):
-            raise ValueError(f"{given[0]} needs position_ids, from which cpattn reads the documents")
+        restated = [name for name in _RESTATED if name in batch]
+        if batch.get("position_ids") is None and restated:
+            raise ValueError(f"{restated[0]} needs position_ids, from which cpattn reads the documents")
         # Whether each token follows a real one.
         self.follows = np.pad(self.real[:, :-1], ((0, 0), (1, 0)))
         if ((self.real & ~self.follows).sum(axis=1) > 1).any():
             raise ValueError("attention_mask has padding between real tokens; pad only on the left or the right")
-        self.starts = self.real & ~(self.follows & (np.diff(self.positions, prepend=0) == 1))
+        continues = self.follows & (np.diff(self.positions, prepend=0) == 1)
+        self.starts = self.real & ~continues  # whether each token is the first of a document
 
     def _read(self, batch: Mapping[str, Any], name: str, default: np.ndarray) -> np.ndarray:
         if (x := batch.get(name)) is None:
@@ -78,13 +83,14 @@ class _Structure:
         rows = []
         for real, starts in zip(self.real, self.starts, strict=True):
             begins = starts.nonzero()[0].tolist()
-            rows.append(list(zip(begins, [*begins[1:], begins[0] + int(real.sum())] if begins else [], strict=True)))
+            bounds = [*begins, begins[0] + int(real.sum())] if begins else []
+            rows.append(list(pairwise(bounds)))
         if any(row != rows[0] for row in rows) or not rows[0]:
             return rows
         return None if rows[0] == [(0, self.shape[1])] else rows[0]
 
     def shifted_labels(self, batch: Mapping[str, Any]) -> Tensor | None:
-        """Each token's target. Nothing predicts padding, or one document from the last."""
+        """Each token's target. Padding and the first token of each packed document are left out of the loss."""
         name = "labels" if batch.get("shift_labels") is None else "shift_labels"
         if (labels := batch.get(name)) is None:
             return None
@@ -92,8 +98,9 @@ class _Structure:
             raise ValueError(f"{name} must be a tensor of {tuple(self.shape)}, one for each token")
         if name == "shift_labels":
             return labels
-        counts = torch.from_numpy(self.real & ~(self.starts & self.follows)).to(labels.device)
-        return pad(labels.where(counts, _IGNORED)[:, 1:], (0, 1), value=_IGNORED)
+        follows_other_document = self.starts & self.follows
+        is_target = torch.from_numpy(self.real & ~follows_other_document).to(labels.device)
+        return pad(labels.where(is_target, _IGNORED)[:, 1:], (0, 1), value=_IGNORED)
 
 
 def count_labels(batches: Iterable[Mapping[str, Any]], group: Any = None) -> float:
@@ -103,9 +110,9 @@ def count_labels(batches: Iterable[Mapping[str, Any]], group: Any = None) -> flo
         batches: This rank's whole, unsharded batches of the step.
         group: The ranks over which gradients are averaged, all of which must call this. By default the world.
     """
-    labels = (
-        _Structure(batch).shifted_labels(batch) for batch in ([batches] if isinstance(batches, Mapping) else batches)
-    )
+    if isinstance(batches, Mapping):
+        batches = [batches]
+    labels = (_Structure(batch).shifted_labels(batch) for batch in batches)
     count = sum(int((each != _IGNORED).sum()) for each in labels if each is not None)
     cp = ContextParallel(group)
     if cp.size == 1:
@@ -151,5 +158,6 @@ def shard_batch(
         count = float((labels != _IGNORED).sum() if count is None else count)
         result |= {"labels": result["shift_labels"], "num_items_in_batch": (count or 1) / cp.size}
     highest = structure.positions.max(axis=0)
-    shard = Shard(sharding, documents, [int(highest[sharding.layout.positions(r)].max()) for r in range(cp.size)])
+    highest_by_rank = [int(highest[sharding.layout.positions(rank)].max()) for rank in range(cp.size)]
+    shard = Shard(sharding, documents, highest_by_rank)
     return result | {KEYWORD: shard, "attention_mask": Sealed(result["attention_mask"]), "use_cache": False}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from ... import checks
+from ...utils import checks
 from .attention import LazyMask, attend, find_shard
 from .batch import KEYWORD, Sealed
 
@@ -63,20 +63,23 @@ def _trial(model: Any) -> str | None:
 
     try:
         with torch.no_grad():
-            first, second = run(order.sort().values), run(order, position_ids=order[None])
+            in_order = run(order.sort().values)
+            shuffled = run(order, position_ids=order[None])
     except (NotImplementedError, AttributeError, TypeError) as error:
         return f"a trial call failed: {error}"
     finally:
         for module, mode in modes.items():
             module.training = mode
     tolerance = 1e-4 if weight.element_size() > 2 and not torch.is_autocast_enabled(weight.device.type) else 2e-2
-    if first.shape != second.shape or first.ndim < 2 or (first[order] - second).norm() > tolerance * first.norm():
+    is_per_token = in_order.shape == shuffled.shape and in_order.ndim >= 2
+    if not is_per_token or (in_order[order] - shuffled).norm() > tolerance * in_order.norm():
         return "it mixes tokens outside attention, or its positions are not position_ids that count from 0"
     return None
 
 
 def _open_batch(model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    if not isinstance(sealed := keywords.get("attention_mask"), Sealed):
+    sealed = keywords.get("attention_mask")
+    if not isinstance(sealed, Sealed):
         return None
     if model.config._attn_implementation != "cpattn":
         raise ValueError("the model's attention was changed after huggingface.enable; call that again")
@@ -88,14 +91,15 @@ def _open_batch(model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[A
 def _check_batch(model: Any, keywords: dict[str, Any]) -> None:
     """Refuse what goes wrong only at some lengths or settings."""
     shard = keywords[KEYWORD]
-    config, (least, *_, most) = model.config.get_text_config(), sorted(shard.highest_positions)
+    config = model.config.get_text_config()
+    least, most = min(shard.highest_positions), max(shard.highest_positions)
     rope = getattr(config, "rope_parameters", None) or {}
     for parameters in [rope, *(each for each in rope.values() if isinstance(each, dict))]:
         # These choose their frequencies by the highest position on the rank.
         kind = parameters.get("rope_type", "")
-        if ("dynamic" in kind and most >= config.max_position_embeddings and least < most) or (
-            kind == "longrope" and least < parameters["original_max_position_embeddings"] <= most
-        ):
+        scales_apart = "dynamic" in kind and most >= config.max_position_embeddings and least < most
+        switches_apart = kind == "longrope" and least < parameters["original_max_position_embeddings"] <= most
+        if scales_apart or switches_apart:
             raise ValueError(
                 f"at this length the ranks would disagree on {kind} RoPE; use a fixed scaling, such as yarn"
             )

@@ -33,9 +33,9 @@ def _cut(block: Block, edge_rows: int) -> list[Tile]:
     start = slabs.k0 + slabs.lower_corner + (slabs.lower_corner > 0)
     stop = slabs.k1 - slabs.upper_corner - (slabs.upper_corner > 0)
     has_core = stop - start >= _CORE_KEYS
-    wide, start, stop = slabs[has_core], start[has_core], stop[has_core]
-    edges = Bands.join([slabs[~has_core], wide.clip(k1=start), wide.clip(k0=stop)]).split_queries(edge_rows)
-    return as_tiles(Bands.join([bands[full], wide.clip(k0=start, k1=stop), edges]), block)
+    cored, start, stop = slabs[has_core], start[has_core], stop[has_core]
+    edges = Bands.join([slabs[~has_core], cored.clip(k1=start), cored.clip(k0=stop)]).split_queries(edge_rows)
+    return as_tiles(Bands.join([bands[full], cored.clip(k0=start, k1=stop), edges]), block)
 
 
 def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, bool, Tensor | None]:

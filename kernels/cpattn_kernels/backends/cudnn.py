@@ -7,6 +7,7 @@ shape. So it serves only full and causal masks, and `dispatch` keeps it from len
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from .. import gpu
 from ..accumulators import SoftmaxAccumulator
 from ..bands import Bands
-from ..kernel import Block, Grads, Queries, Request
+from ..kernel import Block, Grads, Kernel, Queries, Request
 from ..ranges import cdiv
 from ..scores import Scores
 from .fused import Fused
@@ -23,8 +24,17 @@ from .tiled import Tiled
 from .tiles import Tile, as_tiles
 
 
-def _cut(block: Block) -> tuple[list[Tile], Block]:
-    """The tiles that cuDNN takes, and the rest: under its masks, only a single row or key here and there.
+class _Parts(NamedTuple):
+    tiles: list[Tile]  # for cuDNN
+    rest: Block  # under its masks, only a single row or key here and there
+
+
+def _parts(block: Block) -> _Parts:
+    return block.derive(_Parts, lambda: _cut(block))
+
+
+def _cut(block: Block) -> _Parts:
+    """A causal band becomes three tiles:
 
     f f c . .      full, causal, and full again
     f f c c .
@@ -38,7 +48,8 @@ def _cut(block: Block) -> tuple[list[Tile], Block]:
     corner = above.q0 + above.hi
     pieces = Bands.join([above.clip(k0=corner), above.clip(k1=corner), plain.clip(q0=bend)])
     thin = np.minimum(pieces.q1 - pieces.q0, pieces.k1 - pieces.k0) == 1
-    return as_tiles(pieces[~thin], block), Block(Bands.join([pieces[thin], others]), block.queries, block.keys)
+    rest = Block(Bands.join([pieces[thin], others]), block.queries, block.keys)
+    return _Parts(as_tiles(pieces[~thin], block), rest)
 
 
 def _laid_out_like(q: Tensor, x: Tensor) -> Tensor:
@@ -68,33 +79,48 @@ class Cudnn(Fused[Tile]):
     def widths(self, qk_dim: int, v_dim: int, device: torch.device) -> tuple[int, int]:
         return cdiv(qk_dim, 8) * 8, cdiv(v_dim, 8) * 8
 
-    def _parts(self, block: Block) -> tuple[list[Tile], Block]:
-        return block.derive(self.name, lambda: _cut(block))
-
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
-        return self._parts(block)[0]
+        return _parts(block).tiles
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores, into: SoftmaxAccumulator) -> None:
         super().forward(q, k, v, block, scores, into)
-        if len((rest := self._parts(block)[1]).bands):
-            Tiled().forward(q, k, v, rest, scores, into)
+        Kernel(Tiled(), scores).forward(q, k, v, _parts(block).rest, into)
 
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         super().backward(queries, k, v, block, scores, into)
-        if len((rest := self._parts(block)[1]).bands):
-            Tiled().backward(queries, k, v, rest, scores, into)
+        Kernel(Tiled(), scores).backward(queries, k, v, _parts(block).rest, into)
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
-            *(x.transpose(1, 2) for x in (q, k, v)), None, True, 0.0, not call.is_full, scale=scores.scale
+            query=q.transpose(1, 2),
+            key=k.transpose(1, 2),
+            value=v.transpose(1, 2),
+            attn_bias=None,
+            compute_log_sumexp=True,
+            is_causal=not call.is_full,
+            scale=scores.scale,
         )
         return out.transpose(1, 2), lse.reshape(*out.shape[:3], 1).transpose(1, 2)
 
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> Sequence[Tensor]:
         q, out, lse, dout = [x.transpose(1, 2) for x in queries.tensors()]
-        unused = q.new_empty((), dtype=torch.int64)  # dropout's seed and offset
+        unused = q.new_empty((), dtype=torch.int64)  # without dropout
         grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-            _laid_out_like(q, dout), q, k.transpose(1, 2), v.transpose(1, 2), _laid_out_like(q, out), lse.contiguous(),
-            unused, unused, None, None, None, q.shape[2], k.shape[1], 0.0, not call.is_full, scale=scores.scale,
-        )  # fmt: skip
+            grad_out=_laid_out_like(q, dout),
+            query=q,
+            key=k.transpose(1, 2),
+            value=v.transpose(1, 2),
+            out=_laid_out_like(q, out),
+            logsumexp=lse.contiguous(),
+            philox_seed=unused,
+            philox_offset=unused,
+            attn_bias=None,
+            cum_seq_q=None,
+            cum_seq_k=None,
+            max_q=q.shape[2],
+            max_k=k.shape[1],
+            dropout_p=0.0,
+            is_causal=not call.is_full,
+            scale=scores.scale,
+        )
         return [grad.transpose(1, 2) for grad in grads]

@@ -34,8 +34,8 @@ def _packed(pack: Pack, scores: Scores) -> dict[str, Any]:
         "softmax_scale": scores.scale,
         "softcap": scores.softcap or 0.0,
         "causal": pack.causal,
-        "window_size_left": pack.window[0],
-        "window_size_right": pack.window[1],
+        "window_size_left": pack.window.left,
+        "window_size_right": pack.window.right,
     }
 
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import heapq
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +27,25 @@ from ..rows import Rows
 from ..uploads import upload
 from .fused import Call
 
-Window = tuple[int, int]
-FULL, CAUSAL = (-1, -1), (-1, 0)
+
+class Window(NamedTuple):
+    left: int  # -1 is unbounded
+    right: int
+
+
+class _Group(NamedTuple):
+    """Bands that one window describes."""
+
+    window: Window
+    bands: Bands
+    backwards: Bools  # which of them are read backwards
+
+
+def _forwards(window: Window, bands: Bands) -> _Group:
+    return _Group(window, bands, np.zeros(len(bands), dtype=bool))
+
+
+FULL, CAUSAL = Window(-1, -1), Window(-1, 0)
 _MOST_SEGMENTS = 65_535  # CUDA's limit on the grid axis that counts segments
 
 
@@ -50,50 +68,55 @@ def _reach(bands: Bands) -> tuple[Ints, Ints]:
     return diagonal - bands.lo, bands.hi - diagonal
 
 
+def _edge_fits(reach: Ints, corner: Ints, size: int) -> Bools:
+    """A window's edge must be the band's own, or else cut nothing off a band that has none."""
+    cuts_nothing = (size < 0) | (size > reach)
+    return (reach == size) | ((corner == 0) & cuts_nothing)
+
+
 def _fits(bands: Bands, window: Window) -> Bools:
-    left, right = (
-        (reach == size) | ((corner == 0) & ((size < 0) | (size > reach)))
-        for reach, corner, size in zip(_reach(bands), (bands.lower_corner, bands.upper_corner), window, strict=True)
-    )
-    return left & right
+    left, right = _reach(bands)
+    return _edge_fits(left, bands.lower_corner, window.left) & _edge_fits(right, bands.upper_corner, window.right)
 
 
 def _common_window(bands: Bands) -> Window | None:
     left, right = _reach(bands)
-    window = (
-        int(left[bands.lower_corner > 0].max(initial=-1)),
-        int(right[bands.upper_corner > 0].max(initial=-1)),
+    window = Window(
+        left=int(left[bands.lower_corner > 0].max(initial=-1)),
+        right=int(right[bands.upper_corner > 0].max(initial=-1)),
     )
     # flash-attn 2 takes the longest key segment as the bound of a right edge, and silently drops or
     # moves one that reaches further. None does unless a segment has more queries than that.
-    safe = window == FULL or window[1] == 0 or (bands.q1 - bands.q0).max() <= (bands.k1 - bands.k0).max()
-    return window if safe and _fits(bands, window).all() else None
+    is_safe = window == FULL or window.right == 0 or (bands.q1 - bands.q0).max() <= (bands.k1 - bands.k0).max()
+    return window if is_safe and _fits(bands, window).all() else None
 
 
-def _group(bands: Bands) -> list[tuple[Window, Bands, Bools]]:
-    """Each call's window, its bands, and which of them to read backwards."""
-    if (window := _common_window(bands)) is not None:
-        return [(window, bands, np.zeros(len(bands), dtype=bool))]
+def _group(bands: Bands) -> list[_Group]:
+    window = _common_window(bands)
+    if window is not None:
+        return [_forwards(window, bands)]
     groups = []
     # Above the bend the upper edge is the bottom right diagonal; below it there is no upper edge.
     bend = np.where(bands.upper_corner > 0, bands.q0 + bands.upper_corner + 1, bands.q0)
     above, below = bands.clip(q1=bend), bands.clip(q0=bend)
-    if two_edged := above[above.lower_corner > 0]:
-        window = int((two_edged.hi - two_edged.lo)[two_edged.pairs().argmax()]), 0
+    two_edged = above[above.lower_corner > 0]
+    if len(two_edged):
+        heaviest = two_edged.pairs().argmax()
+        window = Window(left=int(two_edged.hi[heaviest] - two_edged.lo[heaviest]), right=0)
         fits = _fits(above, window)
-        groups.append((window, above[fits], np.zeros(fits.sum(), dtype=bool)))
+        groups.append(_forwards(window, above[fits]))
         # Gaps between the held keys narrow a window. Such strips are cut into pairs of triangles.
-        causal, strips = above[~fits & (above.lower_corner == 0)], above[~fits & (above.lower_corner > 0)]
+        causal = above[~fits & (above.lower_corner == 0)]
+        strips = above[~fits & (above.lower_corner > 0)]
         strips = strips.split_queries(strips.hi - strips.lo + 1)
         middle = strips.q0 + strips.hi
-        above, below = (
-            Bands.join([causal, strips.clip(k0=middle)]),
-            Bands.join([below, strips.clip(k1=middle)]),
-        )
+        above = Bands.join([causal, strips.clip(k0=middle)])
+        below = Bands.join([below, strips.clip(k1=middle)])
+    # What has a lower edge alone is full above its bend, and causal when read backwards below it.
     bend = np.where(below.lower_corner > 0, below.q1 - below.lower_corner - 1, below.q1)
-    full, causal = below.clip(q1=bend), Bands.join([above, below.clip(q0=bend)])
-    groups.append((CAUSAL, causal, np.arange(len(causal)) >= len(above)))
-    groups.append((FULL, full, np.zeros(len(full), dtype=bool)))
+    causal = Bands.join([above, below.clip(q0=bend)])
+    groups.append(_Group(CAUSAL, causal, backwards=np.arange(len(causal)) >= len(above)))
+    groups.append(_forwards(FULL, below.clip(q1=bend)))
     return groups
 
 
@@ -103,10 +126,10 @@ def _layers(bands: Bands) -> list[Ints]:
     if (bands.q0[order[1:]] >= bands.q1[order[:-1]]).all():
         return [order]
     layers: list[list[int]] = []
-    ends: list[tuple[int, int]] = []
+    ends: list[tuple[int, int]] = []  # a heap of each layer's last `q1`, and its number
     for band, q0, q1 in zip(order.tolist(), bands.q0[order].tolist(), bands.q1[order].tolist(), strict=True):
         if ends and ends[0][0] <= q0:
-            layer = heapq.heappop(ends)[1]
+            _, layer = heapq.heappop(ends)
         else:
             layer = len(layers)
             layers.append([])

@@ -27,7 +27,7 @@ def _operands(scores: Scores, **tensors: Tensor) -> list[Tensor]:
     return [x if scores.fp8 is None else scores.fp8.rounded(name, x) for name, x in tensors.items()]
 
 
-def _left(x: Tensor, scores: Scores, is_gradient: bool = False) -> Tensor:
+def _rounded(x: Tensor, scores: Scores, is_gradient: bool = False) -> Tensor:
     """Weights or their gradients, as they enter the next product."""
     return x if scores.fp8 is None else fp8.round_rows(x, scores.fp8.grad_dtype if is_gradient else fp8.E4M3)
 
@@ -67,15 +67,15 @@ class Tiled(Backend):
         for tile in _tiles(block, q.device):
             tile_k, tile_v = (_fold(tile.keys.take(x), kv_heads) for x in (k, v))
             logits, _ = _logits(_fold(tile.queries.take(q), kv_heads) * scores.scale, tile_k, heads, tile, scores)
-            top = logits.amax(3, keepdim=True)
+            row_max = logits.amax(3, keepdim=True)
             if scores.max_logit is not None:
-                scores.max_logit.clamp_min_(unfold(top, heads).amax((0, 1), keepdim=True))
-            weights = logits.sub_(_finite(top)).exp_()
-            total = weights.sum(3, keepdim=True).clamp_min_(1)  # less only where the row is hidden
+                scores.max_logit.clamp_min_(unfold(row_max, heads).amax((0, 1), keepdim=True))
+            weights = logits.sub_(_finite(row_max)).exp_()
+            row_sum = weights.sum(3, keepdim=True).clamp_min_(1)  # less only where the row is hidden
             if scores.dropout_p:
                 weights.mul_(_dropout(weights, heads, tile, scores))
-            out = _left(weights, scores) @ tile_v / total
-            into.merge(tile.queries, unfold(out, heads), unfold(top + total.log(), heads))
+            out = _rounded(weights, scores) @ tile_v / row_sum
+            into.merge(tile.queries, unfold(out, heads), unfold(row_max + row_sum.log(), heads))
 
     def backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores, into: Grads) -> None:
         heads, kv_heads = queries.q.shape[2], k.shape[2]
@@ -99,6 +99,8 @@ class Tiled(Backend):
                 tile.add_gradient(scores.bias, by_head(dlogits, heads))
             if tanh is not None:
                 dlogits.addcmul_(dlogits, tanh.square_(), value=-1)
-            into.dq.add(tile.queries, unfold(_left(dlogits, scores, True) @ tile_k * scores.scale, heads))
-            into.dk.add(tile.keys, unfold(_left(dlogits.mT, scores, True) @ q, kv_heads))
-            into.dv.add(tile.keys, unfold(_left(applied.mT, scores) @ dout, kv_heads))
+            into.dq.add(
+                tile.queries, unfold(_rounded(dlogits, scores, is_gradient=True) @ tile_k * scores.scale, heads)
+            )
+            into.dk.add(tile.keys, unfold(_rounded(dlogits.mT, scores, is_gradient=True) @ q, kv_heads))
+            into.dv.add(tile.keys, unfold(_rounded(applied.mT, scores) @ dout, kv_heads))

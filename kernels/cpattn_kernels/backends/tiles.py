@@ -12,7 +12,7 @@ from torch import Tensor
 from .. import dropout
 from ..bands import FAR, Band, Bands
 from ..caches import cached
-from ..kernel import Block
+from ..kernel import Block, Positions
 from ..merge import accum_dtype
 from ..rows import Rows
 from ..scores import Dense, Scores
@@ -37,7 +37,7 @@ class Tile(Call):
     """Tensors of a tile broadcast to `[batch, heads, queries, keys]`."""
 
     band: Band
-    positions: tuple[Rows, Rows]  # of the block's queries and keys
+    positions: Positions  # of the whole block
 
     @cached_property
     def is_full(self) -> bool:
@@ -56,16 +56,17 @@ class Tile(Call):
         return lo > k0 - q1 + 1 and hi < k1 - 1 - q0
 
     def _query_positions(self, device: torch.device) -> Tensor:
-        return self.positions[0].index(device)[self.band.q0 : self.band.q1]
+        return self.positions.queries.index(device)[self.band.q0 : self.band.q1]
 
     def _key_positions(self, device: torch.device) -> Tensor:
-        return self.positions[1].index(device)[self.band.k0 : self.band.k1]
+        return self.positions.keys.index(device)[self.band.k0 : self.band.k1]
 
     def _batch_rows(self, x: Tensor) -> Tensor:
         return x if len(x) == 1 else x[self.band.b0 : self.band.b1]
 
     def _take(self, option: Dense) -> Tensor:
-        x, queries = self._batch_rows(option.values), slice(self.band.q0, self.band.q1)
+        x = self._batch_rows(option.values)
+        queries = slice(self.band.q0, self.band.q1)
         if option.rows is None and x.shape[1] > 1:
             x = x[:, queries]
         if x.shape[3] > 1:
@@ -75,9 +76,12 @@ class Tile(Call):
     def add_gradient(self, option: Dense, dscores: Tensor) -> None:
         """Undo `_take` into `option.grad`, summing where the option broadcasts."""
         assert option.grad is not None
-        grad, part, queries = self._batch_rows(option.grad), dscores.transpose(1, 2), slice(self.band.q0, self.band.q1)
-        if shared := [axis for axis in range(4) if grad.shape[axis] == 1]:
-            part = part.sum(shared, keepdim=True)
+        grad = self._batch_rows(option.grad)
+        part = dscores.transpose(1, 2)
+        queries = slice(self.band.q0, self.band.q1)
+        broadcast_axes = [axis for axis in range(4) if grad.shape[axis] == 1]
+        if broadcast_axes:
+            part = part.sum(broadcast_axes, keepdim=True)
         if grad.shape[1] > 1 and option.rows is None:
             grad = grad[:, queries]
         elif grad.shape[1] > 1 and option.rows is not None:
@@ -96,7 +100,8 @@ class Tile(Call):
 
     def additive(self, scores: Scores, q: Tensor) -> Tensor | None:
         """What is added to the capped scores: ALiBi, the bias, and `-inf` where a pair is hidden."""
-        dtype, terms = accum_dtype(q.dtype), [] if self.is_full else [self.band_mask(q)]
+        dtype = accum_dtype(q.dtype)
+        terms = [] if self.is_full else [self.band_mask(q)]
         if scores.slopes is not None:
             origin = self._query_positions(q.device)
             if scores.diagonal is not None:

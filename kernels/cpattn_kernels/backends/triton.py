@@ -88,7 +88,9 @@ class _Launcher:
     """What the launches over one block share."""
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> None:
-        self.q, self.k, self.v = q, k, v
+        self.q = q
+        self.k = k
+        self.v = v
         self._inputs = records.Inputs(readable(q), readable(k), readable(v))
         self._options = _options(block, scores, q.device)
 

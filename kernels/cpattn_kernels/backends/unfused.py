@@ -21,10 +21,10 @@ from .tiles import Tile, by_head, fold, grid, unfold
 def _weights(q: Tensor, k: Tensor, heads: int, tile: Tile, scale: float) -> tuple[Tensor, Tensor]:
     """From folded `q` and `k`: the softmax over this tile's keys alone, by head, and its `lse`."""
     corner = tile.band.k0 - tile.band.q0
-    return softmax.forward(by_head(q @ k.mT, heads), scale, None, tile.band.lo - corner, tile.band.hi - corner)
+    return softmax.forward(by_head(q @ k.mT, heads), scale, lo=tile.band.lo - corner, hi=tile.band.hi - corner)
 
 
-def _wide_product(a: Tensor, b: Tensor) -> Tensor:
+def _unrounded_product(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b` without rounding it to half precision, which the subtraction of `delta` would magnify."""
     if a.is_cuda and a.element_size() == 2:
         return torch.bmm(a.flatten(0, 1), b.flatten(0, 1), out_dtype=torch.float32).unflatten(0, a.shape[:2])
@@ -59,5 +59,5 @@ class Unfused(Fused[Tile]):
         dout = (dout * (own_lse.view(lse.shape) - lse).exp()).to(q.dtype)
         delta = (dout.to(accum_dtype(q.dtype)) * out).sum(3, keepdim=True)
         weights = weights.view(*q.shape[:3], -1)
-        dscores = softmax.backward(weights, _wide_product(dout, v.mT), scores.scale, delta)
+        dscores = softmax.backward(weights, _unrounded_product(dout, v.mT), scores.scale, delta)
         return unfold(dscores @ k, heads), unfold(dscores.mT @ q, kv_heads), unfold(weights.mT @ dout, kv_heads)

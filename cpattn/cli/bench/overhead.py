@@ -1,0 +1,161 @@
+"""What a GPU does besides attention, counted without one: each rank's forward and backward, on meta tensors.
+
+Bytes and launches are counted. Times are modelled, from the two rates below.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import mean
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from cpattn_kernels import dispatch
+from cpattn_kernels.triton import launch
+
+from ...planning import plan
+from .. import report, workload
+from ..launch import smallest_factor
+from ..workload import Workload
+from . import flags, replay
+
+_FLOPS = 550e12  # of attention
+_BYTES_PER_SECOND = 2.5e12  # of all else
+_TOKENS_PER_RANK = 8192
+_MOST_RANKS = 128
+_BACKENDS = ("hopper", "triton", "cudnn", "torch_flash")  # flash-attn gets the same calls as torch_flash
+_COLUMNS: report.Columns = {
+    "name": ("", str),
+    "attention_seconds": ("attention ms", report.milliseconds),
+    "mean_bytes": ("other MiB", report.mebibytes),
+    "mean_share": ("other/attention, mean rank", "{:.1%}".format),
+    "worst_share": ("worst", "{:.1%}".format),
+    "mean_launches": ("launches, mean rank", "{:.0f}".format),
+    "worst_launches": ("worst", str),
+}
+
+
+@dataclass
+class Count:
+    launches: int = 0
+    bytes: int = 0  # read and written, by all kernels but attention's
+
+
+def _traffic(name: str, inputs: list[int], outputs: list[int]) -> int:
+    """Of a PyTorch operator, from the sizes of its tensors."""
+    if "attention" in name:
+        return 0
+    if name.startswith("index_select"):
+        return 2 * outputs[0]
+    if name.startswith("index_add"):
+        return 3 * inputs[-1]
+    if name.startswith("index_copy"):
+        return 2 * inputs[-1]
+    if name.startswith("copy_"):
+        return sum(inputs)
+    if name.startswith(("new_", "zero", "fill", "full", "index_fill")):  # the last is charged for all rows
+        return sum(outputs)
+    return sum(inputs) + sum(outputs)
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, count: Count) -> None:
+        super().__init__()
+        self._count = count
+
+    def __torch_dispatch__(self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
+        result, name = function(*arguments, **(keywords or {})), function.__name__
+        inputs, outputs = (
+            [x.nbytes for x in tree_leaves(side) if isinstance(x, Tensor) and x.is_meta] for side in (arguments, result)
+        )
+        is_free = function.is_view or "empty" in name or name.startswith("_unsafe_view")
+        if any(outputs) and not is_free:
+            self._count.launches += 1
+            self._count.bytes += _traffic(name, inputs, outputs)
+        return result
+
+
+def count(step: Callable[[], object]) -> Count:
+    """Of a warm call. Transfers are left out."""
+    found = Count()
+    with launch.recording():
+        step()
+    with launch.recording() as launches, _Operators(found):
+        step()
+    found.launches += len(launches)
+    found.bytes += sum(each.traffic() for each in launches if each.traffic is not None)
+    return found
+
+
+def _workloads(args: argparse.Namespace, ranks: int) -> list[Workload]:
+    if ranks > _MOST_RANKS:
+        raise ValueError(f"--overhead goes through every rank, so --replay can be at most {_MOST_RANKS}")
+    masks = args.mask or workload.implied_masks(args) or ["causal", "packed", "window"]
+    defaults: dict[str, Any] = {"seq_len": _TOKENS_PER_RANK * ranks, "mask": masks, "seed": 3}
+    if "window" in masks:
+        defaults["window"] = 4095
+    if "packed" in masks:
+        defaults |= {"median": 2048, "sigma": 1.5}
+    given = {name: value for name, value in vars(args).items() if value is not None or name not in defaults}
+    return workload.from_arguments(argparse.Namespace(**defaults | given), "cuda")
+
+
+def _backends(load: Workload, named: str | None) -> list[str]:
+    """Those that an H100 could run, whether or not this machine's PyTorch has them."""
+    if named is not None and named not in _BACKENDS:
+        raise ValueError(f"--overhead counts the backends {', '.join(_BACKENDS)}; flash-attn's are as torch_flash's")
+    if load.dtype.itemsize != 2 or load.dim % 8 or load.dim > 128:
+        raise ValueError("--overhead takes bf16 or fp16, and a --dim that is a multiple of 8 up to 128")
+    needed = replay.request_for(load, torch.device("meta"), "forward").features
+    able = [name for name in _BACKENDS if needed <= dispatch.BACKENDS[name].features]
+    if named is not None and named not in able:
+        raise ValueError(f"--backend {named} cannot run the {load.name} mask; choose another --mask")
+    return able if named is None else [named]
+
+
+def _rows(load: Workload, ranks: int, strategy: str, a2a_size: int, backend: str | None) -> list[dict[str, Any]]:
+    layout = load.problem(ranks, "cuda").layout
+    pairs = float(plan.schedule(load.mask, layout, layout).work.mean())
+    attention_seconds = load.flop(pairs) / _FLOPS
+    found = []
+    for name in _backends(load, backend):
+        setting: dict[str, Any] = {"strategy": strategy, "a2a_size": a2a_size, "ranks": ranks}
+        setting |= {"device": torch.device("meta"), "backend": dispatch.BACKENDS[name]}
+        counts = [count(replay.step(load, rank=rank, **setting)) for rank in range(ranks)]
+        shares = [each.bytes / _BYTES_PER_SECOND / attention_seconds for each in counts]
+        row = {
+            "name": f"{strategy}, {name}",
+            "attention_seconds": attention_seconds,
+            "mean_bytes": mean(each.bytes for each in counts),
+            "mean_share": mean(shares),
+            "worst_share": max(shares),
+            "mean_launches": mean(each.launches for each in counts),
+            "worst_launches": max(each.launches for each in counts),
+        }
+        found.append(row)
+    return found
+
+
+def run(args: argparse.Namespace) -> None:
+    ranks, strategies = args.replay or 8, args.strategy or ["p2p"]
+    if "auto" in strategies:
+        raise ValueError("--overhead knows no machine for --strategy auto to choose by; name the strategies")
+    flags.check_a2a_size(args, ranks, strategies)
+    a2a_sizes = {"a2a": ranks, "a2a+p2p": args.a2a_size or smallest_factor(ranks)}
+    rates = f"modelled at {_FLOPS / 1e12:.0f} TFLOP/s and {_BYTES_PER_SECOND / 1e12} TB/s"
+    results = []
+    for load in _workloads(args, ranks):
+        rows = []
+        for strategy in strategies:
+            rows += _rows(load, ranks, strategy, a2a_sizes.get(strategy, 1), args.backend)
+        results.append({"mask": load.name, "workload": str(load), "rows": rows})
+        if args.json != "-":
+            print(f"{load}\n{ranks} ranks; bytes and launches counted, times {rates}")
+            print(report.table(_COLUMNS, rows), end="\n\n", flush=True)
+    report.write_json(args.json, {"ranks": ranks, "times": rates, "results": results})

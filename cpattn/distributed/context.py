@@ -1,0 +1,142 @@
+"""`ContextParallel`: the ranks that share a sequence, and how they work together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ..planning.problem import STRATEGIES
+from ..sequence import jagged
+from ..sequence.geometry import documents
+from ..sequence.layout import Layout, by_name
+from ..sequence.mask import Mask
+from ..utils import checks, limits
+from ..utils.torch_state import untraced
+from . import comm
+from .sharding import Sharding
+from .team import Team
+
+
+class ContextParallel:
+    """The ranks that share a sequence. Make one per job; making it communicates nothing.
+
+    Args:
+        group: A process group, a 1-D `DeviceMesh`, or `[a2a_group, p2p_group]`. `None` is the world, or a
+            single rank when `torch.distributed` is not initialised.
+        strategy: `"p2p"`, `"all_gather"`, `"a2a"`, `"a2a+p2p"`, or `"auto"`: for each call, the one that a
+            cost model finds fastest. Two groups mean `"a2a+p2p"`.
+        a2a_size: For `"a2a+p2p"` on one group, how many consecutive ranks trade heads.
+        timeout: Seconds to wait for a peer: in every transfer on gloo, and in checked calls on NCCL.
+            `None` leaves it to the process group.
+    """
+
+    def __init__(
+        self,
+        group: Any = None,
+        strategy: str = "auto",
+        *,
+        a2a_size: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if strategy not in STRATEGIES:
+            raise ValueError(f"strategy must be one of {', '.join(map(repr, STRATEGIES))}, got {strategy!r}")
+        if timeout is not None and (not isinstance(timeout, Real) or not 0.001 <= timeout < math.inf):
+            raise ValueError(f"timeout must be a positive number of seconds or None, got {timeout!r}")
+        if a2a_size is not None:
+            a2a_size = checks.integer("a2a_size", a2a_size, least=1)
+            if strategy != "a2a+p2p":
+                raise ValueError(f"a2a_size applies to strategy='a2a+p2p' only, not {strategy!r}; drop one of them")
+
+        if isinstance(group, list | tuple):
+            groups = _pair(group, strategy, a2a_size)
+            strategy, a2a_size = "a2a+p2p", groups[0].size()
+        else:
+            only = comm.process_group(group)
+            groups = [] if only is None else [only]
+        self._size = limits.check("group", math.prod(each.size() for each in groups), "ranks")
+        self._rank = groups[-1].rank() if groups else 0
+        if len(groups) == 2:
+            self._rank = self._rank * groups[0].size() + groups[0].rank()
+        if strategy == "a2a+p2p" and a2a_size is None:
+            raise ValueError("strategy='a2a+p2p' needs a2a_size=, or group=[a2a_group, p2p_group]")
+        if a2a_size is not None and self._size % a2a_size:
+            raise ValueError(f"a2a_size={a2a_size} must divide the group's {self._size} ranks")
+        self._team = Team(
+            group_names=tuple(each.group_name for each in groups),
+            strategy=strategy,
+            a2a_size=a2a_size,
+            timeout=None if timeout is None else float(timeout),
+            first_rank=comm.first_rank(groups),
+        )
+        self._encoded_team = self._team.encode()
+
+    @property
+    def rank(self) -> int:
+        """This rank's index in the group; with two groups, `p2p_rank * a2a_size + a2a_rank`."""
+        return self._rank
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    @property
+    def strategy(self) -> str:
+        return self._team.strategy
+
+    @untraced
+    def sharding(self, seq_len: int | Tensor, *, layout: str | Layout = "auto", mask: Mask | None = None) -> Sharding:
+        """This rank's part of a sequence of `seq_len` tokens. It communicates nothing.
+
+        Args:
+            seq_len: The length of the whole sequence; or a jagged batch, whose rows become the mask's documents.
+            layout: A `Layout`, `"contiguous"`, `"zigzag"`, `"balanced"`, or `"auto"`: the fastest known for
+                `mask`, whose order may change between releases.
+            mask: The mask to lay the tokens out for. Its documents also guide `Sharding.shard_batch`.
+                Attention is right under any other mask too.
+        """
+        if mask is not None:
+            checks.instance("mask", mask, Mask)
+        if jagged.is_jagged(seq_len):
+            _, ragged = jagged.unwrap("the batch", seq_len)
+            seq_len, mask = ragged.tokens, jagged.as_documents(mask, ragged)
+        seq_len = checks.integer("seq_len", seq_len, least=0)
+        if mask is not None:
+            documents(mask, seq_len)  # for its checks
+        if not isinstance(layout, Layout):
+            layout = by_name(layout, seq_len, self._size, mask)
+        if (layout.seq_len, layout.ranks) != (seq_len, self._size):
+            raise ValueError(
+                f"layout is for {layout.seq_len} tokens on {layout.ranks} ranks, "
+                f"but seq_len is {seq_len} and the group has {self._size} ranks"
+            )
+        return Sharding(self._team, self._rank, layout, mask)
+
+    def __repr__(self) -> str:
+        return f"<ContextParallel {self.strategy!r}, rank {self._rank} of {self._size}>"
+
+
+def team_of(cp: ContextParallel) -> Team:
+    return cp._team
+
+
+def encoded_team_of(cp: ContextParallel) -> str:
+    return cp._encoded_team
+
+
+def _pair(group: Sequence[Any], strategy: str, a2a_size: int | None) -> list[ProcessGroup]:
+    if len(group) != 2 or any(each is None for each in group):
+        raise ValueError("a list as group must be [a2a_group, p2p_group]")
+    if strategy not in ("auto", "a2a+p2p"):
+        raise ValueError(f"two groups need strategy='a2a+p2p', not {strategy!r}; pass one group for that")
+    groups: list[Any] = [comm.process_group(each) for each in group]
+    if a2a_size not in (None, groups[0].size()):
+        raise ValueError(f"a2a_size={a2a_size} differs from the {groups[0].size()} ranks of the a2a group; drop it")
+    shared = comm.shared_ranks(*groups)
+    if len(shared) != 1:
+        raise ValueError(f"the a2a and p2p groups in group may share only this rank, but they share {shared}")
+    return groups

@@ -1,0 +1,276 @@
+"""`Sharding`: one rank's part of a sequence, and the way to and from the whole."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpattn_kernels import uploads
+from cpattn_kernels.caches import cached
+from cpattn_kernels.merge import accum_dtype
+from cpattn_kernels.rows import Rows
+
+from ..sequence import geometry, jagged
+from ..sequence.layout import Layout, of_runs, runs_of
+from ..sequence.mask import Mask
+from ..utils import checks
+from ..utils.torch_state import untraced
+from . import agreement, comm
+from .team import Team
+
+# Device tables are kept by value, so that a step that makes its own `Sharding` finds those of the step before.
+_CACHED_TABLES = 8
+
+
+class Batch(NamedTuple):
+    """This rank's part of a batch for next-token training."""
+
+    tokens: Tensor
+    labels: Tensor  # each token's successor, or `ignore_index`
+    positions: Tensor  # within the document, for RoPE: `[local tokens]`, or `[batch, ...]` where rows differ
+    loss_weight: Tensor  # times this rank's summed loss; the mean of that over the ranks is the batch's mean loss
+
+
+class Seat(NamedTuple):
+    """What a call needs to know of a sharding, besides its layout."""
+
+    team: Team
+    encoded_team: str
+    some_rank_has_one_token: bool
+
+
+class Sharding:
+    """This rank's part of a sequence. `ContextParallel.sharding` makes one.
+
+    Attributes:
+        layout: Which rank holds each position.
+        positions: This rank's indices into the whole sequence, ascending, as an int64 tensor on the CPU.
+    """
+
+    def __init__(self, team: Team, rank: int, layout: Layout, mask: Mask | None) -> None:
+        self.layout = layout
+        self.positions = layout.positions(rank)
+        self._team = team
+        self._rank = rank
+        self._mask = mask
+        # Plain values, which `torch.compile` can trace.
+        self._seq_len = layout.seq_len
+        self._is_split = layout.ranks > 1
+        self._seat = Seat(team, team.encode(), some_rank_has_one_token=1 in runs_of(layout).counts)
+        with torch.inference_mode(False):  # activation checkpointing may save it later
+            self._checksum = torch.zeros((), dtype=torch.int64, device="cpu")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_seat" in state:
+            self.__dict__.update(state)
+            return
+        team = state["_team"]  # a pickle in format 1
+        Sharding.__init__(self, team, team.rank(), state["layout"], state["_mask"])
+        self._checksum = state["_batch"]
+
+    def __repr__(self) -> str:
+        return f"<Sharding with {len(self.positions)} of {self.layout.seq_len} tokens>"
+
+    def shard(self, x: Tensor, dim: int) -> Tensor:
+        """This rank's part of `x`, whose axis `dim` is the whole sequence. It communicates nothing.
+
+        Integer tensors, such as tokens, must be the same on every rank. The next call of attention checks that.
+        The part of a jagged `x` is jagged too, with this rank's tokens of each row.
+        """
+        if jagged.is_jagged(x):
+            return self._shard_jagged(x, dim)
+        _check_length("x", x, dim, self._seq_len, "the whole sequence")
+        if self._is_split and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool):
+            with torch.inference_mode(False):
+                self._checksum = self._checksum + agreement.checksum(x)
+        if torch.compiler.is_compiling():
+            return x.index_select(dim, self.positions.to(x.device))
+        uploads.keep_if_capturing(x.device)
+        return x.index_select(dim, _own_rows(self.layout, self._rank).index(x.device))
+
+    @untraced
+    def _shard_jagged(self, x: Tensor, dim: int) -> Tensor:
+        values, ragged = _unwrap(x, dim)
+        return self._jagged.part(ragged).wrap(self.shard(values, 0))
+
+    @untraced
+    def unshard(self, x: Tensor, dim: int, *, grad: str = "sum") -> Tensor:
+        """Gather every rank's `x` along `dim`, in natural order. All ranks must call it.
+
+        Its backward sums the ranks' gradients. With `grad="slice"` it takes this rank's part of this
+        rank's gradient instead, which suits a loss that every rank repeats.
+        """
+        if grad not in ("sum", "slice"):
+            raise ValueError(f"grad must be 'sum' or 'slice', got {grad!r}")
+        if jagged.is_jagged(x):
+            values, ragged = _unwrap(x, dim)
+            return self._jagged.whole("x", ragged).wrap(self.unshard(values, 0, grad=grad))
+        _check_length("x", x, dim, len(self.positions), "this rank's part")
+        if not self._is_split:
+            return x.clone()
+        return _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
+
+    @untraced
+    def shard_batch(self, tokens: Tensor, labels: Tensor | None = None, *, ignore_index: int = -100) -> Batch:
+        """Shift the labels, then shard tokens, labels and positions. It communicates nothing.
+
+        A document's last token and padding get `ignore_index`; the documents are those of the `mask` that
+        this sharding was made with. Train on
+
+            cross_entropy(logits, batch.labels, reduction="sum") * batch.loss_weight
+
+        and average the gradients over the ranks, as DDP and FSDP do.
+
+        Args:
+            tokens: The whole batch, `[batch, seq]` or `[seq]`, the same on every rank. Jagged gives jagged parts.
+            labels: Unshifted, like `tokens`, with `ignore_index` at tokens that are not to be predicted.
+                The default is `tokens`.
+            ignore_index: The label that counts for nothing.
+        """
+        if not jagged.is_jagged(tokens):
+            return self._shard_batch(tokens, labels, ignore_index, self._mask or Mask())
+        named = {"tokens": tokens, "labels": tokens if labels is None else labels}
+        (tokens, labels), (whole, whole_labels) = jagged.unwrap_all(named, ndim=2)
+        jagged.check_same(list(named), whole, whole_labels)
+        packed = self._shard_batch(tokens, labels, ignore_index, jagged.as_documents(None, whole))
+        part = self._jagged.part(whole)
+        return Batch(
+            part.wrap(packed.tokens), part.wrap(packed.labels), part.wrap(packed.positions), packed.loss_weight
+        )
+
+    def _shard_batch(self, tokens: Tensor, labels: Tensor | None, ignore_index: int, mask: Mask) -> Batch:
+        seq_len = self.layout.seq_len
+        _check_length("tokens", tokens, -1, seq_len, "the whole sequence")
+        labels = tokens if labels is None else labels
+        checks.instance("labels", labels, Tensor)
+        if (labels.shape, labels.device) != (tokens.shape, tokens.device):
+            raise ValueError(
+                f"labels must be like tokens, {tuple(tokens.shape)} on {tokens.device}, and not yet shifted; "
+                f"got {tuple(labels.shape)} on {labels.device}"
+            )
+        if labels.is_floating_point():
+            raise TypeError(f"tokens and labels must hold integers, got {labels.dtype}")
+        geometry.check_batch(mask, len(tokens) if tokens.ndim > 1 else 1)
+        uploads.keep_if_capturing(tokens.device)
+        has_successor, positions = _batch_tables(mask, self.layout, self._rank, tokens.ndim > 1, tokens.device)
+        shifted = labels.long().roll(-1, -1).where(has_successor, ignore_index)
+        count = (shifted != ignore_index).sum().clamp_min(1)
+        weight = self.layout.ranks / count.double()
+        return Batch(self.shard(tokens, -1), self.shard(shifted, -1), positions.clone(), weight)
+
+    @cached_property
+    def _jagged(self) -> jagged.Shards:
+        return jagged.Shards(runs_of(self.layout).held_by(self._rank))
+
+    def _calling(self, operation: str, x: Tensor) -> AbstractContextManager[list[comm.Group]]:
+        def fields() -> agreement.Fields:
+            layout = {"seq_len": self.layout.seq_len, "the layout": agreement.layout_field(self.layout)}
+            return layout | {"dtype": str(x.dtype), "the other axes": x.shape[1:]}
+
+        return self._team.calling(x.device, operation, fields)
+
+    def _gather(self, x: Tensor, grad: str) -> Tensor:
+        rows = x.new_zeros(runs_of(self.layout).longest_shard, *x.shape[1:])
+        rows[: len(x)] = x
+        with self._calling(f"unshard with grad={grad!r}", x) as groups:
+            return comm.gather(groups, rows).index_select(0, _gathered_rows(self.layout, x.device))
+
+    def _reduce_scatter(self, x: Tensor) -> Tensor:
+        rows = x.new_zeros(self.layout.ranks * runs_of(self.layout).longest_shard, *x.shape[1:])
+        rows.index_copy_(0, _gathered_rows(self.layout, x.device), x)
+        with self._calling("unshard's backward", x) as groups:
+            for group in reversed(groups):
+                counts = dict.fromkeys(range(group.size), len(rows) // group.size)
+                parts = group.all_to_all(rows, counts, counts).wait().unflatten(0, (group.size, counts[0]))
+                rows = parts.sum(0, dtype=accum_dtype(x.dtype)).to(x.dtype)
+        return rows[: len(self.positions)]
+
+
+def seat_of(sharding: Sharding) -> Seat:
+    return sharding._seat
+
+
+def checksum_of(sharding: Sharding) -> Tensor:
+    """The sum of the checksums of the integer tensors that it has sharded, for `agreement.check`."""
+    return sharding._checksum
+
+
+def whole_batch(sharding: Sharding, name: str, part: jagged.Ragged) -> jagged.Ragged:
+    """The jagged batch of which `sharding` has cut this part."""
+    return sharding._jagged.whole(name, part)
+
+
+def repeated(sharding: Sharding, times: int) -> Sharding:
+    """The sharding of so many batch rows, laid end to end."""
+    runs = runs_of(sharding.layout)
+    layout = of_runs(np.tile(runs.lengths, times), np.tile(runs.owners, times), runs.ranks)
+    result = Sharding(sharding._team, sharding._rank, layout, None)
+    result._checksum = sharding._checksum
+    return result
+
+
+@cached(_CACHED_TABLES)
+def _own_rows(layout: Layout, rank: int) -> Rows:
+    ranges = runs_of(layout).held_by(rank)
+    return Rows(ranges.starts, ranges.stops)
+
+
+@cached(_CACHED_TABLES)
+def _places_when_gathered(layout: Layout) -> Rows:
+    runs = runs_of(layout)
+    first = runs.owners * runs.longest_shard + runs.first_rows
+    return Rows(first, first + runs.lengths)
+
+
+def _gathered_rows(layout: Layout, device: torch.device) -> Tensor:
+    """Where each position lies among all ranks' rows, each rank's padded to the longest."""
+    uploads.keep_if_capturing(device)
+    return _places_when_gathered(layout).index(device)
+
+
+@cached(_CACHED_TABLES)
+def _batch_tables(
+    mask: Mask, layout: Layout, rank: int, is_batched: bool, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    """Which tokens of the whole batch have a successor in their document, and this rank's positions in theirs."""
+    seq_len = layout.seq_len
+    documents = geometry.documents(mask, seq_len)
+    position = np.arange(seq_len)
+    start = documents.fill(seq_len, documents.start, outside=seq_len)
+    stop = documents.fill(seq_len, documents.stop, outside=0)
+    if documents.batch_size is None or not is_batched:
+        start, stop = start[0], stop[0]
+    within = np.maximum(position - start, 0).take(runs_of(layout).held_by(rank).positions(), axis=-1)
+    return uploads.upload(position + 1 < stop, device), uploads.upload(within, device)
+
+
+class _Unshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sharding: Sharding, grad: str) -> Tensor:
+        ctx.sharding, ctx.grad = sharding, grad
+        return sharding._gather(x, grad)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, whole: Tensor) -> tuple[Tensor, None, None]:
+        part = ctx.sharding._reduce_scatter(whole) if ctx.grad == "sum" else ctx.sharding.shard(whole, 0)
+        return part, None, None
+
+
+def _unwrap(x: Tensor, dim: int) -> tuple[Tensor, jagged.Ragged]:
+    if dim not in (1, 1 - x.ndim):
+        raise ValueError(f"a jagged tensor is split along its ragged axis, dim=1; got dim={dim}")
+    return jagged.unwrap("x", x)
+
+
+def _check_length(name: str, x: Tensor, dim: int, length: int, what: str) -> None:
+    checks.instance(name, x, Tensor)
+    if not -x.ndim <= dim < x.ndim:
+        raise ValueError(f"dim={dim} is not an axis of {name}, whose shape is {tuple(x.shape)}")
+    if x.shape[dim] != length:
+        raise ValueError(f"{name} has {x.shape[dim]} entries along dim={dim}, but {what} has {length}")

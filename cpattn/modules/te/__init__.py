@@ -1,0 +1,1 @@
+"""TransformerEngine's module interfaces, in terms of masks and shardings."""

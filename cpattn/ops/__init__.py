@@ -1,0 +1,1 @@
+"""One call of attention: its checks, its `torch.library` operators, and its execution."""

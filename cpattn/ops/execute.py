@@ -1,0 +1,171 @@
+"""Forward and backward of one call: choose the backend and the strategy, and run them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from cpattn_kernels import sinks, uploads
+from cpattn_kernels.fp8 import Fp8
+from cpattn_kernels.kernel import Kernel, Queries
+from cpattn_kernels.merge import accum_dtype
+from cpattn_kernels.scores import Dense, Scores
+
+from ..distributed import comm
+from ..distributed.team import Team
+from ..sequence import geometry
+from ..sequence.layout import Layout, runs_of
+from ..strategies import build
+from ..strategies.base import Strategy
+from .quantize import Quantizer
+from .schema import Call, Inputs
+from .signature import Setup
+
+T = TypeVar("T")
+
+
+class Results(NamedTuple):
+    out: Tensor  # `[batch, seq, heads, v_dim]`
+    lse: Any = None  # `[batch, seq, heads, 1]`
+    max_logit: Tensor | None = None  # `[heads]`
+    amaxes: Tensor | None = None  # see `Quantizer.after_forward`
+
+
+class Gradients(NamedTuple):
+    """Of the first fields of `Inputs`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None
+    bias: Tensor | None
+
+
+def _check_token_counts(inputs: Inputs, layout: Layout, kv_layout: Layout, rank: int) -> None:
+    for name, x, its_layout in (("q", inputs.q, layout), ("k", inputs.k, kv_layout)):
+        held = runs_of(its_layout).counts[rank]
+        if x.shape[1] != held:
+            raise ValueError(
+                f"{name} has {x.shape[1]} tokens, but its sharding gives this rank {held} of {its_layout.seq_len}. "
+                "Pass [batch, seq, heads, dim] or [tokens, heads, dim] tensors cut by sharding.shard"
+                + (", and kv_sharding if the keys have a length of their own." if name == "k" else ".")
+            )
+
+
+def _scores(call: Call, setup: Setup, direction: str) -> Scores:
+    if not setup.has_tensor_options:
+        return setup.plain_scores
+    inputs, options = call.inputs, call.options
+    q, bias, visible, slopes = inputs.q, inputs.bias, inputs.visible, inputs.slopes
+    tracks_max = options.return_max_logit and direction == "forward"
+    for name, option in (("bias", bias), ("visible", visible)):
+        if option is not None and option.shape[3] not in (1, setup.kv_len):
+            raise ValueError(
+                f"{name} has {option.shape[3]} keys; it needs all {setup.kv_len} of them, in natural order"
+            )
+    dbias = None
+    if bias is not None and options.bias_grad and direction == "backward":
+        dbias = bias.new_zeros(bias.shape, dtype=accum_dtype(bias.dtype))
+    return replace(
+        setup.plain_scores,
+        slopes=slopes,
+        diagonal=None if slopes is None else geometry.diagonal_keys(setup.mask, setup.q_len, setup.kv_len, q.device),
+        bias=None if bias is None else Dense(bias, dbias),
+        visible=None if visible is None else Dense(visible),
+        seed=inputs.seed,
+        max_logit=q.new_full((1, 1, q.shape[2], 1), -math.inf, dtype=accum_dtype(q.dtype)) if tracks_max else None,
+    )
+
+
+def _run(call: Call, setup: Setup, direction: str, work: Callable[..., T], *arguments: Any) -> T:
+    """Call `work`. Everything that can be refused is refused before that, and so before anything is sent."""
+    device, signature = setup.signature.device, setup.signature
+    if torch.is_autocast_enabled(setup.device_type):
+        with torch.autocast(setup.device_type, enabled=False):
+            return _run(call, setup, direction, work, *arguments)
+    if setup.device_type == "cuda":
+        uploads.keep_if_capturing(device)
+    backend = setup.backend(direction)
+    team = None if call.encodings.team is None else Team.decode(call.encodings.team)
+    if team is not None and signature.layout is not None and signature.kv_layout is not None:
+        _check_token_counts(call.inputs, signature.layout, signature.kv_layout, team.rank())
+    if team is None or not setup.is_distributed:
+        return work(call, setup, setup.local, Kernel(backend, _scores(call, setup, direction)), (), *arguments)
+
+    problem = setup.problem
+    kernel = Kernel(backend.beside_transfers(), _scores(call, setup, direction))
+    operation = "attention" if direction == "forward" else "attention's backward"
+    fields = partial(call.shared_fields, problem.layout, problem.kv_layout)
+    checksum = call.encodings.batch_checksum if direction == "forward" else None
+    with team.calling(device, operation, fields, checksum) as groups:
+        return work(call, setup, build.for_team(team, problem, groups, device), kernel, groups, *arguments)
+
+
+def _quantizer(call: Call, setup: Setup, groups: Sequence[comm.Group]) -> Quantizer:
+    if setup.is_distributed and call.encodings.team is not None:
+        layout, kv_layout = setup.problem.layout, setup.problem.kv_layout
+        rank = Team.decode(call.encodings.team).rank()
+    else:
+        layout, kv_layout = Layout.contiguous(setup.q_len, 1), Layout.contiguous(setup.kv_len, 1)
+        rank = 0
+    hybrid = call.options.fp8 == "HYBRID"
+    return Quantizer(setup.mask, layout, kv_layout, rank, groups, hybrid=hybrid, margin=call.options.margin)
+
+
+def _in_fp8(kernel: Kernel, inputs: Inputs, scales: Fp8) -> tuple[Kernel, Tensor, Tensor]:
+    """To a strategy, the keys and values are then plain bytes."""
+    k = scales.encode("k", inputs.k).view(torch.uint8)
+    v = scales.encode("v", inputs.v).view(torch.uint8)
+    return Kernel(kernel.backend, replace(kernel.scores, fp8=scales)), k, v
+
+
+def _forward(call: Call, setup: Setup, strategy: Strategy, kernel: Kernel, groups: Sequence[comm.Group]) -> Results:
+    inputs = call.inputs
+    q, k, v = inputs.q, inputs.k, inputs.v
+    amaxes = max_logit = None
+    if call.options.fp8:
+        quantizer = _quantizer(call, setup, groups)
+        used = quantizer.before_forward(q, k, v, inputs.amax)
+        kernel, k, v = _in_fp8(kernel, inputs, quantizer.scales(used))
+    out, lse = strategy.forward(kernel, q, k, v)
+    if inputs.sinks is not None:
+        sinks.add_(out, lse, inputs.sinks)
+    if call.options.fp8:
+        amaxes = quantizer.after_forward((inputs.q, inputs.k, inputs.v), out, used, inputs.amax)
+    if kernel.scores.max_logit is not None:
+        max_logit = comm.largest(groups, kernel.scores.max_logit.flatten())
+    return Results(out, lse, max_logit, amaxes)
+
+
+def _backward(
+    call: Call,
+    setup: Setup,
+    strategy: Strategy,
+    kernel: Kernel,
+    groups: Sequence[comm.Group],
+    queries: Queries,
+    amaxes: Tensor | None,
+) -> Gradients:
+    inputs = call.inputs
+    k, v = inputs.k, inputs.v
+    if call.options.fp8 and amaxes is not None:
+        kernel, k, v = _in_fp8(kernel, inputs, _quantizer(call, setup, groups).scales(amaxes[0], queries.dout))
+    dq, dk, dv = strategy.backward(kernel, queries, k, v)
+    dsinks = None if inputs.sinks is None else sinks.gradient(queries, inputs.sinks)
+    bias = kernel.scores.bias
+    dbias = None if bias is None or bias.grad is None else bias.grad.to(bias.values.dtype)
+    return Gradients(dq, dk, dv, dsinks, dbias)
+
+
+def forward(call: Call, setup: Setup) -> Results:
+    return _run(call, setup, "forward", _forward)
+
+
+def backward(call: Call, setup: Setup, queries: Queries, amaxes: Tensor | None) -> Gradients:
+    return _run(call, setup, "backward", _backward, queries, amaxes)

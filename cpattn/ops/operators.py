@@ -1,0 +1,161 @@
+"""How PyTorch sees attention: as one `torch.library` operator each for forward and backward.
+
+Mask and layouts enter as CPU tensors of their content, and the ranks by their groups' names. So
+`torch.compile` compiles once for any packing, and selective checkpointing can keep the result.
+
+An operator costs more host time than a small attention call. So where nothing is looking at operators,
+the same two functions run under a plain `autograd.Function`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cpattn_kernels.kernel import Queries
+from cpattn_kernels.merge import accum_dtype
+
+from ..utils import torch_state
+from . import execute
+from .execute import Gradients, Results
+from .schema import SCHEMA, Call, Inputs, schema_of
+from .signature import setup_of, with_current_determinism
+
+
+class _FromForward(NamedTuple):
+    """What the backward operator takes before the call itself."""
+
+    out: Tensor
+    lse: Tensor
+    amaxes: Tensor | None
+    dout: Tensor
+    dlse: Tensor | None
+
+
+def _returning(record: Any) -> str:
+    return f"({', '.join(['Tensor'] * len(record._fields))})"
+
+
+def _as_tensors(record: Results | Gradients, like: Tensor) -> tuple[Tensor, ...]:
+    """An operator cannot return `None`, and must keep to the strides that its fake gives."""
+    return tuple(like.new_empty(0) if x is None else x.contiguous() for x in record)
+
+
+def _split_backward_arguments(arguments: Sequence[Any]) -> tuple[_FromForward, Call]:
+    count = len(_FromForward._fields)
+    return _FromForward(*arguments[:count]), Call.unflatten(arguments[count:])
+
+
+@torch.library.custom_op("cpattn::attention", mutates_args=(), schema=f"({SCHEMA}) -> {_returning(Results)}")
+def forward(*arguments: Any) -> tuple[Tensor, ...]:
+    call = Call.unflatten(arguments)
+    results = execute.forward(call, setup_of(call))
+    return _as_tensors(results, results.lse)
+
+
+@forward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs, _, options = Call.unflatten(arguments)
+    batch, rows, heads, _ = inputs.q.shape
+    lse = inputs.q.new_empty(batch, rows, heads, 1, dtype=accum_dtype(inputs.q.dtype))
+    results = Results(
+        out=inputs.q.new_empty(batch, rows, heads, inputs.v.shape[3]),
+        lse=lse,
+        max_logit=lse.new_empty(heads) if options.return_max_logit else None,
+        amaxes=lse.new_empty(2, 4) if options.fp8 else None,
+    )
+    return _as_tensors(results, lse)
+
+
+@torch.library.custom_op(
+    "cpattn::attention_backward",
+    mutates_args=(),
+    schema=f"({schema_of(_FromForward)}, {SCHEMA}) -> {_returning(Gradients)}",
+)
+def backward(*arguments: Any) -> tuple[Tensor, ...]:
+    given, call = _split_backward_arguments(arguments)
+    queries = Queries(call.inputs.q, given.out, given.lse, given.dout, given.dlse)
+    return _as_tensors(execute.backward(call, setup_of(call), queries, given.amaxes), given.out)
+
+
+@backward.register_fake
+def _(*arguments: Any) -> tuple[Tensor, ...]:
+    given, (inputs, _, options) = _split_backward_arguments(arguments)
+    wanted = inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias if options.bias_grad else None
+    return tuple(given.out.new_empty(0) if x is None else x.new_empty(x.shape) for x in wanted)
+
+
+def _save(ctx: Any, call: Call, results: Results) -> None:
+    ctx.save_for_backward(results.out, results.lse, results.amaxes, *call.inputs)
+    # The encodings are constants: kept off the saved tensors, no offloading hook moves them to a GPU.
+    ctx.encodings, ctx.options = call.encodings, call.options
+
+
+def _restore(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[_FromForward, Call]:
+    out, lse, amaxes, *inputs = ctx.saved_tensors
+    # Ranks must agree on whether `dlse` travels, so that follows `return_lse` and not what a loss used.
+    given = _FromForward(out, lse, amaxes, dout, dlse if ctx.options.return_lse else None)
+    return given, Call(Inputs(*inputs), ctx.encodings, ctx.options)
+
+
+def _gradients_from_operator(given: _FromForward, call: Call) -> Gradients:
+    encodings = call.encodings._replace(batch_checksum=None)  # forward has compared it
+    grads = Gradients(*backward(*given, *call._replace(encodings=encodings).flatten()))
+    return grads._replace(
+        sinks=None if call.inputs.sinks is None else grads.sinks,
+        bias=grads.bias if call.options.bias_grad else None,
+    )
+
+
+def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    results = Results(*output)
+    _save(ctx, Call.unflatten(inputs), results)
+    ctx.mark_non_differentiable(results.max_logit, results.amaxes)
+
+
+def _differentiate_operator(ctx: Any, dout: Tensor, dlse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    given, call = _restore(ctx, dout, dlse)
+    grads = _gradients_from_operator(given, call)
+    return *grads, *(None for _ in call.flatten()[len(grads) :])
+
+
+forward.register_autograd(_differentiate_operator, setup_context=_set_up_operator)
+
+
+class _Eager(torch.autograd.Function):
+    """It returns `out` alone if nothing else is wanted, since each output costs host time."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> Tensor | tuple[Tensor | None, ...]:
+        ctx.setup = setup_of(call)
+        results, options = execute.forward(call, ctx.setup), call.options
+        _save(ctx, call, results)
+        if not (options.return_lse or options.return_max_logit or options.fp8):
+            return results.out
+        ctx.mark_non_differentiable(*(x for x in (results.max_logit, results.amaxes) if x is not None))
+        # Autograd would make a gradient of zeros for an `lse` that nobody wants.
+        return results.out, results.lse if options.return_lse else None, results.max_logit, results.amaxes
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+        given, call = _restore(ctx, dout, dlse)
+        # With gradients enabled, the operator is what refuses a second derivative.
+        if torch.is_grad_enabled() or torch_state.observes_operators((dout, dlse)):
+            return None, *_gradients_from_operator(given, call)
+        queries = Queries(call.inputs.q, given.out, given.lse, dout, given.dlse)
+        return None, *execute.backward(call, with_current_determinism(ctx.setup), queries, given.amaxes)
+
+
+_apply_eagerly = torch_state.direct_apply(_Eager)
+
+
+def attend(call: Call) -> Results:
+    """Differentiable attention. Only the results that the options ask for mean anything."""
+    inputs = call.inputs
+    if torch_state.observes_operators(inputs):
+        return Results(*forward(*call.flatten()))
+    results = _apply_eagerly(call, inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias)
+    return Results(*results) if type(results) is tuple else Results(results)

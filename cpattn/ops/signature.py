@@ -1,0 +1,171 @@
+"""What follows from a call's shapes and options alone. It is worked out once, so that a warm call does little."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from cpattn_kernels import dispatch
+from cpattn_kernels.caches import cached
+from cpattn_kernels.kernel import Backend, Request
+from cpattn_kernels.scores import Scores
+
+from ..planning import plan
+from ..planning.problem import Problem
+from ..sequence import geometry
+from ..sequence.layout import Layout
+from ..sequence.mask import Mask
+from ..strategies.base import Local
+from ..utils.encoding import decode
+from .schema import Call, Options
+
+
+class Signature(NamedTuple):
+    """A call without the values in its tensors."""
+
+    options: Options
+    mask: Mask
+    layout: Layout | None  # `None` without a sharding
+    kv_layout: Layout | None
+    q_shape: torch.Size
+    v_shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    has_alibi: bool
+    has_bias: bool
+    has_visible: bool
+    deterministic: bool
+
+
+class Setup:
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.mask = signature.mask
+        self.device_type = signature.device.type
+        self.q_len = signature.q_shape[1] if signature.layout is None else signature.layout.seq_len
+        self.kv_len = signature.v_shape[1] if signature.kv_layout is None else signature.kv_layout.seq_len
+        self.is_distributed = signature.layout is not None and signature.layout.ranks > 1
+        options = signature.options
+        per_pair = signature.has_bias or signature.has_visible
+        self.has_tensor_options = per_pair or signature.has_alibi or options.dropout_p > 0 or options.return_max_logit
+        self._requests = {"forward": self._request("forward"), "backward": self._request("backward")}
+        self._backends: dict[str, Backend] = {}  # by direction, where the choice is final
+        self._shapes = signature.q_shape, signature.v_shape, self.q_len, self.kv_len, signature.dtype
+
+    def _request(self, direction: str) -> Request:
+        signature, options = self.signature, self.signature.options
+        wanted = {
+            "softcap": options.softcap is not None,
+            "alibi": signature.has_alibi,
+            "bias": signature.has_bias,
+            "visible": signature.has_visible,
+            "dropout": options.dropout_p > 0,
+            "fp8": options.fp8 is not None,
+            "scale <= 0": options.scale <= 0,
+            "irregular mask": not geometry.is_regular(self.mask),
+            "determinism": signature.deterministic,
+        }
+        if direction == "forward":
+            wanted["max logit"] = options.return_max_logit
+        else:
+            wanted["bias gradient"] = options.bias_grad
+            wanted["lse gradient"] = options.return_lse
+            wanted["deterministic backward"] = signature.deterministic
+            wanted["deterministic bias gradient"] = signature.deterministic and options.bias_grad
+        return Request(
+            device=signature.device,
+            dtype=signature.dtype,
+            qk_dim=signature.q_shape[3],
+            v_dim=signature.v_shape[3],
+            features=frozenset(name for name, is_wanted in wanted.items() if is_wanted),
+            work=geometry.kind_of_work(self.mask),
+            direction=direction,
+        )
+
+    def request(self, direction: str) -> Request:
+        return self._requests[direction]
+
+    @cached_property
+    def request_for_both(self) -> Request:
+        """What one backend needs to serve forward and backward."""
+        forward, backward = self._requests["forward"], self._requests["backward"]
+        return forward._replace(features=forward.features | backward.features)
+
+    def backend(self, direction: str) -> Backend:
+        if direction in self._backends:
+            return self._backends[direction]
+        forced, switched_off = self.signature.options.backend, self.signature.options.switched_off
+        if forced is not None or switched_off:
+            dispatch.choose(self.request_for_both, forced, switched_off)  # backward's refusal must not come late
+        preferred = dispatch.choose(self._requests[direction], forced, switched_off)
+        if preferred.plans_each_shape:
+            return dispatch.choose_for_shape(self._requests[direction], self._shapes, forced, switched_off)
+        self._backends[direction] = preferred
+        return preferred
+
+    @cached_property
+    def plain_scores(self) -> Scores:
+        """Without the options that are tensors."""
+        options = self.signature.options
+        return Scores(options.scale, options.softcap, dropout_p=options.dropout_p, first_head=options.first_head)
+
+    @cached_property
+    def local(self) -> Local:
+        """The strategy of a call that is not distributed."""
+        geometry.check_batch(self.mask, self.signature.q_shape[0])
+        return Local(plan.local_block(self.mask, self.q_len, self.kv_len))
+
+    @cached_property
+    def problem(self) -> Problem:
+        """Of a distributed call."""
+        signature = self.signature
+        assert signature.layout is not None and signature.kv_layout is not None
+        batch, _, heads, qk_dim = signature.q_shape
+        geometry.check_batch(self.mask, batch)
+        geometry.bands(self.mask, self.q_len, self.kv_len)  # for its checks
+        return Problem(
+            mask=self.mask,
+            layout=signature.layout,
+            kv_layout=signature.kv_layout,
+            batch=batch,
+            heads=heads,
+            kv_heads=signature.v_shape[2],
+            qk_dim=qk_dim,
+            v_dim=signature.v_shape[3],
+            element_size=signature.dtype.itemsize,
+            device_type=signature.device.type,
+            dense_options=signature.has_bias or signature.has_visible,
+        )
+
+
+_setup = cached(plan.CACHED_PLANS)(Setup)
+
+
+def setup_of(call: Call) -> Setup:
+    inputs, encodings = call.inputs, call.encodings
+    q = inputs.q
+    signature = Signature(
+        options=call.options,
+        mask=call.decoded_mask(),
+        layout=None if encodings.layout is None else decode(Layout, encodings.layout),
+        kv_layout=None if encodings.kv_layout is None else decode(Layout, encodings.kv_layout),
+        q_shape=q.shape,
+        v_shape=inputs.v.shape,
+        dtype=q.dtype,
+        device=q.device,
+        has_alibi=inputs.slopes is not None,
+        has_bias=inputs.bias is not None,
+        has_visible=inputs.visible is not None,
+        deterministic=torch.are_deterministic_algorithms_enabled(),
+    )
+    return _setup(signature)
+
+
+def with_current_determinism(setup: Setup) -> Setup:
+    """For backward, since the switch may have changed after forward."""
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    if deterministic == setup.signature.deterministic:
+        return setup
+    return _setup(setup.signature._replace(deterministic=deterministic))

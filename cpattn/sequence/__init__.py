@@ -1,0 +1,1 @@
+"""Masks and layouts: what each token sees, and which rank holds it."""

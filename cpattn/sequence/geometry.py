@@ -1,0 +1,195 @@
+"""A mask laid over sequences of known length: its documents, diagonals and bands."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpattn_kernels.bands import FAR, Bands
+from cpattn_kernels.caches import cached
+from cpattn_kernels.ranges import Ints, cdiv, expand, ints, overlaps
+from cpattn_kernels.uploads import upload
+
+from ..utils import limits
+from .mask import Mask, arrays_of
+
+
+class Documents(NamedTuple):
+    start: Ints
+    stop: Ints
+    batch_row: Ints  # 0 where all batch rows are alike
+    batch_size: int | None  # `None` where all batch rows are alike
+
+    def fill(self, length: int, values: Ints, outside: int) -> Ints:
+        """`[batch_size or 1, length]`: at each position, its document's value."""
+        table = np.full((self.batch_size or 1, length), outside, dtype=np.int64)
+        document, position = expand(self.start, self.stop)
+        table[self.batch_row[document], position] = values[document]
+        return table
+
+
+class _Given(NamedTuple):
+    """Documents as one argument of `Mask` gives them."""
+
+    argument: str
+    start: Ints
+    stop: Ints
+
+
+def _given(mask: Mask, keys: bool) -> _Given | None:
+    """The keys have the queries' documents unless they have their own."""
+    arrays = arrays_of(mask)
+    if keys and arrays.cu_seqlens_kv is not None:
+        return _Given("cu_seqlens_kv", arrays.cu_seqlens_kv[:-1], arrays.cu_seqlens_kv[1:])
+    if keys and arrays.documents_kv is not None:
+        return _Given("documents_kv", arrays.documents_kv[::2], arrays.documents_kv[1::2])
+    if arrays.cu_seqlens is not None:
+        return _Given("cu_seqlens", arrays.cu_seqlens[:-1], arrays.cu_seqlens[1:])
+    if arrays.documents is not None:
+        return _Given("documents", arrays.documents[::2], arrays.documents[1::2])
+    return None
+
+
+def documents(mask: Mask, length: int, *, keys: bool = False) -> Documents:
+    """The documents of the queries or of the keys. A mask without any is one document."""
+    limits.check("the sequence's length", length, "tokens")
+    argument, start, stop = _given(mask, keys) or _Given("", ints(0), ints(length))
+    if stop.max(initial=0) > length:
+        raise ValueError(
+            f"{argument} ends at {stop.max()}, past the {length} {'keys' if keys else 'tokens'} of the sequence. "
+            "Boundaries count through one whole batch row; local tensors need their sharding passed too."
+        )
+    per_row = arrays_of(mask).per_row
+    if per_row is None:
+        return Documents(start, stop, batch_row=np.zeros_like(start), batch_size=None)
+    return Documents(start, stop, batch_row=np.arange(len(per_row)).repeat(per_row), batch_size=len(per_row))
+
+
+def has_documents(mask: Mask) -> bool:
+    return _given(mask, keys=False) is not None
+
+
+def is_regular(mask: Mask) -> bool:
+    """Whether it is full or causal, and nothing more."""
+    arrays = arrays_of(mask)._asdict()
+    return all(array is None for name, array in arrays.items() if name not in ("causal", "bottom_right"))
+
+
+def kind_of_work(mask: Mask) -> str:
+    """Which of the kinds that `cpattn tune` times the mask is most like."""
+    if is_regular(mask):
+        return "dense"
+    return "packed" if mask.window is None else "window"
+
+
+def reach(mask: Mask) -> tuple[int, int]:
+    """How far the window extends to the left and to the right, with `FAR` for no bound."""
+    left, right = (FAR if side < 0 else side for side in mask.window or (-1, -1))
+    return left, right
+
+
+def check_batch(mask: Mask, batch: int) -> None:
+    per_row = arrays_of(mask).per_row
+    if per_row is not None and len(per_row) != batch:
+        raise ValueError(f"the mask's documents are for {len(per_row)} batch rows, but the batch has {batch}")
+
+
+def likely_keys(mask: Mask, q_len: int) -> int:
+    """The number of keys, as far as the mask tells before the keys are seen."""
+    given = _given(mask, keys=True)
+    length = q_len
+    if given is not None and given.argument.endswith("_kv"):
+        length = int(given.stop.max(initial=0))
+    return max([length, *(k_stop for _, _, _, k_stop, _, _ in mask.bands or ())])
+
+
+def _diagonals(mask: Mask, queries: Documents, keys: Documents) -> Ints:
+    """Each document's `key - query` on its diagonal."""
+    return keys.stop - queries.stop if mask.bottom_right else keys.start - queries.start
+
+
+@cached(8)
+def diagonal_keys(mask: Mask, q_len: int, kv_len: int, device: torch.device) -> Tensor | None:
+    """The key on each query's diagonal, `[batch or 1, q_len]`, or `None` where that is the query's own position."""
+    queries = documents(mask, q_len)
+    diagonals = _diagonals(mask, queries, documents(mask, kv_len, keys=True))
+    if not diagonals.any():
+        return None
+    return upload(queries.fill(q_len, diagonals, outside=0) + np.arange(q_len), device)
+
+
+class _Boxes(NamedTuple):
+    """Rectangles of queries and keys that see only each other: documents, or their chunks."""
+
+    q0: Ints
+    q1: Ints
+    k0: Ints
+    k1: Ints
+    batch_row: Ints
+    diagonal: Ints  # `key - query` on it
+    prefix_stop: Ints  # the key at which the document's prefix ends
+
+
+def _in_chunks(documents: _Boxes, size: int) -> _Boxes:
+    """Cut the keys into chunks, each with the queries whose diagonal lies in it."""
+    document, chunk = expand(np.zeros_like(documents.k0), cdiv(documents.k1 - documents.k0, size))
+    boxes = _Boxes._make(column[document] for column in documents)
+    k0 = boxes.k0 + chunk * size
+    return boxes._replace(
+        q0=np.maximum(boxes.q0, k0 - boxes.diagonal),
+        q1=np.minimum(boxes.q1, k0 + size - boxes.diagonal),
+        k0=k0,
+        k1=np.minimum(boxes.k1, k0 + size),
+    )
+
+
+@cached(32)
+def bands(mask: Mask, q_len: int, kv_len: int) -> Bands:
+    """A band for each box, and with a prefix a second one:
+
+    # # # . .     Queries whose diagonal lies in the prefix see the prefix.
+    # # # . .
+    # # # . .
+    # # # # .     From this bend on, they are plainly causal.
+    # # # # #
+    """
+    arrays = arrays_of(mask)
+    queries, keys = documents(mask, q_len), documents(mask, kv_len, keys=True)
+    prefix = 0 if arrays.prefix is None else arrays.prefix.clip(max=FAR)
+    diagonal = _diagonals(mask, queries, keys)
+    boxes = _Boxes(queries.start, queries.stop, keys.start, keys.stop, queries.batch_row, diagonal, keys.start + prefix)
+    if mask.chunk:
+        boxes = _in_chunks(boxes, mask.chunk)
+
+    left, right = reach(mask)
+    lo, hi = boxes.diagonal - left, boxes.diagonal + right
+    batch_rows = (0, FAR) if queries.batch_size is None else (boxes.batch_row, boxes.batch_row + 1)
+    bend = np.maximum(boxes.q0, boxes.prefix_stop - boxes.diagonal)
+    if mask.causal:
+        result = Bands.of(bend, boxes.q1, boxes.k0, boxes.k1, lo, boxes.diagonal, *batch_rows)
+    else:
+        result = Bands.of(boxes.q0, boxes.q1, boxes.k0, boxes.k1, lo, hi, *batch_rows)
+    if arrays.prefix is not None:
+        q1, k1 = np.minimum(boxes.q1, bend), np.minimum(boxes.k1, boxes.prefix_stop)
+        result = Bands.join([Bands.of(boxes.q0, q1, boxes.k0, k1, lo, hi, *batch_rows), result])
+    if arrays.bands is not None:
+        result = _within(result, arrays.bands.reshape(-1, 6), q_len, kv_len)
+    return result
+
+
+def _within(whole: Bands, table: Ints, q_len: int, kv_len: int) -> Bands:
+    """The part of `whole` that the mask's own `bands` show."""
+    _, q_stop, _, k_stop, _, _ = table.T
+    if q_stop.max(initial=0) > q_len or k_stop.max(initial=0) > kv_len:
+        raise ValueError(f"bands reach past the {q_len} queries or the {kv_len} keys of the sequence")
+    given = Bands.of(*table.T)
+    parts = [whole[:0]]
+    for batch_row in np.unique(whole.b0):
+        part = whole[whole.b0 == batch_row]  # within a batch row, no two of these share a query
+        part = part[part.q0.argsort()]
+        first, second = overlaps(given.q0, given.q1, part.q0, part.q1)
+        parts.append(given[first].intersect(part[second]))
+    return Bands.join(parts)

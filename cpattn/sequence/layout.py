@@ -1,0 +1,203 @@
+"""Layouts: which rank holds each position of the sequence."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpattn_kernels.caches import cached
+from cpattn_kernels.ranges import Ints, Ranges, cdiv, expand, ints, offsets, runs
+
+from ..utils import checks, encoding, limits
+from ..utils.encoding import Encoded
+from .balance import balance
+from .geometry import bands, documents, likely_keys
+from .mask import Mask, arrays_of
+
+NAMES = ("auto", "contiguous", "zigzag", "balanced")
+
+
+class Runs:
+    """A layout as the planner reads it. Rank `owners[i]` holds the positions `starts[i]:stops[i]`."""
+
+    def __init__(self, ranks: int, bounds: Ints, owners: Ints) -> None:
+        self.ranks = ranks
+        self.bounds = bounds
+        self.starts = bounds[:-1]
+        self.stops = bounds[1:]
+        self.owners = owners
+
+    @cached_property
+    def lengths(self) -> Ints:
+        return self.stops - self.starts
+
+    @cached_property
+    def counts(self) -> Ints:
+        """The tokens of each rank."""
+        return np.bincount(self.owners, self.lengths, self.ranks).astype(np.int64)
+
+    @cached_property
+    def longest_shard(self) -> int:
+        return int(self.counts.max())
+
+    @cached_property
+    def first_rows(self) -> Ints:
+        """The row at which its owner holds the start of each run."""
+        by_owner = self.owners.argsort(kind="stable")
+        among_all = np.empty_like(by_owner)
+        among_all[by_owner] = offsets(self.lengths[by_owner])[:-1]
+        return among_all - offsets(self.counts)[self.owners]
+
+    def _run_of(self, positions: Ints) -> Ints:
+        return self.bounds.searchsorted(positions, "right") - 1
+
+    def owner_of(self, positions: Ints) -> Ints:
+        return self.owners[self._run_of(positions)]
+
+    def row_of(self, positions: Ints) -> Ints:
+        """The row at which its owner holds each position."""
+        run = self._run_of(positions)
+        return self.first_rows[run] + positions - self.starts[run]
+
+    def held_by(self, rank: int) -> Ranges:
+        is_own = self.owners == rank
+        return Ranges(self.starts[is_own], self.stops[is_own])
+
+
+def _token_counts(seq_len: int, ranks: int) -> Ints:
+    seq_len = checks.integer("seq_len", seq_len, least=0)
+    ranks = checks.integer("ranks", ranks, least=1)
+    limits.check("seq_len", seq_len, "tokens")
+    limits.check("the group", ranks, "ranks")
+    return (seq_len + np.arange(ranks - 1, -1, -1)) // ranks
+
+
+class Layout(Encoded):
+    """The positions that each rank holds, in ascending order.
+
+    Any length works, without padding: the first `seq_len % ranks` ranks hold one token more than the rest.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise TypeError("make a Layout with Layout.contiguous, Layout.zigzag or Layout.balanced")
+
+    @staticmethod
+    def contiguous(seq_len: int, ranks: int) -> Layout:
+        """One run of tokens per rank: `0 0 1 1 2 2`."""
+        return of_runs(_token_counts(seq_len, ranks), np.arange(ranks), ranks)
+
+    @staticmethod
+    def zigzag(seq_len: int, ranks: int, mask: Mask | None = None) -> Layout:
+        """Megatron's order, `0 1 2 2 1 0`, within each document of `mask`. It evens out causal work."""
+        _token_counts(seq_len, ranks)
+        if mask is not None:
+            checks.instance("mask", mask, Mask)
+        return _zigzag(int(seq_len), int(ranks), mask or Mask())
+
+    @staticmethod
+    def balanced(seq_len: int, ranks: int, mask: Mask) -> Layout:
+        """Equal attention work per rank under `mask`, with each document on few ranks."""
+        _token_counts(seq_len, ranks)
+        checks.instance("mask", mask, Mask)
+        return _balanced(int(seq_len), int(ranks), mask)
+
+    @property
+    def seq_len(self) -> int:
+        return int(self._runs.bounds[-1])
+
+    @property
+    def ranks(self) -> int:
+        return self._runs.ranks
+
+    def positions(self, rank: int) -> Tensor:
+        """The positions that `rank` holds, as an int64 tensor on the CPU."""
+        if checks.integer("rank", rank, least=0) >= self.ranks:
+            raise ValueError(f"rank must be below the layout's {self.ranks} ranks, got {rank}")
+        return torch.from_numpy(self._runs.held_by(rank).positions())
+
+    def __repr__(self) -> str:
+        return f"<Layout of {self.seq_len} tokens on {self.ranks} ranks, in {len(self._runs.owners)} runs>"
+
+    @cached_property
+    def _runs(self) -> Runs:
+        ranks, bounds, owners = encoding.arrays_of(self)
+        return Runs(int(ranks[0]), bounds, owners)
+
+
+def runs_of(layout: Layout) -> Runs:
+    return layout._runs
+
+
+def of_runs(lengths: Ints, owners: Ints, ranks: int) -> Layout:
+    """Empty runs are dropped, and neighbours with one owner joined."""
+    owners = owners[lengths > 0]
+    bounds = offsets(lengths[lengths > 0])
+    if len(owners):
+        first, _ = runs(owners[1:] == owners[:-1])
+        bounds = np.append(bounds[first], bounds[-1])
+        owners = owners[first]
+    layout = object.__new__(Layout)
+    encoding.store(layout, [ranks, bounds, owners])
+    return layout
+
+
+def _zigzag_bounds(seq_len: int, mask: Mask) -> Ints:
+    """Of the pieces that get a zigzag each."""
+    found = documents(mask, seq_len)
+    if found.batch_size is not None:
+        cuts = ints([])  # the batch rows' documents differ
+    elif arrays_of(mask).cu_seqlens is None:
+        cuts = found.start  # a gap goes with the document before it
+    else:
+        cuts = found.stop  # what follows the last document is like one more
+    return np.unique(np.concatenate([[0, seq_len], cuts]))
+
+
+@cached(16)
+def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
+    bounds = _zigzag_bounds(seq_len, mask)
+    lengths = np.diff(bounds)
+    # A document's spare tokens go to the ranks in turn, starting where the last one's stopped.
+    document, turn = expand(np.zeros_like(lengths), np.minimum(lengths, ranks))
+    rank = (bounds[document] + turn) % ranks
+    tokens = cdiv(lengths[document] - turn, ranks)
+    # A document has `2 * ranks` chunks. Each rank gets one on the way out, and its mirror on the way back.
+    outward_place = document * 2 * ranks + rank
+    return_place = (document + 1) * 2 * ranks - 1 - rank
+    order = np.concatenate([outward_place, return_place]).argsort()
+    chunks = np.concatenate([cdiv(tokens, 2), tokens // 2])
+    return of_runs(chunks[order], np.tile(rank, 2)[order], ranks)
+
+
+@cached(16)
+def _balanced(seq_len: int, ranks: int, mask: Mask) -> Layout:
+    work = bands(mask, seq_len, likely_keys(mask, seq_len))
+    lengths, owners = balance(work, _token_counts(seq_len, ranks))
+    return of_runs(lengths, owners, ranks)
+
+
+@cached(32)
+def in_blocks(layout: Layout, size: int) -> Layout:
+    """The layout of the blocks of `size` consecutive ranks."""
+    if size == 1:
+        return layout
+    return of_runs(runs_of(layout).lengths, runs_of(layout).owners // size, layout.ranks // size)
+
+
+def by_name(name: str, seq_len: int, ranks: int, mask: Mask | None) -> Layout:
+    if name == "auto":
+        # Zigzag is even, and sends nothing needless, when every query sees all the keys before it.
+        name = "zigzag" if mask in (None, Mask(), Mask(causal=True)) else "balanced"
+    if name == "contiguous":
+        return Layout.contiguous(seq_len, ranks)
+    if name == "zigzag":
+        return Layout.zigzag(seq_len, ranks, mask)
+    if name != "balanced":
+        raise ValueError(f"layout must be a Layout or one of {', '.join(map(repr, NAMES))}, got {name!r}")
+    if mask is None:
+        raise ValueError("layout='balanced' evens out the work of a mask; pass mask= too")
+    return Layout.balanced(seq_len, ranks, mask)

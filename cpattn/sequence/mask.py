@@ -1,0 +1,297 @@
+"""Masks: which keys each query sees, in global positions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from cpattn_kernels.bands import FAR, Bands
+from cpattn_kernels.caches import cached
+from cpattn_kernels.ranges import Ints, expand, ints, offsets
+
+from ..utils import checks, encoding, limits
+from ..utils.encoding import Encoded
+from ..utils.torch_state import untraced
+
+Integers = Sequence[int] | Tensor
+Documents = Sequence[Sequence[int]] | Sequence[Sequence[Sequence[int]]] | Tensor
+
+
+class MaskArrays(NamedTuple):
+    """A mask's state: its arguments as flat arrays, or `None` where not given. Pickles rely on this order."""
+
+    causal: Ints
+    window: Ints | None
+    cu_seqlens: Ints | None
+    cu_seqlens_kv: Ints | None
+    bottom_right: Ints
+    documents: Ints | None  # start, stop, start, stop, ..., batch row after batch row
+    documents_kv: Ints | None
+    prefix: Ints | None
+    chunk: Ints | None
+    bands: Ints | None  # six numbers for each
+    per_row: Ints | None  # the number of documents in each batch row, where rows differ
+
+
+_ARGUMENTS = MaskArrays._fields[:-1]
+
+
+class _Spans(NamedTuple):
+    flat: Ints | None
+    per_row: list[int] | None
+
+
+def _window(window: Any) -> tuple[int, int] | None:
+    if window is None:
+        return None
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right), such as (4096, 0), got {window!r}")
+    left, right = (checks.integer("each side of window", side, least=-1) for side in window)
+    return None if left == right == -1 else (min(left, FAR), min(right, FAR))
+
+
+def _boundaries(name: str, value: Integers | None) -> Ints | None:
+    if value is None:
+        return None
+    array = checks.integers(name, value)
+    limits.check(name, len(array) - 1, "documents")
+    if not len(array) or array[0] != 0:
+        raise ValueError(f"{name} must start at 0, as in [0, 3, 8] for lengths 3 and 5; got {array[:4].tolist()}")
+    drops = np.flatnonzero(np.diff(array) < 0)
+    if len(drops):
+        raise ValueError(
+            f"{name} must not decrease, but {array[drops[0]]} is followed by {array[drops[0] + 1]}. "
+            "Pass the running sum of the lengths."
+        )
+    return array
+
+
+def _as_lists(value: Any) -> Any:
+    return value.tolist() if isinstance(value, Tensor | np.ndarray) else value
+
+
+def _spans(name: str, value: Documents | None) -> _Spans:
+    if value is None:
+        return _Spans(None, None)
+    given = _as_lists(value)
+    wrong_form = TypeError(f"{name} must be a list of integer (start, stop) pairs, or one such list per batch row")
+    try:
+        is_per_row = any(len(each) == 0 or np.ndim(each[0]) > 0 for each in given)
+        lists = given if is_per_row else [given]
+        rows = [checks.integers(name, row, ndim=2) if len(row) else ints([]).reshape(0, 2) for row in lists]
+    except TypeError:
+        raise wrong_form from None
+    if any(row.shape[1] != 2 for row in rows):
+        raise wrong_form
+    limits.check(name, sum(map(len, rows)), "documents")
+    for row in rows:
+        if (np.diff(row.ravel(), prepend=0) < 0).any():
+            raise ValueError(
+                f"{name} must be (start, stop) pairs that ascend from 0 without overlap; got {row[:8].tolist()}"
+            )
+    return _Spans(np.concatenate(rows).ravel(), [len(row) for row in rows] if is_per_row else None)
+
+
+def _band_table(value: Sequence[Sequence[int]] | Tensor | None) -> Ints | None:
+    if value is None:
+        return None
+    given = _as_lists(value)
+    if not isinstance(given, Sequence) or any(np.shape(band) not in ((4,), (6,)) for band in given):
+        raise TypeError("bands must be a list of (q_start, q_stop, k_start, k_stop), each with or without (lo, hi)")
+    with_diagonals = [band if len(band) == 6 else [*band, -FAR, FAR] for band in given]
+    table = ints([checks.integers("bands", list(band)) for band in with_diagonals]).reshape(-1, 6).clip(-FAR, FAR)
+    is_negative = table[:, :4].min(axis=1) < 0
+    is_reversed = (table[:, ::2] > table[:, 1::2]).any(axis=1)
+    bad = table[is_negative | is_reversed]
+    if len(bad):
+        raise ValueError(f"each of bands needs 0 <= start <= stop and lo <= hi; got {bad[0].tolist()}")
+    _refuse_overlap(Bands.of(*table.T))
+    return table
+
+
+def _refuse_overlap(bands: Bands) -> None:
+    bands = bands[bands.q0.argsort()]
+    # Each band against the later ones that begin before it ends.
+    first, second = expand(np.arange(1, len(bands) + 1), bands.q0.searchsorted(bands.q1))
+    twice = bands[first].intersect(bands[second])
+    if len(twice):
+        raise ValueError(f"bands must not overlap, but two show query {twice.q0[0]} key {twice.k0[0]}; trim one")
+
+
+def _document_count(boundaries: Ints | None, spans: _Spans) -> int | None:
+    if boundaries is not None and spans.flat is not None:
+        raise ValueError("cu_seqlens and documents say the same thing; pass one of them")
+    if boundaries is not None:
+        return len(boundaries) - 1
+    return None if spans.flat is None else len(spans.flat) // 2
+
+
+def _prefixes(prefix: int | Integers | None, causal: bool, documents: int | None) -> Ints | None:
+    if prefix is None:
+        return None
+    is_one_number = not isinstance(prefix, Sequence) and getattr(prefix, "ndim", 0) == 0
+    lengths = ints(checks.integer("prefix", prefix, least=0)) if is_one_number else checks.integers("prefix", prefix)
+    if not causal:
+        raise ValueError("prefix is an exception to causal=True; without that every key is visible already")
+    expected = 1 if documents is None else documents
+    if not is_one_number and (len(lengths) != expected or (lengths < 0).any()):
+        raise ValueError(f"prefix must be one length, or one for each of the {documents or 1} documents")
+    return lengths
+
+
+def _as_tuple(array: Ints | None) -> Any:
+    return None if array is None else tuple(array.tolist())
+
+
+def _as_tuples(array: Ints | None, width: int) -> Any:
+    return None if array is None else tuple(map(tuple, array.reshape(-1, width).tolist()))
+
+
+class Mask(Encoded):
+    """Which keys each query sees, in positions of the whole sequence. All conditions hold together.
+
+        causal       window=(1, 1)   causal,                causal,     causal,
+                                     cu_seqlens=[0, 2, 4]   prefix=3    chunk=3
+        # . . . .    # # . . .       # . . . .              # # # . .   # . . . .
+        # # . . .    # # # . .       # # . . .              # # # . .   # # . . .
+        # # # . .    . # # # .       . . # . .              # # # . .   # # # . .
+        # # # # .    . . # # #       . . # # .              # # # # .   . . . # .
+        # # # # #    . . . # #       . . . . .              # # # # #   . . . # #
+
+    Positions outside every document are padding: they see nothing, and nothing sees them.
+
+    Args:
+        causal: A query sees no key after its diagonal.
+        window: `(left, right)` keys on either side of the diagonal, inclusive. `-1` is unbounded.
+        cu_seqlens: The boundaries of documents that lie back to back, the same for every batch row.
+            Documents may be empty.
+        cu_seqlens_kv: The boundaries of the keys, where they differ from those of the queries.
+        bottom_right: The diagonal runs through the last query and key of each document, not the first.
+        documents: In place of `cu_seqlens`, the `(start, stop)` of each document, with any gaps; or one such
+            list per batch row. `[[(0, 5)], [(3, 8)]]` pads one row on the right and one on the left.
+        documents_kv: The same for the keys, where they differ.
+        prefix: With `causal`, so many leading keys of each document are visible to all its queries. One
+            number, or one per document, row after row.
+        chunk: Each document's keys are cut into chunks of this length. A query sees only its diagonal's chunk.
+        bands: Show only these disjoint regions, each `(q_start, q_stop, k_start, k_stop)`, or that and
+            `(lo, hi)` for the part of it where `lo <= key - query <= hi`.
+    """
+
+    @untraced
+    def __init__(
+        self,
+        *,
+        causal: bool = False,
+        window: tuple[int, int] | None = None,
+        cu_seqlens: Integers | None = None,
+        cu_seqlens_kv: Integers | None = None,
+        bottom_right: bool = False,
+        documents: Documents | None = None,
+        documents_kv: Documents | None = None,
+        prefix: int | Integers | None = None,
+        chunk: int | None = None,
+        bands: Sequence[Sequence[int]] | Tensor | None = None,
+    ) -> None:
+        boundaries = _boundaries("cu_seqlens", cu_seqlens)
+        kv_boundaries = _boundaries("cu_seqlens_kv", cu_seqlens_kv)
+        spans = _spans("documents", documents)
+        kv_spans = _spans("documents_kv", documents_kv)
+        count = _document_count(boundaries, spans)
+        kv_count = _document_count(kv_boundaries, kv_spans)
+        if kv_count is not None and (kv_count != count or kv_spans.per_row != spans.per_row):
+            name = "cu_seqlens" if kv_spans.flat is None else "documents"
+            raise ValueError(f"{name}_kv needs {name} with the same number of documents in each row")
+        causal = checks.flag("causal", causal)
+        window = _window(window)
+        arrays = MaskArrays(
+            causal=ints(causal),
+            window=None if window is None else ints(window),
+            cu_seqlens=boundaries,
+            cu_seqlens_kv=kv_boundaries,
+            bottom_right=ints(checks.flag("bottom_right", bottom_right)),
+            documents=spans.flat,
+            documents_kv=kv_spans.flat,
+            prefix=_prefixes(prefix, causal, count),
+            chunk=None if chunk is None else ints(min(checks.integer("chunk", chunk, least=1), FAR)),
+            bands=_band_table(bands),
+            per_row=None if spans.per_row is None else ints(spans.per_row),
+        )
+        encoding.store(self, arrays)
+
+    def _as_documents(self, flat: Ints | None) -> Any:
+        spans, per_row = _as_tuples(flat, 2), arrays_of(self).per_row
+        if spans is None or per_row is None:
+            return spans
+        return tuple(spans[start:stop] for start, stop in pairwise(offsets(per_row)))
+
+    @property
+    def causal(self) -> bool:
+        return bool(arrays_of(self).causal[0])
+
+    @property
+    def window(self) -> tuple[int, int] | None:
+        return _as_tuple(arrays_of(self).window)
+
+    @property
+    def cu_seqlens(self) -> tuple[int, ...] | None:
+        return _as_tuple(arrays_of(self).cu_seqlens)
+
+    @property
+    def cu_seqlens_kv(self) -> tuple[int, ...] | None:
+        return _as_tuple(arrays_of(self).cu_seqlens_kv)
+
+    @property
+    def bottom_right(self) -> bool:
+        return bool(arrays_of(self).bottom_right[0])
+
+    @property
+    def documents(self) -> tuple[Any, ...] | None:
+        return self._as_documents(arrays_of(self).documents)
+
+    @property
+    def documents_kv(self) -> tuple[Any, ...] | None:
+        return self._as_documents(arrays_of(self).documents_kv)
+
+    @property
+    def prefix(self) -> int | tuple[int, ...] | None:
+        lengths = _as_tuple(arrays_of(self).prefix)
+        return lengths[0] if lengths is not None and len(lengths) == 1 else lengths
+
+    @property
+    def chunk(self) -> int | None:
+        chunk = arrays_of(self).chunk
+        return None if chunk is None else int(chunk[0])
+
+    @property
+    def bands(self) -> tuple[tuple[int, ...], ...] | None:
+        return _as_tuples(arrays_of(self).bands, 6)
+
+    def __repr__(self) -> str:
+        arguments = _arguments(self).items()
+        given = [f"{name}={value}" for name, value in arguments if value is not None and value is not False]
+        return f"Mask({', '.join(given)})"
+
+
+def arrays_of(mask: Mask) -> MaskArrays:
+    return MaskArrays._make(encoding.arrays_of(mask))
+
+
+def _arguments(mask: Mask) -> dict[str, Any]:
+    return {name: getattr(mask, name) for name in _ARGUMENTS}
+
+
+def with_documents(mask: Mask, queries: Ints, keys: Ints) -> Mask:
+    """`mask`, which has no documents, with these spans: `[documents, 2]`, or `[batch, documents, 2]`."""
+    return _with_documents(mask, queries.shape, queries.tobytes(), keys.tobytes())
+
+
+@cached(32)
+def _with_documents(mask: Mask, shape: tuple[int, ...], query_bytes: bytes, key_bytes: bytes) -> Mask:
+    queries = np.frombuffer(query_bytes, dtype=np.int64).reshape(shape).tolist()
+    keys = np.frombuffer(key_bytes, dtype=np.int64).reshape(shape).tolist()
+    spans = {"documents": queries, "documents_kv": None if keys == queries else keys}
+    return Mask(**_arguments(mask) | spans)

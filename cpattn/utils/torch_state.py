@@ -1,0 +1,59 @@
+"""What only PyTorch's private interfaces tell or do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+# For planning on the host: `torch.compile` breaks its graph there. `torch.compiler.disable` would import the compiler.
+untraced = torch._disable_dynamo
+
+
+def mark_length_dynamic(x: Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(x, 0)
+
+
+def count_writes(x: Tensor) -> int:
+    return x._version
+
+
+def backward_pass() -> int:
+    """A number for the backward pass that is running, or -1."""
+    return -1 if torch.compiler.is_compiling() else torch._C._current_graph_task_id()
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread makes them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def running_node_number() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the wrapper that serves `torch.func`, for where `observes_operators` is false."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def observes_operators(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a compiler, a tracer, a dispatch mode or a tensor subclass would see an operator on these tensors."""
+    if torch.compiler.is_compiling():
+        return True
+    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
+        return True
+    if torch._C._get_tracing_state() is not None:
+        return True
+    for x in tensors:  # noqa: SIM110 (a generator would cost more than the test)
+        if x is not None and (type(x) not in _PLAIN_TENSORS or x.is_meta):
+            return True
+    return False

@@ -1,0 +1,223 @@
+"""The CUDA adapters: against strict CPU models of their operators, and on the real ones under `-m gpu`."""
+
+import random
+import warnings
+from contextlib import nullcontext
+from itertools import accumulate
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import cpattn
+from cpattn import Layout, Mask
+from cpattn.planning import plan
+from cpattn_kernels.backends import flash_attn, packing
+from cpattn_kernels.backends.torch_flash import TorchFlash
+from cpattn_kernels.bands import Bands
+from cpattn_kernels.kernel import Block
+from cpattn_kernels.ranges import Ranges
+from support import cases, flash_models
+from support.cases import Case
+from support.flash_models import modelled
+
+NAMES = ["torch_flash", "flash_attn_2", "flash_attn_3", "flash_attn_4"]
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=NAMES)
+def backend(request, device):
+    name = request.param
+    if device == "cuda":
+        x = torch.ones(1, 1, 64, dtype=torch.bfloat16, device=device)
+        if reason := cpattn.explain_backends(x, x, x)[name]:
+            assert "failed its check" not in reason
+            pytest.skip(reason)
+    elif not flash_models.available(name):
+        pytest.skip("run scripts/fetch-flash-attn for the released package's Python layer")
+    with modelled(name) if device == "cpu" else nullcontext():
+        yield name
+
+
+EDGE_CASES = [
+    Case(8, Mask(causal=True), kv_len=4),  # flash-attn 2 would drop the right edge
+    Case(4, Mask(causal=True), kv_len=8),
+    Case(8, Mask(causal=True, bottom_right=True), kv_len=4),  # rows without keys
+    Case(12, Mask(window=(9, -1)), kv_len=4),  # flash-attn 2 would invent a right edge
+    Case(12, Mask(window=(9, 1)), kv_len=4),
+    Case(1, Mask(), kv_len=9),
+    Case(9, Mask(), kv_len=1),
+    Case(300, Mask(window=(40, 20), cu_seqlens=[0, 5, 5, 170, 290]), batch=2, dim=64),
+    Case(200, Mask(causal=True), dim=192, v_dim=128),
+    Case(50, Mask(causal=True, window=(0, 0)), lse=True),
+]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_edge_cases(backend, device, dtype):
+    for case in EDGE_CASES:
+        case = Case(**vars(case) | {"dtype": dtype, "backend": backend, "device": device})
+        cases.assert_matches(case, cases.local(case))
+
+
+def test_random_problems(backend, device):
+    for seed in range(60):
+        case = cases.random_case(seed, dtype=torch.float16, backend=backend, device=device)
+        cases.assert_matches(case, cases.local(case))
+
+
+def test_options_that_the_operator_can_express(backend, device):
+    for seed in range(10):
+        options = {} if backend == "torch_flash" else {"softcap": 2.0}
+        case = cases.random_case(seed, dtype=torch.float16, backend=backend, device=device, sinks=True, options=options)
+        cases.assert_matches(case, cases.local(case))
+
+
+@pytest.mark.skipif(not flash_models.available("flash_attn_4"), reason="run scripts/fetch-flash-attn")
+@pytest.mark.parametrize("dim, v_dim", [(192, 128), (160, 64), (256, 256)])
+def test_flash_attn_4_takes_wide_heads_on_blackwell_and_the_gradient_of_lse_as_it_is(dim, v_dim):
+    case = Case(40, dim=dim, v_dim=v_dim, lse=True, dtype=torch.bfloat16, backend="flash_attn_4")
+    with modelled("flash_attn_4", capability=10):
+        cases.assert_matches(case, cases.local(case))
+
+
+@pytest.mark.skipif(not flash_models.available("flash_attn_3"), reason="run scripts/fetch-flash-attn")
+def test_flash_attn_3_is_refused_in_forward_where_its_backward_cannot_be_deterministic():
+    x = torch.ones(4, 1, 256, dtype=torch.bfloat16)
+    with modelled("flash_attn_3"), mock.patch("torch.are_deterministic_algorithms_enabled", lambda: True):
+        assert cpattn.explain_backends(x[..., :192], x[..., :192], x[..., :192])["flash_attn_3"] is None
+        with pytest.raises(ValueError, match="deterministic only up to head size 192"):
+            cpattn.attention(x, x, x, backend="flash_attn_3")
+
+
+def test_strided_and_misaligned_inputs(backend, device):
+    fused = torch.randn(2, 20, 4, 3 * 16 + 1).to(device, torch.float16)
+    q, k, v = fused[..., 1:].split(16, dim=3)
+    got = cpattn.attention(q, k, v, Mask(causal=True), backend=backend)
+    assert torch.equal(got, cpattn.attention(q.clone(), k.clone(), v.clone(), Mask(causal=True), backend=backend))
+
+
+def check_on_ranks(seeds):
+    with modelled("torch_flash"):
+        for seed in seeds:
+            case = cases.random_case(seed, dtype=torch.float16, backend="torch_flash")
+            cases.check(case, cases.STRATEGIES[seed % 4])
+
+
+def test_the_adapter_under_every_strategy(ranks):
+    ranks(4).run(check_on_ranks, range(60))
+
+
+def shown_by(packs, queries, keys):
+    """The pairs that the model of flash-attn 2 shows for these calls, with how often it shows each."""
+    counts = np.zeros((queries, keys), dtype=int)
+    for pack in packs:
+        rows, columns = pack.queries.index(CPU), pack.keys.index(CPU)
+        assert len(rows.unique()) == len(rows)
+        q, k = (torch.zeros(len(x), 1, 8, dtype=torch.float16) for x in (rows, columns))
+        segments = pack.cu_seqlens_q, pack.cu_seqlens_k, pack.max_seqlen_q, pack.max_seqlen_k
+        model = flash_models.Packed(q, k, k, *segments, 1.0, pack.causal, *pack.window)
+        for a, b in model.segments:
+            counts[np.ix_(rows[a].numpy(), columns[b].numpy())] += model._segment(a, b)[3][0].isfinite().numpy()
+    return counts
+
+
+def test_packed_calls_show_any_bands_exactly():
+    from support.dense import draw
+
+    rng = random.Random(0)
+    for _ in range(600):
+        # Side by side, so that they are disjoint but share queries.
+        corners = [(*sorted(rng.sample(range(25), 2)), 12 * i + rng.randint(0, 5), 12 * i + 12) for i in range(3)]
+        diagonals = [sorted(12 * i + rng.randint(-24, 12) for _ in "01") for i in range(3)]
+        bands = Bands.of(*np.array(corners).T, *np.array(diagonals).T)
+        if len(bands):
+            packs = packing.packs(Block(bands, Ranges.whole(24), Ranges.whole(36)), 1, CPU)
+            assert (shown_by(packs, 24, 36) == draw(bands, 24, 36)[0]).all()
+
+
+@pytest.mark.parametrize("options", [{"causal": True}, {}, {"causal": True, "window": (40, 0)}, {"window": (40, 9)}])
+@pytest.mark.parametrize("layout", ["zigzag", "balanced"])
+@pytest.mark.parametrize("documents", [10, 1000])
+def test_the_number_of_calls_does_not_grow_with_the_documents(options, layout, documents):
+    rng = random.Random(0)
+    cu = [0, *accumulate(rng.randint(1, 300) for _ in range(documents))]
+    mask = Mask(cu_seqlens=cu, **options)
+    assert len(packing.packs(plan.local_block(mask, cu[-1], cu[-1]), 2, CPU)) == 1
+    layout = getattr(Layout, layout)(cu[-1], 4, mask)
+    ring = plan.ring_plan(mask, layout, layout, 1)
+    for block in (ring.local, *(each.remote for each in ring.rounds)):
+        assert not len(block.bands) or len(packing.packs(block, 2, CPU)) <= 4
+
+
+def test_causal_zigzag_takes_one_call_per_round_and_copies_nothing():
+    layout = Layout.zigzag(64, 4)
+    ring = plan.ring_plan(Mask(causal=True), layout, layout, 1)
+    for block in (ring.local, *(each.remote for each in ring.rounds)):
+        (pack,) = packing.packs(block, 1, CPU)
+        assert pack.queries.is_one_run and pack.keys.is_one_run
+
+
+@pytest.mark.parametrize("fault", ["mask", "gradient", "crash"])
+def test_a_backend_that_fails_its_check_is_dropped_with_a_warning(fault):
+    forward, backward = TorchFlash.packed_forward, TorchFlash.packed_backward
+
+    def ignore_window(self, q, k, v, pack, scores):
+        return forward(
+            self, q, k, v, type(pack)(**vars(pack) | {"window": packing.Window(-1, pack.window.right)}), scores
+        )
+
+    patch = {
+        "mask": ("packed_forward", ignore_window),
+        "gradient": ("packed_backward", lambda *given: [1.1 * x for x in backward(*given)]),
+        "crash": ("packed_forward", mock.Mock(side_effect=RuntimeError("no kernel image"))),
+    }[fault]
+    case = Case(dtype=torch.bfloat16)
+    with modelled("torch_flash"), mock.patch.object(TorchFlash, *patch):
+        with pytest.warns(RuntimeWarning, match="dropped backend 'torch_flash'"):
+            cases.assert_matches(case, cases.local(case))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            cases.local(case)
+        with pytest.raises(ValueError, match="failed its check"):
+            cases.local(Case(dtype=torch.bfloat16, backend="torch_flash"))
+
+
+def test_the_check_leaves_the_random_state_alone_and_runs_in_inference_mode():
+    x = torch.randn(5, 2, 8).bfloat16()
+    state = torch.get_rng_state()
+    with modelled("torch_flash"), torch.inference_mode():
+        cpattn.attention(x, x, x, backend="torch_flash")
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_versions_outside_the_tested_range_are_passed_over():
+    with mock.patch.object(flash_attn.metadata, "version", lambda name: "2.5.8"):
+        assert "not 2.5.8" in flash_attn.FlashAttn2().missing()
+
+
+def test_flash_attn_3_fills_the_newer_spelling_of_its_entries():
+    def entry(dout, is_causal=False, window_size_left=-1, window_size_right=-1, sm_margin=0, num_splits=1):
+        return dout, is_causal, window_size_left, window_size_right, sm_margin, num_splits
+
+    (pack,) = packing.packs(plan.local_block(Mask(causal=True), 9, 9), 1, CPU)
+    called = flash_attn.FlashAttn3().beside_transfers()._call(entry, pack, mock.Mock(), dout="x")
+    assert called == ("x", True, -1, 0, 8, 1)
+
+
+@pytest.mark.gpu
+def test_a_call_with_a_known_mask_makes_no_sync():
+    q, k, v = (torch.randn(1, 512, 4, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in "qkv")
+    cpattn.attention(q, k, v)  # the first use checks the backend
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        cpattn.attention(q, k, v, Mask(window=(50, 3), cu_seqlens=[0, 100, 300, 500])).sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert q.grad[:, :500].abs().sum() > 0
