@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.pool import Pool
+from support.pool import Pool, preload
 
 ROOT = Path(__file__).parent.parent
 # Subprocesses import this checkout, installed or not.
@@ -15,13 +15,25 @@ os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "kernels")))
 _EMPTY_CACHE = tempfile.TemporaryDirectory()
 os.environ["CPATTN_CACHE_DIR"] = _EMPTY_CACHE.name
 torch.set_num_threads(1)
+STACKS = {
+    "test_huggingface.py": "transformers.models.llama.modeling_llama",
+    "test_megatron.py": "megatron.core.models.gpt",
+}
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        if "with_triton" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish(session):
+    if not torch.cuda.is_available():  # the stacks may start CUDA, which does not survive a fork
+        files = {item.path.name for item in session.items}
+        preload([module for file, module in STACKS.items() if file in files])
 
 
 @pytest.fixture(scope="session")

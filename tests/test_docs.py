@@ -29,6 +29,7 @@ def run_quietly(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_examples_run(ranks, page):
     if not find_spec(STACKS.get(page.name, "cpattn")):
         pytest.skip(f"needs {STACKS[page.name]}")

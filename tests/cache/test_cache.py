@@ -105,6 +105,7 @@ def test_one_process(seed):
 
 
 @pytest.mark.parametrize("size, strategy", [(2, "auto"), (3, "p2p"), (3, "all_gather"), (3, "a2a"), (4, "a2a+p2p")])
+@pytest.mark.slow
 def test_sharded(ranks, size, strategy):
     for seed in range(3):
         ranks(size).run(check_steps, seed + 3 * len(strategy) + size, strategy)
@@ -240,6 +241,7 @@ def write(folder, *flags):
     return generate.generate(generate.parse_arguments(list(flags)), torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_the_example_writes_the_same_text_on_any_ranks(ranks, tmp_path):
     train_on(ranks(2), tmp_path, "--checkpoint-dir", tmp_path)
     (want,) = ranks(1).run(write, tmp_path)

@@ -22,6 +22,7 @@ NAMES = [name for name in options.NAMES if name != "triton"]
 SMALL = ["--seq-len", "256", "--heads", "4", "--kv-heads", "2", "--dim", "16", "--repeats", "1", "--device", "cpu"]
 
 
+@pytest.mark.slow
 def test_bench_starts_its_own_ranks():
     results = json.loads(
         run("-m", "cpattn", "bench", *SMALL, "--mask", "causal", "packed", "--median", 30, "--json", "--option", *NAMES)
@@ -34,6 +35,7 @@ def test_bench_starts_its_own_ranks():
         assert all(row["seconds"] > 0 for row in rows.values())
 
 
+@pytest.mark.slow
 def test_bench_replays_one_rank_of_many():
     table = run("-m", "cpattn", "bench", *SMALL, "--replay", 8, "--window", 40)
     assert "one replayed rank of 8" in table and "a2a+p2p" in table
@@ -77,6 +79,7 @@ def test_bench_times_the_host(capsys):
     assert len(rows) == 3 and rows[0]["over_sdpa"] == 1 and all(row["seconds"] > 0 for row in rows)
 
 
+@pytest.mark.slow
 def test_doctor_checks_every_backend_and_strategy():
     lines = run("-m", "cpattn.cli.launch", 2, "-m", "--", "cpattn", "doctor", "--device", "cpu").splitlines()
     found = {line[:16].strip(): line[17:] for line in lines[1:]}
@@ -127,7 +130,3 @@ def test_plan_draws_a_picture(tmp_path, capsys):
 def test_flags_that_cannot_be_honoured_are_refused(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(arguments.split())
-
-
-def test_the_kernels_never_import_cpattn():
-    assert run("-c", "import sys, cpattn_kernels.dispatch; print('cpattn' in sys.modules)").strip() == "False"

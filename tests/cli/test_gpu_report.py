@@ -2,6 +2,8 @@
 
 import runpy
 
+import pytest
+
 from conftest import ROOT
 from support.commands import run
 
@@ -18,6 +20,7 @@ def test_parts_that_fail_or_hang_stop_no_other(tmp_path):
         assert words in page
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_the_targets_goes_on_without_its_peers():
     printed = run(str(ROOT / "benchmarks" / "gpu_targets.py"), "--device", "cpu", "--seq-len", 128, "--repeats", 1)
     assert printed.count("one rank of 8") == 3 and "flash-attn 4 does not run here" in printed

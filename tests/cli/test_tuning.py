@@ -40,6 +40,7 @@ def store(request, results):
     return file
 
 
+@pytest.mark.slow
 def test_tune_stores_a_ranking_that_doctor_shows_and_does_not_measure_twice(capsys):
     command = ["tune", "--device", "cpu", "--dim", "8", "--seq-len", "64"]
     main(command)
@@ -63,6 +64,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_any_trial(folder):
         main(["tune", "--device", "cpu"])
 
 
+@pytest.mark.slow
 def test_the_child_survives_errors_exits_and_hangs():
     with Child(timeout=60) as child:
         first = child.call(os.getpid)
@@ -151,6 +153,7 @@ def test_a_backend_that_hangs_under_any_setting_is_out_but_tiles_that_do_not_fit
     assert dispatch.refusal("hopper", H100) == "it failed in `cpattn tune`: it gave no result in 180 s"
 
 
+@pytest.mark.slow
 def test_the_tuners_check_catches_a_wrong_gradient():
     with mock.patch.object(dispatch.Cpu, "backward"), pytest.raises(trials.Wrong, match="its dq is off"):
         trials.check("cpu", {}, CPU)

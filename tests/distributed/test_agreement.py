@@ -123,6 +123,7 @@ def miss_a_rank(calls_before, strategy):
 
 
 @pytest.mark.parametrize("calls_before, strategy", [(0, "p2p"), (2, "a2a")])
+@pytest.mark.slow
 def test_a_rank_that_never_arrives_is_named(ranks, calls_before, strategy):
     ranks(4).run(miss_a_rank, calls_before, strategy, replay=False)
 
@@ -143,6 +144,7 @@ def stall_midway(strategy):
 
 
 @pytest.mark.parametrize("strategy", ["p2p", "all_gather", "a2a"])
+@pytest.mark.slow
 def test_a_rank_that_stops_within_a_call_ends_it_for_its_peers(ranks, strategy):
     ranks(2).run(stall_midway, strategy, replay=False)
 

@@ -45,6 +45,7 @@ def folder(four_steps, tmp_path):
     return shutil.copytree(four_steps, tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_other_ranks_and_strategies_continue_the_curve(ranks, folder, whole):
     with (folder / "log").open("a") as log:
         log.write('{"step": 5, "loss": 0}\n{"step": 6, "lo')  # as a kill leaves it
@@ -54,6 +55,7 @@ def test_other_ranks_and_strategies_continue_the_curve(ranks, folder, whole):
     assert sorted(os.listdir(folder / "saved")) == ["lock", "step-00000008", "step-00000009"]
 
 
+@pytest.mark.slow
 def test_tensor_and_data_parallel_ranks_continue_the_curve(ranks, tmp_path):
     want = train_on(ranks(1), tmp_path / "whole", "--steps", 6)
     for size, steps, split in ((4, 2, "--tp-size 2"), (2, 4, "--cp-size 1"), (2, 6, "--tp-size 2")):

@@ -29,6 +29,7 @@ print(json.dumps([sys.argv[1:], [row[1].split(":")[0] for row in rows if row[3] 
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_local_launch_keeps_its_arguments_and_listens_on_loopback_only(tmp_path):
     (script := tmp_path / "my script.py").write_text(REPORT)
     command = ROOT / "launch" / "local.sh", "--nproc-per-node", 1, script, *AWKWARD
@@ -57,6 +58,7 @@ def alone(ranks, tmp_path_factory):
     return train_on(ranks(1), tmp_path_factory.mktemp("alone"))
 
 
+@pytest.mark.slow
 def test_two_nodes_of_two_ranks(tmp_path, alone):
     trial = subprocess.run([ROOT / "scripts" / "two-nodes", "true"], capture_output=True, text=True, timeout=60)
     if trial.returncode:
@@ -68,6 +70,7 @@ def test_two_nodes_of_two_ranks(tmp_path, alone):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.slow
 def test_a_job_whose_rank_is_killed_restarts_and_ends_with_the_same_losses(tmp_path, alone):
     command = [ROOT / "launch" / "local.sh", "--max-restarts", "1", ROOT / "examples" / "train.py", *FLAGS]
     command += ["--device", "cpu", "--log", tmp_path / "log", "--checkpoint-dir", tmp_path, "--checkpoint-every", "1"]

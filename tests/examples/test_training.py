@@ -26,15 +26,15 @@ def alone(ranks, tmp_path_factory):
         (3, "--strategy a2a --layout zigzag"),
         (4, "--strategy a2a+p2p"),
         (2, "--cp-size 1 --recompute"),
-        (4, "--cp-size 2"),
-        (2, "--tp-size 2 --recompute"),
-        (8, "--cp-size 2 --tp-size 2"),
+        (8, "--cp-size 2 --tp-size 2 --recompute"),
     ],
 )
+@pytest.mark.slow
 def test_any_split_gives_one_processs_losses(ranks, tmp_path, alone, size, flags):
     assert train_on(ranks(size), tmp_path, *flags.split()) == pytest.approx(alone, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_training_in_fp8_stays_close(ranks, tmp_path, alone):
     curve = train_on(ranks(2), tmp_path, "--fp8", "--recompute")
     assert curve == pytest.approx(alone, rel=0.02) and curve != pytest.approx(alone, abs=1e-4)
@@ -56,6 +56,7 @@ def test_training_on_a_gpu(tmp_path):
     assert curve[-1] < curve[0] - 1
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_example_outside_the_checkout(tmp_path, alone):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     run("-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=source)

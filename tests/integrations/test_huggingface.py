@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 import cpattn
 from support import cases
 
-pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")]
 SMALL = {
     "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,
     "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0, "initializer_range": 0.2, "use_cache": False,

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 import corpus
 
-pytestmark = pytest.mark.skipif(not find_spec("megatron"), reason="needs the megatron extra")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("megatron"), reason="needs the megatron extra")]
 SEQ = 32
 LENGTHS, SLOTS = [0, 5, 19, 27], [0, 8, 24, 32]
 

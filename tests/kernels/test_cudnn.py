@@ -34,6 +34,7 @@ def test_random_problems(device):
 
 
 @pytest.mark.parametrize("strategy", cases.STRATEGIES[:4])
+@pytest.mark.slow
 def test_under_every_strategy(ranks, device, strategy):
     ranks(4, device).run(check_random, device, range(8 if device == "cpu" else 3), strategy)
 

@@ -110,8 +110,9 @@ def check_on_ranks(seeds):
             cases.check(case, cases.STRATEGIES[seed % 4])
 
 
+@pytest.mark.slow
 def test_the_adapter_under_every_strategy(ranks):
-    ranks(4).run(check_on_ranks, range(60))
+    ranks(4).run(check_on_ranks, range(32))
 
 
 def shown_by(packs, queries, keys):

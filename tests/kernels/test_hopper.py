@@ -107,7 +107,8 @@ def check_settings(device):
         choices = Hopper().choices(request) | Hopper().choices(request._replace(direction="backward"))
         tuned = Hopper().configured({name: values[0] for name, values in choices.items()})
         backend, trial = own_share([(Hopper(), selfcheck.QUICK), (tuned, selfcheck.THOROUGH)])[0]
-        assert selfcheck.Check(request, trial).failure(backend) is None
+        with mock.patch.object(selfcheck, "_BATCH", 1 if device == "cpu" else 2):  # the model is slow
+            assert selfcheck.Check(request, trial).failure(backend) is None
 
 
 def test_it_passes_its_checks_with_every_setting_that_the_tuner_tries(with_hopper):
@@ -147,6 +148,7 @@ def check_faults(device):
                 cases.local(case)
 
 
+@pytest.mark.slow
 def test_the_model_catches_an_early_release_a_deadlock_and_missing_fences(ranks):
     pytest.importorskip("triton")
     ranks(2, "interpreter").run(check_faults, "cpu")

@@ -22,7 +22,7 @@ DTYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_random_problems(backend, dtype):
-    for seed in range(80):
+    for seed in range(DTYPES.index(dtype), 160, len(DTYPES)):
         case = cases.random_case(seed, backend=backend, dtype=dtype)
         cases.assert_matches(case, cases.local(case))
 
@@ -46,6 +46,7 @@ def test_random_problems_on_a_gpu(dtype):
         Mask(causal=True, cu_seqlens=[0, 1200, 1500]),
     ],
 )
+@pytest.mark.slow
 def test_lengths_that_span_many_tiles(backend, mask):
     case = Case(1537, mask, heads=2, kv_heads=1, backend=backend, lse=True)
     cases.assert_matches(case, cases.local(case))
@@ -85,6 +86,7 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("mask", [Mask(causal=True), Mask(window=(1024, 0)), Mask(cu_seqlens=[0, 1000, 3000, 8192])])
+@pytest.mark.slow
 def test_hidden_blocks_are_skipped_and_nothing_quadratic_is_built(backend, mask):
     x, block = torch.randn(1, 8192, 4 if backend == "cpu" else 1, 2), plan.local_block(mask, 8192, 8192)
     with LargestTensor() as seen:

@@ -91,6 +91,7 @@ def check_declared_traffic(device):
             assert sum(moved) == each.traffic()
 
 
+@pytest.mark.slow
 def test_the_bytes_that_a_launch_declares_are_those_that_it_moves(ranks):
     pytest.importorskip("triton")
     ranks(2, "interpreter").run(check_declared_traffic, "cpu")

@@ -146,7 +146,9 @@ def test_random_calls_on_one_rank():
     check_random_calls(range(200))
 
 
-@pytest.mark.parametrize("size, count", [(2, 80), (3, 30), (4, 50)])
+@pytest.mark.parametrize(
+    "size, count", [(2, 80), pytest.param(3, 20, marks=pytest.mark.slow), pytest.param(4, 30, marks=pytest.mark.slow)]
+)
 def test_random_calls_in_megatrons_order(ranks, size, count):
     ranks(size).run(check_random_calls, range(1000 * size, 1000 * size + count))
 

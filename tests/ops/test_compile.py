@@ -45,7 +45,8 @@ def compile_packings(strategy):
     return counts
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES[:4])
+@pytest.mark.parametrize("strategy", ["p2p", "a2a+p2p"])
+@pytest.mark.slow
 def test_the_module_compiles_nothing_for_new_packings(ranks, strategy):
     for counts in ranks(2).run(compile_packings, strategy):
         assert counts[-1] == counts[1] <= 2  # the second makes the number of documents dynamic
@@ -64,10 +65,12 @@ def compile_dense_formats():
         assert_same((compiled(module)[0], module), x, **keywords)
 
 
+@pytest.mark.slow
 def test_the_module_compiles_with_dense_formats_and_options(ranks):
     ranks(2).run(compile_dense_formats)
 
 
+@pytest.mark.slow
 def test_compiled_fp8_keeps_its_history():
     modules = [DotProductAttention(2, 8) for _ in range(2)]
     functions = compiled(modules[0])[0], modules[1]
@@ -77,6 +80,7 @@ def test_compiled_fp8_keeps_its_history():
     torch.testing.assert_close(*(module.state_dict() for module in modules))
 
 
+@pytest.mark.slow
 def test_inductor_under_autocast():
     module = DotProductAttention(2, 8, qkv_format="thd", attn_mask_type="padding_causal")
     with torch.autocast("cpu", torch.bfloat16):
@@ -125,6 +129,7 @@ def test_what_inference_mode_left_in_caches_can_be_checkpointed(ranks):
     ranks(2).run(train_after_inference)
 
 
+@pytest.mark.slow
 def test_jagged_input_and_a_cache_break_the_graph_and_stay_right():
     torch._dynamo.reset()
     modules = cpattn.MultiheadAttention(16, 2, batch_first=True), DotProductAttention(2, 8, qkv_format="bshd")

@@ -76,6 +76,7 @@ def check_cold_capture(device):
             cpattn.attention(x, x, x, Mask(window=(3, 1)), backend="triton")
 
 
+@pytest.mark.slow
 def test_capturing_a_new_mask_is_refused(ranks):
     pytest.importorskip("triton")
     ranks(2, "interpreter").run(check_cold_capture, "cpu")

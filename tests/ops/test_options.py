@@ -25,6 +25,7 @@ from support import cases, flash_models, gluon_model, nccl_rules
 from support.cases import STRATEGIES, Case
 
 ALL = (True,) * 4
+OWN_KERNELS = ("triton", "hopper")
 OPTIONS = {
     "every `Mask`": {"mask": Mask(causal=True, prefix=4, chunk=9, documents=[[(0, 11), (13, 24)], [(5, 22)]])},
     "cross attention": {"kv_len": 31, "mask": Mask(causal=True, bottom_right=True)},
@@ -57,23 +58,25 @@ def test_the_table_lists_every_option_strategy_and_backend():
 
 
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.slow
 def test_the_table_is_true(ranks, option):
     row = documented()[option]
     for strategy in STRATEGIES[:4]:
         assert row[strategy] == "yes"
         ranks(4).run(cases.check, Case(batch=2, **OPTIONS[option]), strategy)
     for name in filter(flash_models.available, dispatch.BACKENDS):
-        if name in ("triton", "hopper"):
-            if find_spec("triton"):
-                ranks(1, "interpreter").run(check_own_kernels, option, name, row[name])
+        if name in OWN_KERNELS:
             continue
         with nullcontext() if name in ("cpu", "unfused", "tiled") else flash_models.modelled(name):
             check_cell(option, name, row[name])
+    if find_spec("triton"):
+        ranks(2, "interpreter").run(check_own_kernels, option, row)
 
 
-def check_own_kernels(option, name, cell):
+def check_own_kernels(option, row):
+    name = OWN_KERNELS[dist.get_rank()]
     with gluon_model.on_hopper() if name == "hopper" else nullcontext():
-        check_cell(option, name, cell)
+        check_cell(option, name, row[name])
 
 
 def check_cell(option, name, cell):

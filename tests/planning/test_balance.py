@@ -104,6 +104,7 @@ def step(strategy, case):
 
 @pytest.mark.parametrize("strategy", cases.STRATEGIES[:4])
 @pytest.mark.parametrize("mask", [MASKS[0], Mask(causal=True, cu_seqlens=[0, 9, 150, 160, 256])])
+@pytest.mark.slow
 def test_the_model_counts_the_bytes_that_are_sent(ranks, strategy, mask):
     case = Case(256, mask, heads=8, kv_heads=4, dim=128, dtype=torch.bfloat16, layout="auto")
     ranks(4).run(step, strategy, case)

@@ -109,6 +109,7 @@ def check_meshes():
     assert cp.rank == mesh["p2p"].get_local_rank() * 2 + mesh["a2a"].get_local_rank()
 
 
+@pytest.mark.slow
 def test_device_meshes(ranks):
     ranks(8).run(check_meshes)
 
@@ -122,6 +123,7 @@ def bf16_errors(strategy):
 
 
 @every_strategy
+@pytest.mark.slow
 def test_bf16_error_does_not_grow_with_the_ranks(ranks, strategy):
     ratios = ranks(8).run(bf16_errors, strategy)[0]
     assert max(ratios.values()) <= 1.5, ratios
@@ -134,7 +136,8 @@ def check_large_messages(strategy):
     check(case, strategy)
 
 
-@every_strategy
+@pytest.mark.parametrize("strategy", ["p2p", "all_gather", "a2a"])
+@pytest.mark.slow
 def test_large_messages_with_a_late_rank(ranks, strategy):
     ranks(3).run(check_large_messages, strategy)
 
@@ -194,7 +197,8 @@ def compile_many_packings(strategy):
     return counter.frame_count
 
 
-@every_strategy
+@pytest.mark.parametrize("strategy", ["all_gather", "a2a", "auto"])  # the module's test has the others
+@pytest.mark.slow
 def test_new_packings_compile_nothing(ranks, strategy):
     assert ranks(2).run(compile_many_packings, strategy) == [1, 1]
 

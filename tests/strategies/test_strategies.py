@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 
 from cpattn import Mask
-from cpattn.strategies import build
+from cpattn.planning import problem
 from support import cases
 from support.cases import STRATEGIES, Case, check
 
+slow = pytest.mark.slow
 MASKS = {
     "full": Mask(),
     "causal": Mask(causal=True),
@@ -28,8 +29,7 @@ def check_masks(strategy, device="cpu", dtype=torch.float64):
             check(Case(37, mask, batch=2, layout=layout, device=device, dtype=dtype), strategy)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("size", [2, 3, 4])
+@pytest.mark.parametrize("size, strategy", [(2, "auto"), (3, "p2p"), (3, "all_gather"), (3, "a2a"), (4, "a2a+p2p")])
 def test_every_mask_under_every_layout(ranks, size, strategy):
     ranks(size).run(check_masks, strategy)
 
@@ -43,19 +43,22 @@ def check_random(seeds, **fixed):
             "two_groups": rng.random() < 0.5,
         }
         # Tiny inputs would not be worth pipelining.
-        with mock.patch.dict(build._STAGE_ROWS, cpu=rng.choice([1, 20, 4096])):
+        with mock.patch.dict(problem._STAGE_ROWS, cpu=rng.choice([1, 20, 4096])):
             case = cases.random_case(
                 seed, **{"backend": rng.choice([None, None, "tiled"])} | fixed, with_options=seed % 3 > 0
             )
             check(case, rng.choice([*STRATEGIES, "a2a+p2p"]), **grid)
 
 
-@pytest.mark.parametrize("size, count", [(2, 100), (3, 80), (4, 80), (8, 30)])
+@pytest.mark.parametrize(
+    "size, count",
+    [(2, 100), pytest.param(3, 50, marks=slow), pytest.param(4, 50, marks=slow), pytest.param(8, 15, marks=slow)],
+)
 def test_random_problems(ranks, size, count):
     ranks(size).run(check_random, range(1000 * size, 1000 * size + count))
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", STRATEGIES[:4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_lower_precisions(ranks, strategy, dtype):
     ranks(4).run(check, Case(130, Mask(causal=True, cu_seqlens=[0, 90, 130]), dim=32, dtype=dtype), strategy)

@@ -20,7 +20,13 @@ import torch.distributed as dist
 from . import interpreter, nccl_rules
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest"])
+_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "cpattn"]
+_CONTEXT.set_forkserver_preload(_PRELOADED)
+
+
+def preload(modules):
+    """Import these once for all ranks, before the first pool starts. Those that are missing are skipped."""
+    _CONTEXT.set_forkserver_preload([*_PRELOADED, *modules])
 
 
 def _serve(rank, size, device, store, pipe):
