@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -30,11 +30,16 @@ class CheckpointError(Exception):
     pass
 
 
-def _together(action: Callable[[], Any], only_first: bool = False) -> list[Any]:
+class Checkpoint(NamedTuple):
+    path: Path
+    manifest: dict[str, Any]
+
+
+def _together(action: Callable[[], Any]) -> list[Any]:
     """Each rank's result. If any rank fails, all raise, so that none is left waiting."""
     result = error = None
     try:
-        result = None if only_first and dist.get_rank() else action()
+        result = action()
     except (CheckpointError, OSError) as cause:
         error = str(cause)
     outcomes: list[Any] = [None] * dist.get_world_size()
@@ -42,6 +47,11 @@ def _together(action: Callable[[], Any], only_first: bool = False) -> list[Any]:
     if errors := [error for _, error in outcomes if error is not None]:
         raise CheckpointError(errors[0])
     return [result for result, _ in outcomes]
+
+
+def _on_first_rank(action: Callable[[], Any]) -> Any:
+    """Its result, on every rank."""
+    return _together(action if dist.get_rank() == 0 else lambda: None)[0]
 
 
 def _digest(path: Path) -> str:
@@ -72,7 +82,7 @@ def _sync(path: Path) -> None:
 
 def _finished(folder: Path) -> list[Path]:
     found = (path for path in folder.iterdir() if re.fullmatch(r"step-\d+", path.name))
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
 def _remove_unfinished(folder: Path) -> None:
@@ -84,7 +94,9 @@ def _remove_unfinished(folder: Path) -> None:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Keep other jobs out of `folder`, and check now that every rank sees what rank 0 writes there."""
-    lock, token, held = folder / "lock", uuid.uuid4().hex, []
+    lock = folder / "lock"
+    token = uuid.uuid4().hex
+    held: list[int] = []  # the lock's descriptor
 
     def claim() -> str:
         folder.mkdir(parents=True, exist_ok=True)
@@ -108,8 +120,9 @@ def claimed(folder: Path) -> Iterator[None]:
         raise CheckpointError(f"rank {dist.get_rank()} does not share {folder} with rank 0; use a shared file system")
 
     try:
-        token = _together(claim, only_first=True)[0]
-        _together(look if dist.get_rank() else list)  # on NFS, closing the file again would drop rank 0's lock
+        token = _on_first_rank(claim)
+        # On NFS, rank 0 would drop its lock if it opened and closed the file again.
+        _together(look if dist.get_rank() else lambda: None)
         yield
     finally:
         for descriptor in held:
@@ -128,20 +141,20 @@ def _manifest(path: Path) -> dict[str, Any]:
     raise CheckpointError(f"its {_MANIFEST} is damaged")
 
 
-def latest(folder: Path) -> tuple[Path, dict[str, Any]] | None:
-    """The newest checkpoint and its manifest, after checking every byte. `folder` may also be one checkpoint."""
-    found = _together(lambda: [folder] if (folder / _MANIFEST).exists() else _finished(folder), only_first=True)[0]
+def latest(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint, after checking every byte. `folder` may also be one checkpoint."""
+    found = _on_first_rank(lambda: [folder] if (folder / _MANIFEST).exists() else _finished(folder))
     if not found:
         return None
     try:
-        manifest = _together(lambda: _manifest(found[-1]), only_first=True)[0]
+        manifest = _on_first_rank(lambda: _manifest(found[-1]))
         for name, digest in _digests(found[-1], list(manifest["files"])).items():
             if digest != manifest["files"][name]:
                 raise CheckpointError(f"its file {name} is damaged")
     except CheckpointError as error:
         then = f"use {found[-2].name}" if len(found) > 1 else "start anew"
         raise CheckpointError(f"cannot load {found[-1]}: {error}. It is untouched; move it away to {then}.") from None
-    return found[-1], manifest
+    return Checkpoint(found[-1], manifest)
 
 
 def load(path: Path, tensors: dict[str, Any]) -> None:
@@ -165,11 +178,11 @@ def save(folder: Path, tensors: dict[str, Any], step: int, **facts: Any) -> None
 
     try:
         dcp.save(tensors, checkpoint_id=partial)
-        names = _together(lambda: sorted(path.name for path in partial.iterdir()), only_first=True)[0]
+        names = _on_first_rank(lambda: sorted(path.name for path in partial.iterdir()))
         manifest = {"format": FORMAT, "step": step, **facts, "files": _digests(partial, names)}
-        _together(publish, only_first=True)
+        _on_first_rank(publish)
     except (CheckpointError, dcp.CheckpointException) as error:
-        _together(lambda: _remove_unfinished(folder), only_first=True)
+        _on_first_rank(lambda: _remove_unfinished(folder))
         cause = next(iter(error.failures.values()))[0] if hasattr(error, "failures") else error
         raise CheckpointError(
             f"could not save step {step} in {folder}: {cause}. Is the disk full? Earlier checkpoints are intact."

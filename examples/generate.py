@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import torch
 import torch.distributed as dist
@@ -23,6 +23,8 @@ import cpattn
 import ranks
 from corpus import START, DataError, read_text
 from model import Llama, Shape
+
+Window = tuple[int, int] | None
 
 
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
@@ -41,18 +43,19 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
 
 
 def load(folder: Path, device: torch.device) -> tuple[Llama, Shape, dict[str, Any]]:
-    if not (found := checkpoints.latest(folder) if folder.is_dir() else None):
+    found = checkpoints.latest(folder) if folder.is_dir() else None
+    if found is None:
         sys.exit(f"there is no checkpoint in {folder}; make one with train.py --checkpoint-dir {folder}")
-    settings = found[1]["settings"]
+    settings = found.manifest["settings"]
     shape = Shape(**{field.name: settings[field.name] for field in fields(Shape)})
     with torch.device("meta"):
         model = Llama(shape)
     model.to_empty(device=device).requires_grad_(False)
-    checkpoints.load(found[0], {f"model.{name}": weight.detach() for name, weight in model.named_parameters()})
+    checkpoints.load(found.path, {f"model.{name}": weight.detach() for name, weight in model.named_parameters()})
     return model, shape, settings
 
 
-def decode(args: argparse.Namespace, model: Llama, shape: Shape, window: Any, prompt: Tensor) -> Iterator[Tensor]:
+def decode(args: argparse.Namespace, model: Llama, shape: Shape, window: Window, prompt: Tensor) -> Iterator[Tensor]:
     """The logits of each next token, after the prompt and then after each greedy choice."""
     cp = cpattn.ContextParallel(strategy=args.strategy, timeout=args.timeout)
     paging: dict[str, Any] = {"is_paged": True, "page_size": args.page_size} if args.page_size else {}
@@ -60,11 +63,16 @@ def decode(args: argparse.Namespace, model: Llama, shape: Shape, window: Any, pr
     cache = cpattn.InferenceParams(1, longest, shape.kv_heads, shape.head_dim, torch.float32, **paging)
     layers = [
         cpattn.DotProductAttention(
-            shape.heads, shape.head_dim, shape.kv_heads, qkv_format="bshd", window_size=window, layer_number=number,
+            num_attention_heads=shape.heads,
+            kv_channels=shape.head_dim,
+            num_gqa_groups=shape.kv_heads,
+            qkv_format="bshd",
+            window_size=window,
+            layer_number=number,
             cp_group=dist.group.WORLD,
         )
         for number in range(shape.layers)
-    ]  # fmt: skip
+    ]
 
     def step(tokens: Tensor, sharding: cpattn.Sharding | None = None) -> Tensor:
         cache.pre_step({"text": tokens.shape[1]})
@@ -78,32 +86,53 @@ def decode(args: argparse.Namespace, model: Llama, shape: Shape, window: Any, pr
         step(chunk, cp.sharding(chunk.shape[1]))
     token = prompt[:, -1:]
     for _ in range(args.tokens):
-        yield (logits := step(token)[0, 0, : START + 1])
-        if (token := logits.argmax().view(1, 1)) == START:  # the next document begins
+        logits = step(token)[0, 0, : START + 1]
+        yield logits
+        token = logits.argmax().view(1, 1)
+        if token == START:  # the next document begins
             return
 
 
+def say(text: str, file: TextIO | None = None) -> None:
+    if dist.get_rank() == 0:
+        print(text, end="", file=file, flush=True)
+
+
+def check(model: Llama, shape: Shape, window: Window, prompt: Tensor, logits: Tensor) -> None:
+    """Compare the logits of decoding with those of one full forward pass over the same tokens."""
+    tokens = torch.cat([prompt, logits[None, :-1].argmax(2)], 1)
+    positions = torch.arange(tokens.shape[1], device=tokens.device)
+    attend = partial(cpattn.attention, mask=cpattn.Mask(causal=True, window=window))
+    whole = model(tokens, positions, [attend] * shape.layers)
+    error = float((whole[0, -len(logits) :, : START + 1] - logits).abs().max())
+    if not error < 1e-3:  # NaN fails too
+        sys.exit(f"the logits differ from a full forward pass's by {error:.1e}")
+    say(f"the logits are within {error:.1e} of a full forward pass's\n", file=sys.stderr)
+
+
 def generate(args: argparse.Namespace, device: torch.device) -> tuple[str, Tensor]:
+    """The new text, and the logits of each of its tokens."""
     model, shape, settings = load(args.checkpoint_dir, device)
-    window, first = None if settings["window"] is None else (settings["window"], 0), dist.get_rank() == 0
+    window = None if settings["window"] is None else (settings["window"], 0)
     text = read_text(args.prompt_file) if args.prompt_file else args.prompt
     prompt = torch.tensor([[START, *text.encode(errors="replace")]], device=device)
-    decoder, written, steps = codecs.getincrementaldecoder("utf-8")("replace"), "", []
-    print(text * (first and not args.prompt_file), end="")
+    if not args.prompt_file:
+        say(text)
+
+    utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+    written = ""
+    steps = []
     for logits in decode(args, model, shape, window, prompt):
         steps.append(logits)
-        written += (piece := decoder.decode(bytes([byte] if (byte := int(logits.argmax())) < START else [])))
-        print(piece * first, end="", flush=True)
-    print("\n" * first, end="")
-    got = torch.stack(steps)
+        token = int(logits.argmax())
+        piece = "" if token == START else utf8.decode(bytes([token]))
+        written += piece
+        say(piece)
+    say("\n")
+    all_logits = torch.stack(steps)
     if args.check:
-        tokens = torch.cat([prompt, got[None, :-1].argmax(2)], 1)
-        attend = partial(cpattn.attention, mask=cpattn.Mask(causal=True, window=window))
-        whole = model(tokens, torch.arange(tokens.shape[1], device=device), [attend] * shape.layers)
-        if not (error := float((whole[0, -len(got) :, : START + 1] - got).abs().max())) < 1e-3:
-            sys.exit(f"the logits differ from a full forward pass's by {error:.1e}")
-        print(f"the logits are within {error:.1e} of a full forward pass's\n" * first, end="", file=sys.stderr)
-    return written, got
+        check(model, shape, window, prompt, all_logits)
+    return written, all_logits
 
 
 if __name__ == "__main__":

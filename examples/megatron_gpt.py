@@ -66,10 +66,17 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> lis
     if on_gpu:
         tensor_parallel.model_parallel_cuda_manual_seed(0)
     config = TransformerConfig(
-        num_layers=2, hidden_size=128, num_attention_heads=8, num_query_groups=4, use_cpu_initialization=True,
-        tensor_model_parallel_size=args.tp_size, cp_comm_type=args.cp_comm_type, hidden_dropout=0.0,
-        attention_dropout=0.0, **sizes,
-    )  # fmt: skip
+        num_layers=2,
+        hidden_size=128,
+        num_attention_heads=8,
+        num_query_groups=4,
+        use_cpu_initialization=True,
+        tensor_model_parallel_size=args.tp_size,
+        cp_comm_type=args.cp_comm_type,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        **sizes,
+    )
     # Positions are learned, because Megatron's RoPE needs a GPU.
     spec = megatron.convert_spec(get_gpt_layer_local_spec())
     model = GPTModel(config, spec, VOCAB, args.seq_len, position_embedding_type="learned_absolute").to(device)

@@ -30,9 +30,10 @@ def make_meshes(device: torch.device, cp_size: int | None, tp_size: int, timeout
     cp_size = cp_size or max(ranks // tp_size, 1)
     if ranks % (cp_size * tp_size):
         sys.exit(f"--cp-size {cp_size} times --tp-size {tp_size} must divide the {ranks} ranks")
-    tokens = init_device_mesh(device.type, (ranks // cp_size // tp_size, cp_size, tp_size), mesh_dim_names=tuple("dct"))
+    dp_size = ranks // cp_size // tp_size
+    tokens = init_device_mesh(device.type, (dp_size, cp_size, tp_size), mesh_dim_names=("dp", "cp", "tp"))
     weights = init_device_mesh(device.type, (ranks // tp_size, tp_size), mesh_dim_names=("fsdp", "tp"))
-    meshes = Meshes(tokens["d"], tokens["c"], weights["tp"], weights["fsdp"])
+    meshes = Meshes(tokens["dp"], tokens["cp"], weights["tp"], weights["fsdp"])
     for mesh in meshes:
         mesh.get_group().set_timeout(timedelta(seconds=timeout))  # they do not inherit the default group's
     return meshes

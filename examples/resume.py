@@ -43,17 +43,21 @@ class Run:
     """The position of a run, and its checkpoints if it has a `--checkpoint-dir`."""
 
     def __init__(self, args: argparse.Namespace, corpus: Corpus, replicas: int) -> None:
-        self._folder, self.terminated = args.checkpoint_dir, False
+        self._folder = args.checkpoint_dir
+        self.terminated = False
         found = checkpoints.latest(self._folder) if self._folder else None
-        self._path, self._saved = found[0] if found else None, found[1] if found else {}
+        self._path = None if found is None else found.path
+        self._saved = {} if found is None else found.manifest
         if self._path is not None and self._path == self._folder:
             raise checkpoints.CheckpointError(f"{self._folder} is one checkpoint; name the folder that holds it")
-        self.step, self.rows = self._saved.get("step", 0), self._saved.get("rows", 0)
+        self.step = self._saved.get("step", 0)
+        self.rows = self._saved.get("rows", 0)  # the sequences that it has read
         saved = self._saved.get("settings", {})
         args.batch_size = args.batch_size or saved.get("batch_size", replicas)
         self._settings = asdict(args.shape) | {name: getattr(args, name) for name in _SETTINGS}
         self._settings["data"] = corpus.digest() if self._folder else None
-        if changed := [name for name in saved if saved[name] != self._settings[name]]:
+        changed = [name for name in saved if saved[name] != self._settings[name]]
+        if changed:
             flags = (f"--{name.replace('_', '-')} {saved[name]}, not {self._settings[name]}" for name in changed)
             raise checkpoints.CheckpointError(
                 f"{self._path} was trained with {'; '.join(flags)}. Pass the same again, or name another folder."

@@ -109,7 +109,8 @@ def report(args: argparse.Namespace, record: dict[str, Any]) -> None:
 
 def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> None:
     meshes = parallel.make_meshes(device, args.cp_size, args.tp_size, args.timeout)
-    dp_size, cp_size, first = meshes.dp.size(), meshes.cp.size(), dist.get_rank() == 0
+    dp_size, cp_size = meshes.dp.size(), meshes.cp.size()
+    is_first_rank = dist.get_rank() == 0
     if args.strategy == "a2a+p2p" and args.a2a_size is None:
         args.a2a_size = next((size for size in range(2, cp_size + 1) if cp_size % size == 0), 1)
     cp = cpattn.ContextParallel(meshes.cp, args.strategy, a2a_size=args.a2a_size, timeout=args.timeout)
@@ -123,15 +124,15 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> Non
     model = parallel.build_model(args.shape, meshes, device, args.recompute)
     optimizer = torch.optim.AdamW(parallel.weight_groups(model), betas=(0.9, 0.95))
     run.restore(model, optimizer, device)
-    if first and args.log:
+    if is_first_rank and args.log:
         cut_log(args.log, run.step)
-    if first:
+    if is_first_rank:
         print(
             f"{sum(weight.numel() for weight in model.parameters()):,} parameters, {len(corpus.stream):,} tokens of "
             f"text, {dp_size} data x {cp_size} context x {args.tp_size} tensor ranks, {device.type} in {args.dtype}"
         )
 
-    if first and run.step >= args.steps:
+    if is_first_rank and run.step >= args.steps:
         print(f"the checkpoint already has {run.step} steps; raise --steps to train on")
 
     with run.catching_sigterm():
@@ -141,7 +142,8 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> Non
             loss, labels = summed_loss(args, model, cp, tokens.to(device), cu_seqlens)
             totals = torch.stack([loss.detach().double(), labels.double()])
             dist.all_reduce(totals, group=meshes.fsdp.get_group())
-            labels = totals[1].clamp_min(1)
+            total_loss, total_labels = totals
+            labels = total_labels.clamp_min(1)
             (loss * meshes.fsdp.size() / labels).backward()  # FSDP divides by its ranks
 
             run.step, run.rows = run.step + 1, run.rows + args.batch_size
@@ -151,12 +153,13 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> Non
             optimizer.step()
             optimizer.zero_grad()
 
-            news = torch.tensor([peak_memory(device), run.terminated], device=device)
-            dist.all_reduce(news, dist.ReduceOp.MAX)
-            (peak, terminated), mean = news.tolist(), float(totals[0] / labels)
+            status = torch.tensor([peak_memory(device), run.terminated], device=device)
+            dist.all_reduce(status, dist.ReduceOp.MAX)
+            peak, terminated = status.tolist()
+            mean = float(total_loss / labels)
             if not math.isfinite(mean):
                 sys.exit(f"the loss is {mean} at step {run.step}; try a lower --lr")
-            if first:
+            if is_first_rank:
                 speed = args.batch_size * args.seq_len / (time.perf_counter() - began)
                 report(args, {"step": run.step, "loss": mean, "tokens_per_second": speed, "peak_memory_bytes": peak})
             due = terminated or run.step == args.steps or run.step % (args.checkpoint_every or 20) == 0

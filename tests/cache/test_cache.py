@@ -162,6 +162,7 @@ def decode_after(context, paging):
 
 
 @pytest.mark.parametrize("paging", [{}, {"is_paged": True, "page_size": 16}])
+@pytest.mark.slow
 def test_each_rank_stores_a_share_and_sends_only_out_and_lse(ranks, paging):
     for context in (256, 1024):
         for rows, shares, sent in ranks(4).run(decode_after, context, paging):

@@ -72,6 +72,7 @@ def sigterm_on_the_last_rank():
     return mock.patch.object(train, "summed_loss", summed_loss)
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_rank_saves_on_all(ranks, folder, whole):
     assert "SIGTERM after saving step 5" in go(ranks(2), folder, 9, context=sigterm_on_the_last_rank)
     assert go(ranks(2), folder, 9) == pytest.approx(whole, abs=1e-5)

@@ -157,6 +157,7 @@ def make_all_inside():
         assert_same((torch.compile(layer, backend="aot_eager"), layer), torch.randn(12, 2, 8), boundaries)
 
 
+@pytest.mark.slow
 def test_a_mask_and_a_sharding_made_inside_break_the_graph_and_stay_right(ranks):
     ranks(2).run(make_all_inside)
 

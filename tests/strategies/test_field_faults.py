@@ -157,6 +157,7 @@ def ring_peak():
     return peak_bytes(lambda: train_step("p2p", Mask(causal=True), 128), torch.device("cpu"))
 
 
+@pytest.mark.slow
 def test_the_ring_does_not_keep_its_blocks(ranks):
     assert max(ranks(8).run(ring_peak)) <= 1.25 * max(ranks(4).run(ring_peak))
 

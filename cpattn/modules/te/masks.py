@@ -15,8 +15,14 @@ from ...sequence.mask import Mask, with_documents
 from ...utils import checks, host_copies
 
 MASK_TYPES = (
-    "no_mask", "padding", "causal", "padding_causal", "causal_bottom_right", "padding_causal_bottom_right", "arbitrary",
-)  # fmt: skip
+    "no_mask",
+    "padding",
+    "causal",
+    "padding_causal",
+    "causal_bottom_right",
+    "padding_causal_bottom_right",
+    "arbitrary",
+)
 
 
 def mask_type(name: str) -> str:

@@ -29,7 +29,9 @@ def _operands(scores: Scores, **tensors: Tensor) -> list[Tensor]:
 
 def _rounded(x: Tensor, scores: Scores, is_gradient: bool = False) -> Tensor:
     """Weights or their gradients, as they enter the next product."""
-    return x if scores.fp8 is None else fp8.round_rows(x, scores.fp8.grad_dtype if is_gradient else fp8.E4M3)
+    if scores.fp8 is None:
+        return x
+    return fp8.round_rows(x, scores.fp8.grad_dtype if is_gradient else fp8.E4M3)
 
 
 def _logits(q: Tensor, k: Tensor, heads: int, tile: Tile, scores: Scores) -> tuple[Tensor, Tensor | None]:
