@@ -4,7 +4,7 @@ from . import moved as _moved
 from .cache.params import InferenceParams
 from .distributed.context import ContextParallel
 from .distributed.sharding import Batch, Sharding
-from .fp8 import DelayedScaling, Float8CurrentScaling, fp8_autocast
+from .fp8 import DelayedScaling, Float8CurrentScaling, autocast, fp8_autocast
 from .functional import attention, clear_caches, explain_backends
 from .modules.multihead import MultiheadAttention
 from .modules.te.dot_product import DotProductAttention
@@ -39,6 +39,7 @@ __all__ = [
     "ScaledUpperTriangMaskedSoftmax",
     "Sharding",
     "attention",
+    "autocast",
     "clear_caches",
     "explain_backends",
     "fp8_autocast",

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from cpattn_kernels import caches, dispatch
 
-from .distributed.sharding import Sharding
+from .distributed.sharding import Sharding, note_refusal
+from .distributed.team import REFUSALS
 from .ops import operators
 from .ops.prepare import jagged_mask, place, prepare
 from .ops.signature import setup_of
@@ -73,27 +74,31 @@ def attention(
         A query that sees no key gives 0, and an `lse` of `-inf` or its sink.
     """
     sides = None
-    if jagged.is_jagged(q) or jagged.is_jagged(k) or jagged.is_jagged(v):
-        (q, k, v), sides = _unwrap(q, k, v, has_dense_options=bias is not None or visible is not None)
-        mask = jagged_mask(mask, sides, sharding, kv_sharding)
-    call = prepare(
-        q,
-        k,
-        v,
-        place(mask, sharding, kv_sharding),
-        scale=scale,
-        dropout_p=dropout_p,
-        seed=seed,
-        sinks=sinks,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        bias=bias,
-        visible=visible,
-        return_lse=return_lse,
-        return_max_logit=return_max_logit,
-        backend=backend,
-    )
-    results = operators.attend(call)
+    try:
+        if jagged.is_jagged(q) or jagged.is_jagged(k) or jagged.is_jagged(v):
+            (q, k, v), sides = _unwrap(q, k, v, has_dense_options=bias is not None or visible is not None)
+            mask = jagged_mask(mask, sides, sharding, kv_sharding)
+        call = prepare(
+            q,
+            k,
+            v,
+            place(mask, sharding, kv_sharding),
+            scale=scale,
+            dropout_p=dropout_p,
+            seed=seed,
+            sinks=sinks,
+            softcap=softcap,
+            alibi_slopes=alibi_slopes,
+            bias=bias,
+            visible=visible,
+            return_lse=return_lse,
+            return_max_logit=return_max_logit,
+            backend=backend,
+        )
+        results = operators.attend(call)
+    except REFUSALS as error:
+        note_refusal(sharding, error)
+        raise
 
     is_packed = q.ndim == 3
     out = results.out.squeeze(0) if is_packed else results.out

@@ -28,7 +28,9 @@ def test_every_public_name_keeps_its_arguments(package):
         assert name in now
         added = [each for each in now[name] or [] if each not in parameters]
         assert [each for each in now[name] or [] if each not in added] == (parameters or []), name
-        assert all(each.startswith("KEYWORD_ONLY") and "=" in each for each in added), name
+        assert all("=" in each for each in added), name
+        positional = [each for each in parameters or [] if each.startswith("POSITIONAL")]
+        assert (now[name] or [])[: len(positional)] == positional, name
 
 
 def test_every_command_keeps_its_flags():

@@ -38,6 +38,7 @@ from ..ops.signature import Setup, setup_of
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask, with_documents
+from ..utils import checks
 from ..utils.encoding import encode
 from .arriving import Arriving, TokenRows
 from .pages import Step
@@ -101,7 +102,7 @@ def _calling(
 
     operation = "attention over a cache"
     if sharding is not None:
-        return team.calling(q.device, operation, fields, checksum_of(sharding))
+        return team.calling(q.device, operation, fields, [checksum_of(sharding)])
     return team.calling(q.device, operation, fields, alike=lambda: _token_rows(step, spelt_out()).take(q))
 
 
@@ -112,7 +113,7 @@ def _scores(call: Call, setup: Setup) -> Scores:
     max_logit = None
     if call.options.return_max_logit:
         max_logit = q.new_full((1, 1, q.shape[2], 1), -math.inf, dtype=accum_dtype(q.dtype))
-    return Scores(call.options.scale, slopes=slopes, max_logit=max_logit)
+    return Scores(call.options.scale, call.options.softcap, slopes=slopes, max_logit=max_logit)
 
 
 def _max_logit(scores: Scores, groups: Sequence[comm.Group]) -> Tensor | None:
@@ -215,9 +216,8 @@ class _GeneralStep:
         if team is not None and sharding is None:
             sharding = own_sharding = Sharding(team, self.rank, Layout.zigzag(q.shape[1], self.ranks, mask), None)
             q = sharding.shard(q, 1)
-        encodings = place(mask, sharding, None).encodings._replace(
-            kv_layout=encode(kv_sharding.layout) if kv_sharding else None, batch_checksum=None
-        )
+        encodings = place(mask, sharding, None).encodings.without_checksums()
+        encodings = encodings._replace(kv_layout=encode(kv_sharding.layout) if kv_sharding else None)
         call = self.call.with_inputs(q=q, k=key_rows.take(self.layer.k), v=key_rows.take(self.layer.v))
         results = operators.attend(call._replace(encodings=encodings))
         return own_sharding.unshard(results.out, 1) if own_sharding else results.out, results.max_logit
@@ -298,6 +298,7 @@ def attend(
 ) -> OutAndMaxLogit:
     """`call` has one batch row, and a mask without documents."""
     inputs, device = call.inputs, call.inputs.q.device
+    checks.plain_autograd("attention over inference_params", inputs)
     layer = cache.layer_for(layer_number, inputs.k, inputs.v, team, ranks)
 
     def run() -> OutAndMaxLogit:

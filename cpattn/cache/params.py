@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,23 @@ from .store import KeyFormat, Store
 # A contiguous cache deals a sequence to the ranks in blocks: about so many, of at most this length.
 _BLOCKS = 64
 _LONGEST_BLOCK = 256
+
+
+def _sequence_id(given: Any) -> Hashable:
+    """A tensor hashes by identity, so its value stands for it."""
+    if isinstance(given, tuple) and any(isinstance(part, Tensor | tuple) for part in given):
+        return tuple(map(_sequence_id, given))
+    if not isinstance(given, Tensor):
+        return given
+    if given.numel() != 1:
+        raise ValueError(f"a tensor as a sequence id must hold one number, but has shape {tuple(given.shape)}")
+    return given.item()
+
+
+class CacheManager(NamedTuple):
+    """As much of TransformerEngine's as its `MultiheadAttention` reads."""
+
+    cache: Mapping[int, object]  # its keys are the layers whose memory is reserved
 
 
 class InferenceParams:
@@ -86,6 +104,11 @@ class InferenceParams:
         """Each sequence's length, with the tokens of the current step, in the order of the batch."""
         return {name: sequence.length for name, sequence in self._store.table.sequences.items()}
 
+    @property
+    def cache_manager(self) -> CacheManager:
+        """For `layer_number in inference_params.cache_manager.cache`. `gather` gives the keys and values."""
+        return CacheManager(MappingProxyType(self._store.layers))
+
     def allocate_memory(self, layer_number: int) -> None:
         """Reserve a layer's memory. Before the first attention call the device is unknown, and this waits for it."""
         self._store.allocate(checks.integer("layer_number", layer_number, least=0))
@@ -100,7 +123,12 @@ class InferenceParams:
         A sequence that is left out leaves the cache; one with 0 new tokens stays. If this raises, nothing changed.
         """
         checks.instance("step_dict", step_dict, Mapping, "Pass {sequence id: number of new tokens}.")
-        new = {name: checks.integer(f"step_dict[{name!r}]", count, least=0) for name, count in step_dict.items()}
+        new: dict[Hashable, int] = {}
+        for given, count in step_dict.items():
+            name = _sequence_id(given)
+            if name in new:
+                raise ValueError(f"step_dict names sequence {name!r} twice; give each sequence one entry")
+            new[name] = checks.integer(f"step_dict[{name!r}]", count, least=0)
         if len(new) > self.max_batch_size:
             raise full(f"{len(new)} sequences, max_batch_size={self.max_batch_size}")
         for name, count in new.items():

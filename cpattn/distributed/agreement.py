@@ -24,7 +24,25 @@ from . import comm
 
 Fields = dict[str, Any]  # what ranks must agree on, by the name that an error uses; values are short and plain
 _TEXT_BYTES = 8192
-_COUNT_BITS = 16
+# A checksum's bits, from the lowest: how many tensors went into it, whether the ranks have refused it, and the hash.
+_REFUSED = 2**15
+_HASH_SHIFT = 16
+
+FORWARD_CALL = "which call's backward this is, counting the group's calls"
+MAKE_YOUR_OWN = "Each rank makes its own, from the live group; send only the Mask or the Layout to other ranks."
+_USUAL_CURE = (
+    "All ranks of a group must shard the same whole batch, and make the same calls in the same order; "
+    "seed the data loader by the data-parallel rank."
+)
+_CURES = {  # by words in a field's name
+    "whose Sharding": MAKE_YOUR_OWN,
+    "they refused": "A rank that catches an error must not go on alone: all ranks skip the call, or none.",
+    FORWARD_CALL: "All ranks must run backward on their micro-batches in the same order.",
+}
+
+
+class DisagreementError(ValueError):
+    """All ranks raise it in the same call."""
 
 
 def _digest(content: bytes) -> int:
@@ -54,10 +72,15 @@ def _mix(x: Tensor) -> Tensor:
     return (x ^ (x >> 29)) * 0x369DEA0F31A53F85
 
 
-def checksum(x: Tensor) -> Tensor:
-    """One int64 for a whole integer tensor, with no sync. In a sum of these the low bits count the tensors."""
+def add_to_checksum(checksum: Tensor, x: Tensor) -> Tensor:
+    """The int64 `checksum`, with an integer tensor added. It costs no sync.
+
+    A checksum that the ranks have refused starts anew, since `x` then belongs to another batch.
+    """
     by_place = _mix(torch.arange(x.numel(), device=x.device))
-    return _mix(x.flatten().long() + by_place).sum() * 2**_COUNT_BITS + 1
+    hashed = _mix(x.flatten().long() + by_place).sum()
+    kept = checksum * (checksum & _REFUSED == 0)
+    return kept + (hashed * 2**_HASH_SHIFT + 1)
 
 
 def _who_has_what(values: dict[int, Any]) -> str:
@@ -109,25 +132,29 @@ def _unlike_tokens(reports: list[_Report]) -> str | None:
 
 def _unlike_batches(reports: list[_Report]) -> str | None:
     checksums = {each.checksum for each in reports}
-    tensor_counts = {checksum % 2**_COUNT_BITS for checksum in checksums}
+    tensor_counts = {checksum % _REFUSED for checksum in checksums}
     # A rank may shard more tensors than its peers, say for a log. Then the sums say nothing.
     if len(checksums) == 1 or len(tensor_counts) > 1:
         return None
-    sums = {each.rank: f"checksum {each.checksum % 2**64 >> _COUNT_BITS:x}" for each in reports}
+    sums = {each.rank: f"checksum {each.checksum % 2**64 >> _HASH_SHIFT:x}" for each in reports}
     return f"the batch that they sharded: {_who_has_what(sums)}"
 
 
 def check(
-    groups: Sequence[comm.Group], device: torch.device, fields: Fields, checksum: Tensor | None, alike: Tensor | None
+    groups: Sequence[comm.Group],
+    device: torch.device,
+    fields: Fields,
+    checksums: Sequence[Tensor],
+    alike: Tensor | None,
 ) -> None:
     """Raise on every rank if any two differ.
 
-    `checksum` is the sum of the checksums of what this rank has sharded. `alike` must be equal up to rounding.
+    `checksums` are those of the call's shardings; a refusal marks them in place. `alike` must be equal up to rounding.
     """
     text = json.dumps(fields).encode()
     own = torch.tensor([_Report(comm.own_global_rank(), _digest(text), 0, 0, 0)], device=device)
-    if checksum is not None:
-        own[0, _Report._fields.index("checksum")] = checksum
+    for checksum in checksums:
+        own[0, _Report._fields.index("checksum")] += checksum & ~_REFUSED
     if alike is not None:
         own[0, _Report._fields.index("projection") :] = _sketch(alike)
     reports = [_Report(*row) for row in comm.poll(groups, own)]
@@ -135,9 +162,11 @@ def check(
         unlike_calls: str | None = _differences(groups, text, [each.rank for each in reports], device)
     else:
         unlike_calls = _unlike_tokens(reports)
-    problems = [problem for problem in (unlike_calls, _unlike_batches(reports)) if problem is not None]
+    unlike_batches = _unlike_batches(reports)
+    if unlike_batches is not None:
+        for checksum in checksums:
+            checksum |= _REFUSED
+    problems = "; and on ".join(problem for problem in (unlike_calls, unlike_batches) if problem is not None)
     if problems:
-        raise ValueError(
-            f"the ranks disagree on {'; and on '.join(problems)}. All ranks of a group must shard the same whole "
-            "batch, and make the same calls in the same order; seed the data loader by the data-parallel rank."
-        )
+        cure = next((cure for words, cure in _CURES.items() if words in problems), _USUAL_CURE)
+        raise DisagreementError(f"the ranks disagree on {problems}. {cure}")

@@ -7,8 +7,9 @@ dtype. They keep NCCL's rules also on gloo: no tags, equal sizes on both sides, 
 from __future__ import annotations
 
 import os
+import warnings
 import weakref
-from collections import Counter
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -50,15 +51,24 @@ class Message(NamedTuple):
 
 
 @dataclass
+class Calls:
+    """This rank's calls on the mesh that some groups span."""
+
+    opened: int = 0
+    refused: int = 0  # before they were opened, and since the ranks last disagreed
+
+
+@dataclass
 class _State:
     """What is known of a process group, for as long as it lives."""
 
     backends: dict[str, str]  # by device type
-    hosts: dict[str, list[topology.Host]]  # by device type, once the ranks have met
+    place: int  # a hash of this process's global rank and the group's members
+    hosts: dict[str, list[topology.Host]] = field(default_factory=dict)  # by device type, once the ranks have met
     fault: str | None = None
     sent: int = 0
     arrivals: int = 0  # at checked calls
-    calls: Counter[tuple[str, ...]] = field(default_factory=Counter)  # of each mesh that begins with this group
+    calls: dict[tuple[str, ...], Calls] = field(default_factory=dict)  # of each mesh that begins with this group
 
 
 _STATES: weakref.WeakKeyDictionary[dist.ProcessGroup, _State] = weakref.WeakKeyDictionary()
@@ -87,6 +97,18 @@ def process_group(group: Any) -> dist.ProcessGroup | None:
     if not isinstance(group, dist.ProcessGroup):
         raise TypeError(f"group must be a process group, a 1-D DeviceMesh or a pair of them, got {group!r}")
     return group
+
+
+def warn_if_launched_with_peers() -> None:
+    """For a process that is about to work alone because it has no process group."""
+    world_size = os.environ.get("WORLD_SIZE", "")
+    if world_size.isdigit() and int(world_size) > 1:
+        warnings.warn(
+            f"WORLD_SIZE is {world_size}, but torch.distributed is not initialised, so this process works alone, "
+            "as rank 0 of 1. Call torch.distributed.init_process_group() before ContextParallel().",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def own_global_rank() -> int:
@@ -129,7 +151,13 @@ class Group:
 
     @classmethod
     def named(cls, name: str, timeout: float | None) -> Group:
-        group = c10d._resolve_process_group(cast(Any, name))
+        try:
+            group = c10d._resolve_process_group(cast(Any, name))
+        except RuntimeError as error:
+            raise RuntimeError(
+                "the process group of this ContextParallel was destroyed, or belongs to another process. "
+                "Make a new ContextParallel after init_process_group, and new shardings from that."
+            ) from error
         return cls(group, range(group.size()), None if timeout is None else timedelta(seconds=timeout))
 
     @classmethod
@@ -155,7 +183,9 @@ class Group:
     def _state(self) -> _State:
         if self.process_group not in _STATES:
             config = dist.get_backend_config(self.process_group)
-            _STATES[self.process_group] = _State(dict(entry.split(":") for entry in config.split(",")), {})
+            backends = dict(entry.split(":") for entry in config.split(","))
+            ranks = dist.get_rank(), dist.get_process_group_ranks(self.process_group)
+            _STATES[self.process_group] = _State(backends, place=zlib.crc32(repr(ranks).encode()))
         return _STATES[self.process_group]
 
     @property
@@ -309,15 +339,24 @@ def _costs_a_sync(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+def place_in(groups: Sequence[Group]) -> str:
+    """It differs from process to process, and where a group's name has passed to other ranks."""
+    return " ".join([str(group._state.place) for group in groups])
+
+
+def calls_on(groups: Sequence[Group]) -> Calls:
+    mesh = tuple(group.process_group.group_name for group in groups)
+    return groups[0]._state.calls.setdefault(mesh, Calls())
+
+
 def arrive(groups: Sequence[Group], device: torch.device) -> bool:
     """Open a call on the mesh that `groups` span, and say whether to check it. All its ranks get one answer."""
     check_all = checks_all_calls()
     for group in groups:
         group.require(device)
-    calls = groups[0]._state.calls
-    mesh = tuple(group.process_group.group_name for group in groups)
-    calls[mesh] += 1
-    checked = not _costs_a_sync(device) or calls[mesh] <= CHECKED_CALLS or check_all
+    calls = calls_on(groups)
+    calls.opened += 1
+    checked = not _costs_a_sync(device) or calls.opened <= CHECKED_CALLS or check_all
     checked &= not gpu.is_capturing(device)  # a graph cannot sync
     for group in groups if checked else ():
         group._state.arrivals += 1

@@ -58,6 +58,8 @@ class ContextParallel:
         else:
             only = comm.process_group(group)
             groups = [] if only is None else [only]
+            if only is None:
+                comm.warn_if_launched_with_peers()
         self._size = limits.check("group", math.prod(each.size() for each in groups), "ranks")
         self._rank = groups[-1].rank() if groups else 0
         if len(groups) == 2:
@@ -72,6 +74,7 @@ class ContextParallel:
             a2a_size=a2a_size,
             timeout=None if timeout is None else float(timeout),
             first_rank=comm.first_rank(groups),
+            place=comm.place_in([comm.Group.named(each.group_name, None) for each in groups]),
         )
         self._encoded_team = self._team.encode()
 

@@ -21,7 +21,7 @@ from ..sequence.mask import Mask
 from ..utils import checks
 from ..utils.torch_state import untraced
 from . import agreement, comm
-from .team import Team
+from .team import REFUSALS, Team
 
 # Device tables are kept by value, so that a step that makes its own `Sharding` finds those of the step before.
 _CACHED_TABLES = 8
@@ -65,6 +65,10 @@ class Sharding:
         with torch.inference_mode(False):  # activation checkpointing may save it later
             self._checksum = torch.zeros((), dtype=torch.int64, device="cpu")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the jagged batches that it has cut, which are known by the identity of their offsets."""
+        return {name: value for name, value in self.__dict__.items() if name != "_jagged"}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_seat" in state:
             self.__dict__.update(state)
@@ -87,7 +91,7 @@ class Sharding:
         _check_length("x", x, dim, self._seq_len, "the whole sequence")
         if self._is_split and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool):
             with torch.inference_mode(False):
-                self._checksum = self._checksum + agreement.checksum(x)
+                self._checksum = agreement.add_to_checksum(self._checksum, x)
         if torch.compiler.is_compiling():
             return x.index_select(dim, self.positions.to(x.device))
         uploads.keep_if_capturing(x.device)
@@ -105,14 +109,22 @@ class Sharding:
         Its backward sums the ranks' gradients. With `grad="slice"` it takes this rank's part of this
         rank's gradient instead, which suits a loss that every rank repeats.
         """
+        try:
+            return self._unshard(x, dim, grad)
+        except REFUSALS as error:
+            self._team.note_refusal(error)
+            raise
+
+    def _unshard(self, x: Tensor, dim: int, grad: str) -> Tensor:
         if grad not in ("sum", "slice"):
             raise ValueError(f"grad must be 'sum' or 'slice', got {grad!r}")
         if jagged.is_jagged(x):
             values, ragged = _unwrap(x, dim)
-            return self._jagged.whole("x", ragged).wrap(self.unshard(values, 0, grad=grad))
+            return self._jagged.whole("x", ragged).wrap(self._unshard(values, 0, grad))
         _check_length("x", x, dim, len(self.positions), "this rank's part")
         if not self._is_split:
             return x.clone()
+        checks.plain_autograd("unshard", [x])
         return _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
 
     @untraced
@@ -167,10 +179,17 @@ class Sharding:
     def _jagged(self) -> jagged.Shards:
         return jagged.Shards(runs_of(self.layout).held_by(self._rank))
 
-    def _calling(self, operation: str, x: Tensor) -> AbstractContextManager[list[comm.Group]]:
+    def _calling(
+        self, operation: str, x: Tensor, forward_call: int | None = None
+    ) -> AbstractContextManager[list[comm.Group]]:
         def fields() -> agreement.Fields:
             layout = {"seq_len": self.layout.seq_len, "the layout": agreement.layout_field(self.layout)}
-            return layout | {"dtype": str(x.dtype), "the other axes": x.shape[1:]}
+            return {
+                agreement.FORWARD_CALL: forward_call,
+                **layout,
+                "dtype": str(x.dtype),
+                "the other axes": x.shape[1:],
+            }
 
         return self._team.calling(x.device, operation, fields)
 
@@ -180,10 +199,10 @@ class Sharding:
         with self._calling(f"unshard with grad={grad!r}", x) as groups:
             return comm.gather(groups, rows).index_select(0, _gathered_rows(self.layout, x.device))
 
-    def _reduce_scatter(self, x: Tensor) -> Tensor:
+    def _reduce_scatter(self, x: Tensor, forward_call: int) -> Tensor:
         rows = x.new_zeros(self.layout.ranks * runs_of(self.layout).longest_shard, *x.shape[1:])
         rows.index_copy_(0, _gathered_rows(self.layout, x.device), x)
-        with self._calling("unshard's backward", x) as groups:
+        with self._calling("unshard's backward", x, forward_call) as groups:
             for group in reversed(groups):
                 counts = dict.fromkeys(range(group.size), len(rows) // group.size)
                 parts = group.all_to_all(rows, counts, counts).wait().unflatten(0, (group.size, counts[0]))
@@ -196,8 +215,14 @@ def seat_of(sharding: Sharding) -> Seat:
 
 
 def checksum_of(sharding: Sharding) -> Tensor:
-    """The sum of the checksums of the integer tensors that it has sharded, for `agreement.check`."""
+    """That of the integer tensors that it has sharded, for `agreement.check`."""
     return sharding._checksum
+
+
+def note_refusal(sharding: object, error: Exception) -> None:
+    """`Team.note_refusal`, for a `sharding` argument that has not been checked."""
+    if isinstance(sharding, Sharding):
+        sharding._team.note_refusal(error)
 
 
 def whole_batch(sharding: Sharding, name: str, part: jagged.Ragged) -> jagged.Ragged:
@@ -252,14 +277,16 @@ def _batch_tables(
 class _Unshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sharding: Sharding, grad: str) -> Tensor:
-        ctx.sharding, ctx.grad = sharding, grad
-        return sharding._gather(x, grad)
+        whole = sharding._gather(x, grad)
+        ctx.sharding, ctx.grad, ctx.number = sharding, grad, sharding._team.latest_call()
+        return whole
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, whole: Tensor) -> tuple[Tensor, None, None]:
-        part = ctx.sharding._reduce_scatter(whole) if ctx.grad == "sum" else ctx.sharding.shard(whole, 0)
-        return part, None, None
+        if ctx.grad == "slice":
+            return ctx.sharding.shard(whole, 0), None, None
+        return ctx.sharding._reduce_scatter(whole, ctx.number), None, None
 
 
 def _unwrap(x: Tensor, dim: int) -> tuple[Tensor, jagged.Ragged]:
@@ -269,7 +296,7 @@ def _unwrap(x: Tensor, dim: int) -> tuple[Tensor, jagged.Ragged]:
 
 
 def _check_length(name: str, x: Tensor, dim: int, length: int, what: str) -> None:
-    checks.instance(name, x, Tensor)
+    checks.local_tensor(name, x)
     if not -x.ndim <= dim < x.ndim:
         raise ValueError(f"dim={dim} is not an axis of {name}, whose shape is {tuple(x.shape)}")
     if x.shape[dim] != length:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import astuple, dataclass
 
 import torch
@@ -15,6 +15,8 @@ from cpattn_kernels.caches import cached
 from . import agreement, comm
 from .comm import Group
 
+REFUSALS = (TypeError, ValueError, RuntimeError)  # what a call can raise before it opens
+
 
 @dataclass(frozen=True)
 class Team:
@@ -23,6 +25,7 @@ class Team:
     a2a_size: int | None
     timeout: float | None
     first_rank: int  # global; it tells this team from the others of the job
+    place: str | None = None  # `comm.place_in` of the process that made it; pickles in format 1 lack it
 
     def encode(self) -> str:
         return json.dumps(astuple(self))
@@ -42,13 +45,54 @@ class Team:
             rank = rank * group.size + group.rank
         return rank
 
+    def is_foreign(self, groups: Sequence[Group]) -> bool:
+        """Whether it was made on another rank, or for groups whose names have since passed to other ranks."""
+        return self.place is not None and self.place != comm.place_in(groups)
+
+    def latest_call(self) -> int:
+        """The number of the call that was opened last. It is the same on all ranks."""
+        return comm.calls_on(self.groups()).opened
+
+    def note_refusal(self, error: Exception) -> None:
+        """Count a call that this rank refused by itself.
+
+        If the caller catches the error and goes on, its next call meets the call that its peers are still in.
+        The counts then differ, which the ranks notice.
+        """
+        if not self.group_names or isinstance(error, agreement.DisagreementError) or hasattr(error, "counted_by"):
+            return
+        error.counted_by = self  # type: ignore[attr-defined]  # since entry points call one another
+        with suppress(RuntimeError):  # a destroyed group has no next call
+            comm.calls_on(self.groups()).refused += 1
+
+    def _agree(
+        self,
+        groups: Sequence[Group],
+        device: torch.device,
+        operation: str,
+        fields: agreement.Fields,
+        checksums: Sequence[Tensor],
+        alike: Tensor | None,
+    ) -> None:
+        calls = comm.calls_on(groups)
+        first = {
+            "the operation": operation,
+            "whose Sharding or ContextParallel they use": "another's" if self.is_foreign(groups) else "their own",
+            "how many calls they refused and then went on from": calls.refused,
+            "strategy": self.strategy,
+            "a2a_size": self.a2a_size,
+        }
+        last = {"CPATTN_CHECK_ALL_CALLS": comm.checks_all_calls()}
+        calls.refused = 0  # this check reports a difference, once
+        agreement.check(groups, device, first | fields | last, checksums, alike)
+
     @contextmanager
     def calling(
         self,
         device: torch.device,
         operation: str,
         fields: Callable[[], agreement.Fields],
-        checksum: Tensor | None = None,
+        checksums: Sequence[Tensor] = (),
         alike: Callable[[], Tensor] | None = None,
     ) -> Iterator[list[Group]]:
         """The groups, for one call that moves tensors of `device`, once the ranks agree on it.
@@ -57,9 +101,12 @@ class Team:
         """
         groups = self.groups()
         if comm.arrive(groups, device):
-            first = {"the operation": operation, "strategy": self.strategy, "a2a_size": self.a2a_size}
-            last = {"CPATTN_CHECK_ALL_CALLS": comm.checks_all_calls()}
-            agreement.check(groups, device, first | fields() | last, checksum, None if alike is None else alike())
+            self._agree(groups, device, operation, fields(), checksums, None if alike is None else alike())
+        if self.is_foreign(groups):
+            raise agreement.DisagreementError(
+                "this Sharding or ContextParallel was made on another rank, or for a process group that has since "
+                f"been destroyed. {agreement.MAKE_YOUR_OWN}"
+            )
         try:
             yield groups
         except BaseException as error:

@@ -18,7 +18,8 @@ from ..distributed import comm
 from ..distributed.context import ContextParallel
 from ..distributed.sharding import checksum_of, seat_of
 from ..modules.te import masks
-from ..modules.te.dot_product import DotProductAttention, on_other_group
+from ..modules.te.dot_product import DotProductAttention
+from ..modules.te.groups import on_other_group
 from ..sequence.mask import Mask
 
 __all__ = ["CoreAttention", "convert_spec", "shard_batch"]
@@ -226,6 +227,6 @@ def shard_batch(batch: dict[str, Any], cp_group: Any = None, packed_seq_params: 
     parts = {name: sharding.shard(x, -2 if name == "attention_mask" else 1) for name, x in split.items()}
     # Attention never sees this sharding, so it cannot compare the batches as it does elsewhere.
     with seat_of(sharding).team.calling(
-        comm.device_of(group), "shard_batch", fields=dict, checksum=checksum_of(sharding)
+        comm.device_of(group), "shard_batch", fields=dict, checksums=[checksum_of(sharding)]
     ):
         return batch | parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import wraps
 from typing import Any
 
@@ -9,12 +10,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
-from ..distributed.sharding import Sharding
+from ..distributed.sharding import Sharding, note_refusal
+from ..distributed.team import REFUSALS
 from ..functional import attention
 from ..ops.prepare import jagged_mask
 from ..sequence import jagged
 from ..sequence.mask import Mask
 from ..utils import checks
+
+
+class _ShapeError(ValueError, AssertionError):
+    """torch's module asserts on shapes, so its callers catch `AssertionError`."""
+
+
+def _check_shapes(query: Tensor, key: Tensor, value: Tensor) -> None:
+    for name, x in (("query", query), ("key", key), ("value", value)):
+        checks.local_tensor(name, x)
+    shapes = f"{tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
+    if query.ndim not in (2, 3) or not query.ndim == key.ndim == value.ndim:
+        raise _ShapeError(f"query, key and value must all have 3 axes, or all have 2 and no batch; got {shapes}")
+    if key.shape[:-1] != value.shape[:-1]:
+        raise _ShapeError(f"key and value must have one length and batch size; query, key and value are {shapes}")
+
+
+def _check_axes(name: str, mask: Tensor, allowed: Sequence[int]) -> None:
+    if mask.ndim not in allowed:
+        raise _ShapeError(f"{name} must have {' or '.join(map(str, allowed))} axes, got shape {tuple(mask.shape)}")
 
 
 def _additive(name: str, mask: Tensor, like: Tensor) -> Tensor:
@@ -41,7 +62,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         widths = query.shape[-1], key.shape[-1], value.shape[-1]
         expected = self.embed_dim, self.kdim, self.vdim
         if widths != expected:
-            raise ValueError(f"query, key and value have widths {widths}, but embed_dim, kdim and vdim are {expected}")
+            raise _ShapeError(f"query, key and value have widths {widths}, but embed_dim, kdim and vdim are {expected}")
         if query is key is value and self.in_proj_weight is not None:
             parts = list(linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1))
         else:
@@ -88,6 +109,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         **shardings: Sharding | None,
     ) -> Tensor:
         query, key, value = inputs.values()
+        _check_shapes(query, key, value)
         swapped = query.ndim == 3 and not self.batch_first
         if swapped:
             same = query is key is value
@@ -95,9 +117,12 @@ class MultiheadAttention(nn.MultiheadAttention):
             key, value = (query, query) if same else (key.transpose(0, 1), value.transpose(0, 1))
         terms = []
         if padding is not None:
-            terms.append(_additive("key_padding_mask", padding, query)[..., None, None, :])
+            padding = _additive("key_padding_mask", padding, query)
+            _check_axes("key_padding_mask", padding, (1, 2))
+            terms.append(padding[..., None, None, :])
         if mask is not None and not causal:  # `is_causal` says what the mask holds
             mask = _additive("attn_mask", mask, query)
+            _check_axes("attn_mask", mask, (2, 3, 4))
             terms.append(mask.unflatten(0, (-1, self.num_heads)) if mask.ndim == 3 else mask)
         bias = sum(terms[1:], terms[0]) if terms else None
         out = self._attend(query, key, value, self._masks[causal], bias=bias, **shardings)
@@ -122,10 +147,29 @@ class MultiheadAttention(nn.MultiheadAttention):
         With `sharding`, the masks have this rank's queries and all keys, in natural order.
         """
         inputs = {"query": query, "key": key, "value": value}
-        causal = checks.flag("is_causal", is_causal)
         shardings = {"sharding": sharding, "kv_sharding": kv_sharding}
+        try:
+            return self._forward(
+                inputs, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal, shardings
+            )
+        except REFUSALS as error:
+            note_refusal(sharding, error)
+            raise
+
+    def _forward(
+        self,
+        inputs: dict[str, Tensor],
+        key_padding_mask: Tensor | None,
+        need_weights: bool | None,
+        attn_mask: Tensor | None,
+        average_attn_weights: bool,
+        is_causal: bool,
+        shardings: dict[str, Sharding | None],
+    ) -> tuple[Tensor, Tensor | None]:
+        query, key, value = inputs.values()
+        causal = checks.flag("is_causal", is_causal)
         is_jagged = any(map(jagged.is_jagged, inputs.values()))
-        is_sharded = sharding is not None or kv_sharding is not None
+        is_sharded = any(each is not None for each in shardings.values())
         if need_weights and (is_jagged or is_sharded):
             raise ValueError(
                 "need_weights=True needs dense, unsharded input: jagged weights would have two ragged axes, and "

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,7 +16,7 @@ from cpattn_kernels.kernel import Kernel, Queries
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.scores import Dense, Scores
 
-from ..distributed import comm
+from ..distributed import agreement, comm
 from ..distributed.team import Team
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
@@ -35,6 +34,7 @@ class Results(NamedTuple):
     lse: Any = None  # `[batch, seq, heads, 1]`
     max_logit: Tensor | None = None  # `[heads]`
     amaxes: Tensor | None = None  # see `Quantizer.after_forward`
+    number: Tensor | None = None  # `[1]` on the CPU: which of its group's calls this was, for backward to compare
 
 
 class Gradients(NamedTuple):
@@ -47,7 +47,10 @@ class Gradients(NamedTuple):
     bias: Tensor | None
 
 
-def _check_token_counts(inputs: Inputs, layout: Layout, kv_layout: Layout, rank: int) -> None:
+def _check_token_counts(inputs: Inputs, layout: Layout, kv_layout: Layout, team: Team) -> None:
+    if layout.ranks > 1 and team.is_foreign(team.groups()):
+        return  # the ranks refuse that together, and it is the true cause
+    rank = team.rank() if layout.ranks > 1 else 0
     for name, x, its_layout in (("q", inputs.q, layout), ("k", inputs.k, kv_layout)):
         held = runs_of(its_layout).counts[rank]
         if x.shape[1] != held:
@@ -83,27 +86,35 @@ def _scores(call: Call, setup: Setup, direction: str) -> Scores:
     )
 
 
-def _run(call: Call, setup: Setup, direction: str, work: Callable[..., T], *arguments: Any) -> T:
-    """Call `work`. Everything that can be refused is refused before that, and so before anything is sent."""
+def _run(call: Call, setup: Setup, direction: str, number: Tensor | None, work: Callable[..., T], *arguments: Any) -> T:
+    """Call `work`. Everything that can be refused is refused before that, and so before anything is sent.
+
+    In backward, `number` is forward's `Results.number`.
+    """
     device, signature = setup.signature.device, setup.signature
     if torch.is_autocast_enabled(setup.device_type):
         with torch.autocast(setup.device_type, enabled=False):
-            return _run(call, setup, direction, work, *arguments)
+            return _run(call, setup, direction, number, work, *arguments)
     if setup.device_type == "cuda":
         uploads.keep_if_capturing(device)
     backend = setup.backend(direction)
     team = None if call.encodings.team is None else Team.decode(call.encodings.team)
     if team is not None and signature.layout is not None and signature.kv_layout is not None:
-        _check_token_counts(call.inputs, signature.layout, signature.kv_layout, team.rank())
+        _check_token_counts(call.inputs, signature.layout, signature.kv_layout, team)
     if team is None or not setup.is_distributed:
         return work(call, setup, setup.local, Kernel(backend, _scores(call, setup, direction)), (), *arguments)
 
     problem = setup.problem
     kernel = Kernel(backend.beside_transfers(), _scores(call, setup, direction))
     operation = "attention" if direction == "forward" else "attention's backward"
-    fields = partial(call.shared_fields, problem.layout, problem.kv_layout)
-    checksum = call.encodings.batch_checksum if direction == "forward" else None
-    with team.calling(device, operation, fields, checksum) as groups:
+    given = call.encodings.checksum, call.encodings.kv_checksum
+    checksums = [x for x in given if x is not None] if direction == "forward" else []
+
+    def fields() -> agreement.Fields:
+        forward_call = {agreement.FORWARD_CALL: None if number is None else int(number)}
+        return call.shared_fields(problem.layout, problem.kv_layout) | forward_call
+
+    with team.calling(device, operation, fields, checksums) as groups:
         return work(call, setup, build.for_team(team, problem, groups, device), kernel, groups, *arguments)
 
 
@@ -140,7 +151,8 @@ def _forward(call: Call, setup: Setup, strategy: Strategy, kernel: Kernel, group
         amaxes = quantizer.after_forward((inputs.q, inputs.k, inputs.v), out, used, inputs.amax)
     if kernel.scores.max_logit is not None:
         max_logit = comm.largest(groups, kernel.scores.max_logit.flatten())
-    return Results(out, lse, max_logit, amaxes)
+    number = torch.tensor([comm.calls_on(groups).opened], device="cpu") if groups else None
+    return Results(out, lse, max_logit, amaxes, number)
 
 
 def _backward(
@@ -154,8 +166,13 @@ def _backward(
 ) -> Gradients:
     inputs = call.inputs
     k, v = inputs.k, inputs.v
-    if call.options.fp8 and amaxes is not None:
+    if call.options.fp8_backward and amaxes is not None:
         kernel, k, v = _in_fp8(kernel, inputs, _quantizer(call, setup, groups).scales(amaxes[0], queries.dout))
+    elif call.options.fp8 and amaxes is not None:
+        # Forward's `lse` belongs to the rounded values, so backward takes those too.
+        scales = _quantizer(call, setup, groups).scales(amaxes[0])
+        q, k, v = (scales.rounded(name, getattr(inputs, name)).to(k.dtype) for name in ("q", "k", "v"))
+        queries = Queries(q, *queries.tensors()[1:])
     dq, dk, dv = strategy.backward(kernel, queries, k, v)
     dsinks = None if inputs.sinks is None else sinks.gradient(queries, inputs.sinks)
     bias = kernel.scores.bias
@@ -164,8 +181,8 @@ def _backward(
 
 
 def forward(call: Call, setup: Setup) -> Results:
-    return _run(call, setup, "forward", _forward)
+    return _run(call, setup, "forward", None, _forward)
 
 
-def backward(call: Call, setup: Setup, queries: Queries, amaxes: Tensor | None) -> Gradients:
-    return _run(call, setup, "backward", _backward, queries, amaxes)
+def backward(call: Call, setup: Setup, queries: Queries, amaxes: Tensor | None, number: Tensor | None) -> Gradients:
+    return _run(call, setup, "backward", number, _backward, queries, amaxes)

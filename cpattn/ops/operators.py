@@ -18,7 +18,8 @@ from torch import Tensor
 from cpattn_kernels.kernel import Queries
 from cpattn_kernels.merge import accum_dtype
 
-from ..utils import torch_state
+from ..distributed.team import REFUSALS, Team
+from ..utils import checks, torch_state
 from . import execute
 from .execute import Gradients, Results
 from .schema import SCHEMA, Call, Inputs, schema_of
@@ -31,6 +32,7 @@ class _FromForward(NamedTuple):
     out: Tensor
     lse: Tensor
     amaxes: Tensor | None
+    number: Tensor | None
     dout: Tensor
     dlse: Tensor | None
 
@@ -52,13 +54,21 @@ def _split_backward_arguments(arguments: Sequence[Any]) -> tuple[_FromForward, C
 @torch.library.custom_op("cpattn::attention", mutates_args=(), schema=f"({SCHEMA}) -> {_returning(Results)}")
 def forward(*arguments: Any) -> tuple[Tensor, ...]:
     call = Call.unflatten(arguments)
-    results = execute.forward(call, setup_of(call))
+    team = call.encodings.team
+    try:
+        results = execute.forward(call, setup_of(call))
+    except REFUSALS as error:  # in a compiled program, no handler of ours lies further out
+        if team is not None:
+            Team.decode(team).note_refusal(error)
+        raise
+    if team is not None and results.number is None:  # a lone rank, which the fake cannot tell from several
+        results = results._replace(number=torch.zeros(1, dtype=torch.int64, device="cpu"))
     return _as_tensors(results, results.lse)
 
 
 @forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, _, options = Call.unflatten(arguments)
+    inputs, encodings, options = Call.unflatten(arguments)
     batch, rows, heads, _ = inputs.q.shape
     lse = inputs.q.new_empty(batch, rows, heads, 1, dtype=accum_dtype(inputs.q.dtype))
     results = Results(
@@ -66,6 +76,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
         lse=lse,
         max_logit=lse.new_empty(heads) if options.return_max_logit else None,
         amaxes=lse.new_empty(2, 4) if options.fp8 else None,
+        number=None if encodings.team is None else lse.new_empty(1, dtype=torch.int64, device="cpu"),
     )
     return _as_tensors(results, lse)
 
@@ -78,7 +89,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 def backward(*arguments: Any) -> tuple[Tensor, ...]:
     given, call = _split_backward_arguments(arguments)
     queries = Queries(call.inputs.q, given.out, given.lse, given.dout, given.dlse)
-    return _as_tensors(execute.backward(call, setup_of(call), queries, given.amaxes), given.out)
+    return _as_tensors(execute.backward(call, setup_of(call), queries, given.amaxes, given.number), given.out)
 
 
 @backward.register_fake
@@ -90,19 +101,21 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _save(ctx: Any, call: Call, results: Results) -> None:
     ctx.save_for_backward(results.out, results.lse, results.amaxes, *call.inputs)
-    # The encodings are constants: kept off the saved tensors, no offloading hook moves them to a GPU.
+    # Kept off the saved tensors, these are neither moved by an offloading hook nor replaced by a recomputation.
     ctx.encodings, ctx.options = call.encodings, call.options
+    ctx.number = None if call.encodings.team is None else results.number
 
 
 def _restore(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[_FromForward, Call]:
+    checks.plain_autograd("attention's backward", (dout, dlse))
     out, lse, amaxes, *inputs = ctx.saved_tensors
     # Ranks must agree on whether `dlse` travels, so that follows `return_lse` and not what a loss used.
-    given = _FromForward(out, lse, amaxes, dout, dlse if ctx.options.return_lse else None)
+    given = _FromForward(out, lse, amaxes, ctx.number, dout, dlse if ctx.options.return_lse else None)
     return given, Call(Inputs(*inputs), ctx.encodings, ctx.options)
 
 
 def _gradients_from_operator(given: _FromForward, call: Call) -> Gradients:
-    encodings = call.encodings._replace(batch_checksum=None)  # forward has compared it
+    encodings = call.encodings.without_checksums()  # forward has compared them
     grads = Gradients(*backward(*given, *call._replace(encodings=encodings).flatten()))
     return grads._replace(
         sinks=None if call.inputs.sinks is None else grads.sinks,
@@ -146,7 +159,8 @@ class _Eager(torch.autograd.Function):
         if torch.is_grad_enabled() or torch_state.observes_operators((dout, dlse)):
             return None, *_gradients_from_operator(given, call)
         queries = Queries(call.inputs.q, given.out, given.lse, dout, given.dlse)
-        return None, *execute.backward(call, with_current_determinism(ctx.setup), queries, given.amaxes)
+        setup = with_current_determinism(ctx.setup)
+        return None, *execute.backward(call, setup, queries, given.amaxes, given.number)
 
 
 _apply_eagerly = torch_state.direct_apply(_Eager)
@@ -155,6 +169,7 @@ _apply_eagerly = torch_state.direct_apply(_Eager)
 def attend(call: Call) -> Results:
     """Differentiable attention. Only the results that the options ask for mean anything."""
     inputs = call.inputs
+    checks.plain_autograd("attention", inputs)
     if torch_state.observes_operators(inputs):
         return Results(*forward(*call.flatten()))
     results = _apply_eagerly(call, inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias)

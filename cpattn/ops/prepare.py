@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cpattn_kernels.merge import accum_dtype
+
 from .. import fp8
 from ..distributed.sharding import Sharding, checksum_of, seat_of, whole_batch
 from ..sequence import jagged
@@ -46,15 +48,13 @@ def place(mask: Mask | None, sharding: Sharding | None, kv_sharding: Sharding | 
     seat = seat_of(sharding)
     if seat_of(kv_sharding).encoded_team != seat.encoded_team:
         raise ValueError("sharding and kv_sharding must come from the same ContextParallel")
-    checksum = checksum_of(sharding)
-    if kv_sharding is not sharding:
-        checksum = checksum + checksum_of(kv_sharding)
     encodings = Encodings(
         mask=encoded_mask,
         layout=encode(sharding.layout),
         kv_layout=encode(kv_sharding.layout),
         team=seat.encoded_team,
-        batch_checksum=checksum,
+        checksum=checksum_of(sharding),
+        kv_checksum=None if kv_sharding is sharding else checksum_of(kv_sharding),
     )
     return Placement(encodings, seat.team.first_rank, seat.some_rank_has_one_token)
 
@@ -92,6 +92,8 @@ def prepare(
     has_history: bool = False,
     first_head: int = 0,
     switched_off: str = "",
+    deterministic: bool = False,
+    fp8_backward: bool = True,
 ) -> Call:
     """`has_history` says that the caller supplies `amax` under delayed scaling."""
     q, k, v = _check_tensors(q, k, v)
@@ -102,6 +104,8 @@ def prepare(
         raise ValueError(f"scale must be a finite number, got {scale!r}")
     if softcap is not None and (not isinstance(softcap, Real) or not 0 < softcap < math.inf):
         raise ValueError(f"softcap must be a positive number, or None for no cap; got {softcap!r}")
+    if scale is not None or softcap is not None:
+        _check_ranges(scale, softcap, q.dtype)
     if not isinstance(dropout_p, (float, Real)) or not 0 <= dropout_p < 1:
         raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p!r}")
     if sinks is not None and _on_device("sinks", sinks, q).shape != (heads,):
@@ -134,14 +138,28 @@ def prepare(
         bias_grad=bias is not None and bias.requires_grad and torch.is_grad_enabled(),
         fp8=None if recipe is None else recipe.fp8_format,
         margin=recipe.margin if isinstance(recipe, fp8.DelayedScaling) else 0,
+        fp8_backward=recipe is not None and fp8_backward,
+        deterministic=deterministic,
         backend=backend,
         switched_off=switched_off,
     )
     return Call(inputs, placement.encodings, options)
 
 
+def _check_ranges(scale: float | None, softcap: float | None, dtype: torch.dtype) -> None:
+    """Kernels hold both numbers in the dtype of the scores, some of them times `log2(e)`."""
+    held_as = accum_dtype(dtype)
+    least, most = torch.finfo(held_as).tiny, torch.finfo(held_as).max / 2
+    if scale is not None and abs(scale) > most:
+        raise ValueError(f"scale={scale} overflows {held_as}, the dtype of the scores; it is usually dim ** -0.5")
+    if softcap is not None and not least <= softcap <= most:
+        raise ValueError(
+            f"softcap={softcap} is outside the range of {held_as}, the dtype of the scores; None is no cap"
+        )
+
+
 def _on_device(name: str, x: Tensor, q: Tensor, boolean: bool = False) -> Tensor:
-    checks.instance(name, x, Tensor)
+    checks.local_tensor(name, x)
     if x.dtype not in ((torch.bool,) if boolean else checks.DTYPES):
         raise TypeError(f"{name} has dtype {x.dtype}; a boolean mask goes to visible=, and numbers must be floats")
     if x.device != q.device:
@@ -187,8 +205,7 @@ def _seed(seed: int | Tensor | None, q: Tensor, placement: Placement) -> Tensor:
 
 def _shape(name: str, x: Tensor) -> tuple[int, ...]:
     """That of `q`, `k` or `v`, after the checks that need no other tensor."""
-    if not isinstance(x, Tensor):
-        raise TypeError(f"{name} must be a Tensor, got {type(x).__name__}")
+    checks.local_tensor(name, x)
     if x.is_nested or x.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, or a nested one made with layout=torch.jagged")
     shape = tuple(x.shape)

@@ -36,7 +36,11 @@ class Encodings(NamedTuple):
     layout: Tensor | None = None
     kv_layout: Tensor | None = None
     team: str | None = None
-    batch_checksum: Tensor | None = None  # of what the sharding has sharded
+    checksum: Tensor | None = None  # of what the sharding has sharded
+    kv_checksum: Tensor | None = None  # only where the keys have a sharding of their own
+
+    def without_checksums(self) -> Encodings:
+        return self._replace(checksum=None, kv_checksum=None)
 
 
 class Options(NamedTuple):
@@ -49,6 +53,8 @@ class Options(NamedTuple):
     bias_grad: bool
     fp8: str | None  # the format
     margin: int
+    fp8_backward: bool
+    deterministic: bool  # even without torch.use_deterministic_algorithms
     backend: str | None
     switched_off: str  # the names of backends, with spaces between
 
@@ -109,7 +115,7 @@ class Call(NamedTuple):
         }
 
 
-_OPTIONS_LEFT_OUT = ("bias_grad", "backend", "switched_off")
+_OPTIONS_LEFT_OUT = ("bias_grad", "deterministic", "backend", "switched_off")
 _FIRST_ENCODING = len(Inputs._fields)
 _FIRST_OPTION = _FIRST_ENCODING + len(Encodings._fields)
 _SCHEMA_TYPES: dict[Any, str] = {

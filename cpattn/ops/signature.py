@@ -62,7 +62,7 @@ class Setup:
             "bias": signature.has_bias,
             "visible": signature.has_visible,
             "dropout": options.dropout_p > 0,
-            "fp8": options.fp8 is not None,
+            "fp8": options.fp8 is not None if direction == "forward" else options.fp8_backward,
             "scale <= 0": options.scale <= 0,
             "irregular mask": not geometry.is_regular(self.mask),
             "determinism": signature.deterministic,
@@ -158,14 +158,14 @@ def setup_of(call: Call) -> Setup:
         has_alibi=inputs.slopes is not None,
         has_bias=inputs.bias is not None,
         has_visible=inputs.visible is not None,
-        deterministic=torch.are_deterministic_algorithms_enabled(),
+        deterministic=call.options.deterministic or torch.are_deterministic_algorithms_enabled(),
     )
     return _setup(signature)
 
 
 def with_current_determinism(setup: Setup) -> Setup:
     """For backward, since the switch may have changed after forward."""
-    deterministic = torch.are_deterministic_algorithms_enabled()
+    deterministic = setup.signature.options.deterministic or torch.are_deterministic_algorithms_enabled()
     if deterministic == setup.signature.deterministic:
         return setup
     return _setup(setup.signature._replace(deterministic=deterministic))

@@ -141,7 +141,8 @@ class Shards:
         assert whole.offsets is not None
         part = Ragged(self._held.below(whole.spans), len(self._held))
         for offsets, cut in self._cuts.items():
-            if cut.whole.offsets is whole.offsets and cut.whole.lengths is whole.lengths:
+            has_same_tensors = cut.whole.offsets is whole.offsets and cut.whole.lengths is whole.lengths
+            if has_same_tensors and cut.whole.is_like(whole):  # they may have been written to since
                 return part._replace(offsets=offsets, lengths=cut.part_lengths)
         device = whole.offsets.device
         offsets = upload(self._held.below(host_copies.read(whole.offsets).astype(np.int64)), device)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from cpattn_kernels.ranges import Ints
+
+from . import torch_state
 
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 
@@ -48,6 +50,31 @@ def integers(name: str, value: Any, ndim: int = 1) -> Ints:
 def instance(name: str, value: Any, kind: type, hint: str = "") -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, got {type(value).__name__}. {hint}".strip())
+
+
+def local_tensor(name: str, x: Any) -> None:
+    if type(x) is torch.Tensor:
+        return
+    instance(name, x, torch.Tensor)
+    if hasattr(x, "device_mesh"):  # importing DTensor would take a second
+        raise TypeError(f"{name} is a DTensor, but cpattn works on this rank's own tensors; pass {name}.to_local()")
+
+
+def plain_autograd(operation: str, tensors: Iterable[torch.Tensor | None]) -> None:
+    """Refuse the ways of differentiating that do not go through an ordinary backward pass."""
+    if not torch_state.may_be_transformed():
+        return
+    given = [x for x in tensors if x is not None]
+    if any(map(torch_state.may_have_tangent, given)):
+        raise NotImplementedError(
+            f"{operation} has no forward-mode derivative, which torch.func.jvp, jacfwd and forward_ad need. "
+            "Use backward() or torch.autograd.grad; cpattn.reference_attention has every derivative, unsharded."
+        )
+    if any(map(torch_state.is_tracked_by_functorch, given)):
+        raise NotImplementedError(
+            f"{operation} cannot be differentiated by torch.func.grad, vjp or jacrev. "
+            "Use backward() or torch.autograd.grad."
+        )
 
 
 def one_of(name: str, value: str, choices: Sequence[str]) -> str:

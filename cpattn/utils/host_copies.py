@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from cpattn_kernels import gpu
 from cpattn_kernels.caches import on_clear
 
 from .torch_state import count_writes
@@ -31,7 +32,18 @@ def _copy(x: Tensor) -> np.ndarray:
 
 
 def read(x: Tensor | ArrayLike) -> np.ndarray:
-    """The values of a tensor or list. A tensor on a device is read again only after a write to it."""
+    """The values of a tensor or list, for work that depends on them."""
+    if isinstance(x, Tensor) and gpu.is_capturing(x.device):
+        raise RuntimeError(
+            "a CUDA graph cannot be captured with cu_seqlens, a padding mask or jagged offsets on the GPU: cpattn "
+            "plans from their values on the host, so a replay would keep today's documents whatever they then hold. "
+            "Leave attention out of the graph, or, if the documents never change, pass them on the CPU."
+        )
+    return read_to_check(x)
+
+
+def read_to_check(x: Tensor | ArrayLike) -> np.ndarray:
+    """As `read`, where no result depends on the values. A tensor on a device is read again only after a write."""
     if not isinstance(x, Tensor):
         return np.asarray(x)
     # Tensors made in inference mode do not count their writes, so no copy of one can be trusted.

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import forward_ad
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 # For planning on the host: `torch.compile` breaks its graph there. `torch.compiler.disable` would import the compiler.
@@ -38,6 +40,28 @@ def running_node_number() -> int | None:
 
 def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
+
+
+def may_be_transformed() -> bool:
+    """Whether forward-mode differentiation or a transform of `torch.func` is active."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def may_have_tangent(x: Tensor) -> bool:
+    if forward_ad._current_level < 0:
+        return False
+    # A transform's wrapper may hide the tangent of an outer level.
+    is_hidden = torch.compiler.is_compiling() or _functorch.is_functorch_wrapped_tensor(x)
+    return is_hidden or forward_ad.unpack_dual(x).tangent is not None
+
+
+def is_tracked_by_functorch(x: Tensor) -> bool:
+    """Whether `torch.func.grad` or its kin want a gradient through `x`."""
+    while not torch.compiler.is_compiling() and _functorch.is_functorch_wrapped_tensor(x):
+        if _functorch.is_gradtrackingtensor(x) and x.requires_grad:
+            return True
+        x = _functorch.get_unwrapped(x)
+    return False
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

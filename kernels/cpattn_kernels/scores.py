@@ -10,9 +10,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .fp8 import Fp8
+
+# A bias below this hides its pair, as -inf does. Beside so large a score, `lse` would round away the logarithm of
+# the number of keys, and backward's weights `exp(score - lse)` would no longer sum to 1.
+LEAST_BIAS = {torch.float32: -(2.0**17), torch.float64: -(2.0**46)}  # by the dtype of the scores
 
 
 class Dense(NamedTuple):

@@ -64,13 +64,17 @@ def check_steps(seed, strategy=None, device="cpu", dtype=torch.float64, steps=9,
     torch.manual_seed(seed)
     cp = cpattn.ContextParallel(group, strategy or "auto")
     (heads, kv_heads), v_dim, causal = rng.choice([(4, 2), (3, 1), (2, 2)]), rng.choice([16, 8]), rng.random() < 0.8
-    window, softmax = rng.choice([None, (5, 0 if causal else 1)]), rng.choice(["vanilla", "learnable"])
+    window, softmax = rng.choice([None, (5, 0 if causal else 1)]), rng.choice(["vanilla", "learnable", "off-by-one"])
     module = DotProductAttention(
         heads, (16, v_dim), kv_heads, attn_mask_type="padding_causal" if causal else "padding", window_size=window,
         softmax_type=softmax, cp_group=group, cp_comm_type=strategy or "p2p",
     ).to(device).requires_grad_(False)  # fmt: skip
     options = {"sinks": module.softmax_offset.normal_().double()} if softmax == "learnable" else {}
+    if softmax == "off-by-one":
+        options["sinks"] = torch.zeros(heads, dtype=torch.float64, device=device)
     keywords = {}
+    if seed % 3 == 2:
+        options["softcap"] = keywords["softcap"] = 1.5
     if rng.random() < 0.25:
         options["alibi_slopes"] = keywords["alibi_slopes"] = torch.rand(heads, device=device)
         keywords["core_attention_bias_type"] = "alibi"
@@ -184,6 +188,42 @@ def test_a_full_cache_keeps_what_it_holds(step, message):
     assert torch.equal(*(run(*each, {0: 1, 1: 1}, seed=1) for each in pairs))
     pairs[0][1].reset()
     assert torch.equal(run(*pairs[0], {1: 16}), run(*simple(16), {0: 16}))
+
+
+def test_tensors_as_sequence_ids_go_by_their_value():
+    module, cache = simple()
+    for length in (3, 6):
+        run(module, cache, dict.fromkeys(torch.tensor([7, 9]), 3))
+        assert cache.sequences == {7: length, 9: length}
+    with pytest.raises(ValueError, match="sequence 7 twice"):
+        cache.pre_step(dict.fromkeys(torch.tensor([7, 7]), 1))
+    with pytest.raises(ValueError, match="one number"):
+        cache.pre_step({torch.tensor([7, 9]): 1})
+
+
+def take_an_empty_step():
+    module, cache = simple()
+    assert 1 not in cache.cache_manager.cache
+    for form, shape in (("thd", (0,)), ("bshd", (0, 0)), ("thd", (0,))):
+        cache.pre_step({})
+        qkv = (torch.zeros(*shape, heads, 8) for heads in (4, 2, 2))
+        assert module(*qkv, qkv_format=form, inference_params=cache).shape == (*shape, 32)
+    assert 1 in cache.cache_manager.cache
+    lengths = torch.tensor([0, 5])
+    out = run(module, cache, {"a": 5}, cu_seqlens_q=lengths, cu_seqlens_q_padded=lengths.clone())
+    assert torch.equal(out, run(*simple(), {"a": 5}))
+
+
+def test_an_empty_step_leaves_the_group_usable(ranks):
+    ranks(2).run(take_an_empty_step)
+
+
+def test_a_nan_query_stays_nan_over_a_few_keys():
+    module, cache = simple()
+    run(module, cache, {"a": 3})
+    cache.pre_step({"a": 1})
+    keys = torch.ones(1, 1, 2, 8)
+    assert module(torch.full((1, 1, 4, 8), torch.nan), keys, keys, inference_params=cache).isnan().all()
 
 
 def test_the_largest_logit():

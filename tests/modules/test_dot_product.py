@@ -1,9 +1,11 @@
 """`DotProductAttention` against a dense model of TransformerEngine's contract, written without `Mask`."""
 
+import copy
 import inspect
 import math
 import random
 from contextlib import contextmanager
+from enum import Enum
 from itertools import accumulate
 from unittest import mock
 
@@ -15,8 +17,16 @@ import cpattn
 from cpattn import DotProductAttention
 from cpattn.modules.te.masks import MASK_TYPES
 from cpattn.utils import host_copies
+from cpattn_kernels import dispatch
 from cpattn_kernels.backends.cpu import Cpu
 from support import cases
+
+ALWAYS_PASSED = {"thd_attention_policies": None, "thd_attention_policy_dispatch": "auto"}  # by its MultiheadAttention
+
+
+class LoadBalancing(Enum):
+    DUAL_CHUNK_SWAP = "dual_chunk_swap"
+    NO_LOAD_BALANCE = "no_load_balance"
 
 
 def megatron_order(slots, rank, ranks):
@@ -49,6 +59,7 @@ class Drawn:
         self.softmax_type, self.scale = rng.choice(["vanilla", "off-by-one", "learnable"]), rng.choice([None, 0.4])
         self.bias_type = rng.choice(["no_bias", "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"])
         self.max_logit = rng.random() < 0.3
+        self.softcap, self.is_contiguous = rng.choice([0.0, 0.0, 1.5]), rng.random() < 0.25
 
     def side(self, name, slots, by_mask):
         rng, length = self.rng, sum(slots)
@@ -67,6 +78,8 @@ class Drawn:
             self.call["attention_mask"] = hidden if name == "q" else (self.call["attention_mask"], hidden)
         else:
             self.call[f"cu_seqlens_{name}"] = torch.tensor([0, *accumulate(real)], dtype=torch.int32)
+            if rng.random() < 0.5:  # redundant, as TransformerEngine's own tests pass it
+                self.call[f"cu_seqlens_{name}_padded"] = self.call[f"cu_seqlens_{name}"].clone()
         return list(enumerate(spans))
 
     def expected(self, q, k, v, bias, offset):
@@ -90,7 +103,8 @@ class Drawn:
             bias = -(2.0 ** -torch.tensor(exponents).double()).view(-1, 1, 1) * distance
         bias = bias * scale if self.bias_type == "pre_scale_bias" else bias
         sinks = {"off-by-one": torch.zeros(self.heads), "learnable": offset}.get(self.softmax_type)
-        return cpattn.reference_attention(q, k, v, visible, scale=scale, bias=bias, sinks=sinks, return_max_logit=True)
+        options = {"scale": scale, "bias": bias, "sinks": sinks, "softcap": self.softcap or None}
+        return cpattn.reference_attention(q, k, v, visible, **options, return_max_logit=True)
 
     def to_format(self, x):
         return x[0] if self.form == "thd" else x.transpose(0, 1) if self.form == "sbhd" else x
@@ -107,13 +121,21 @@ def check_random_calls(seeds):
         module = DotProductAttention(
             drawn.heads, drawn.dims, drawn.kv_heads, 0.0, drawn.form, drawn.kind, drawn.window, drawn.bottom_right,
             attention_type="cross" if drawn.cross else "self", softmax_scale=drawn.scale,
-            softmax_type=drawn.softmax_type, return_max_logit=drawn.max_logit,
+            softmax_type=drawn.softmax_type, return_max_logit=drawn.max_logit, softcap=9.0 if seed % 2 else drawn.softcap,
         ).to("cpu", torch.float64)  # fmt: skip
-        module.set_context_parallel_group(group, list(range(ranks)), None, strategy)
+        order = LoadBalancing.NO_LOAD_BALANCE if drawn.is_contiguous else LoadBalancing.DUAL_CHUNK_SWAP
+        module.set_context_parallel_group(group, list(range(ranks)), None, strategy, order)
+        assert (module.cp_group, module.cp_comm_type) == (
+            group and (list(group) if strategy == "a2a+p2p" else group),
+            strategy,
+        )
+        call |= {"softcap": drawn.softcap if seed % 2 else None, "num_splits": seed % 3, **ALWAYS_PASSED}
 
         shapes = [(q_len, drawn.heads, drawn.dims[0]), *((kv_len, drawn.kv_heads, dim) for dim in drawn.dims)]
         q, k, v = (torch.randn(drawn.batch, *shape, dtype=torch.float64, requires_grad=True) for shape in shapes)
         rows, keys = (megatron_order(side, rank, ranks) for side in drawn.slots)
+        if drawn.is_contiguous:
+            rows, keys = (torch.arange(length).chunk(ranks)[rank] for length in drawn.lengths)
         leaves, bias = [q, k, v, *module.parameters()], None
         if "scale_bias" in drawn.bias_type:
             b, h = drawn.batch, drawn.heads
@@ -271,7 +293,7 @@ def test_cu_seqlens_on_a_device_is_read_once_per_batch():
     layers = [DotProductAttention(2, 8, qkv_format="thd", attn_mask_type="padding_causal") for _ in range(3)]
     with (
         mock.patch.object(host_copies, "_costs_a_sync", lambda x: True),
-        mock.patch.object(host_copies, "_copy", side_effect=host_copies._copy) as copy,
+        mock.patch.object(host_copies, "_copy", side_effect=host_copies._copy) as reads,
     ):
         for batch, boundary in enumerate((5, 9), 1):
             cu_seqlens[1] = boundary  # the next batch reuses the buffer
@@ -280,7 +302,7 @@ def test_cu_seqlens_on_a_device_is_read_once_per_batch():
                 torch.testing.assert_close(
                     layer(x, x, x, cu_seqlens_q=cu_seqlens, cu_seqlens_kv=cu_seqlens), want.flatten(1)
                 )
-            assert copy.call_count == batch
+            assert reads.call_count == batch
 
 
 def test_nvte_variables_switch_backends_off(monkeypatch):
@@ -293,6 +315,41 @@ def test_nvte_variables_switch_backends_off(monkeypatch):
     monkeypatch.setenv("NVTE_FLASH_ATTN", "0")
     with pytest.raises(ValueError, match=r"no backend.*torch_flash: an NVTE.*tiled: an NVTE"):
         module(x, x, x)
+
+
+@pytest.mark.parametrize(
+    "variable, switched_off, deterministic",
+    [
+        ("NVTE_FLASH_ATTN_V2", ["flash_attn_2", "torch_flash"], False),
+        ("NVTE_FLASH_ATTN_V3", ["flash_attn_3"], False),
+        ("NVTE_FLASH_ATTN_V4", ["flash_attn_4"], False),
+        ("NVTE_ALLOW_NONDETERMINISTIC_ALGO", [], True),
+    ],
+)
+def test_nvte_variables_reach_the_choice_of_backend(monkeypatch, variable, switched_off, deterministic):
+    monkeypatch.setenv(variable, "0")
+    x = torch.randn(8, 1, 2, 8, requires_grad=True)
+    cpattn.clear_caches()
+    with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+        DotProductAttention(2, 8)(x, x, x).sum().backward()
+    request, _, names = choose.call_args.args
+    assert request.direction == "backward" and names.split() == switched_off
+    assert ("deterministic backward" in request.features) == deterministic
+
+
+def check_group_attributes():
+    world, x = dist.group.WORLD, torch.randn(4, 1, 2, 8, generator=torch.Generator().manual_seed(dist.get_rank()))
+    module = copy.deepcopy(DotProductAttention(4, 8, tp_group=world))
+    assert (module.tp_group, module.cp_group, module.cp_comm_type) == (world, None, "p2p")
+    module.cp_group, module.cp_comm_type = world, "a2a"  # TransformerEngine's heeds its attributes too
+    with pytest.raises(ValueError, match="load_balancing_strategy"):
+        module.set_context_parallel_group(None, None, None, "p2p", "zigzag")
+    assert (module.cp_group, module.cp_comm_type) == (world, "a2a")
+    assert torch.equal(module(x, x, x), DotProductAttention(2, 8, cp_group=world, cp_comm_type="a2a")(x, x, x))
+
+
+def test_the_groups_are_attributes(ranks):
+    ranks(2).run(check_group_attributes)
 
 
 def test_a_checkpoint_written_with_transformer_engine_loads():
@@ -335,7 +392,11 @@ HIDDEN = torch.zeros(2, 1, 1, 8, dtype=torch.bool)
         ("fp8_output", {}, {"fp8_output": True}),
         ("inference_params must be", {}, {"inference_params": object()}),
         ("score_mod", {}, {"score_mod": print}),
-        ("num_splits", {}, {"num_splits": 4}),
+        ("num_splits", {}, {"num_splits": -1}),
+        ("softcap", {"softcap": -1.0}, {}),
+        ("softcap", {}, {"softcap": math.nan}),
+        ("thd_attention_policies", {}, {"thd_attention_policies": [{}]}),
+        ("make it equal", {"attn_mask_type": "padding"}, {"cu_seqlens_q": CU, "cu_seqlens_q_padded": CU + 1}),
         ("unexpected keyword argument 'causal'", {}, {"causal": True}),
     ],
 )

@@ -106,6 +106,40 @@ def test_ranks_keep_one_history_of_the_largest_values(ranks):
     assert torch.equal(first[:, :3], torch.stack([qkv(size).abs().amax((0, 1, 3, 4)) for size in (14, 13, 12)]))
 
 
+def history_over_a_wider_group():
+    module = DotProductAttention(2, 8)
+    recipe = DelayedScaling(fp8_dpa=True, fp8_mha=False, amax_history_len=1)
+    with cpattn.autocast(recipe=recipe, amax_reduction_group=dist.group.WORLD):
+        module(qkv_layer=qkv(1 + dist.get_rank()), fp8_output=True)
+    return module.amax_history[0, :3]
+
+
+def test_fp8_group_shares_the_history(ranks):
+    for history in ranks(2).run(history_over_a_wider_group):
+        assert torch.equal(history, qkv(2).abs().amax((0, 1, 3, 4)))
+
+
+@pytest.mark.parametrize("by_variable", [False, True])
+def test_backward_may_stay_in_high_precision(monkeypatch, by_variable):
+    """The inputs are exact in FP8, and the gradient of `v` does not depend on the rounded output."""
+    if by_variable:
+        monkeypatch.setenv("NVTE_FP8_DPA_BWD", "0")
+    x, dout = qkv().to(torch.float8_e4m3fn).float().requires_grad_(), torch.randn(16, 1, 16)
+    module = DotProductAttention(2, 8)
+    with fp8_autocast():
+        out = module(qkv_layer=x, bf16_backward=not by_variable)
+    (got,), (want,) = (torch.autograd.grad(each, x, dout) for each in (out, module(qkv_layer=x)))
+    torch.testing.assert_close(got[:, :, 2], want[:, :, 2])
+    assert (got - want).norm() < 0.03 * want.norm()
+
+
+def test_what_transformer_engine_alone_does_is_refused():
+    with pytest.raises(NotImplementedError, match="fp8_dpa=True alone"):
+        Float8CurrentScaling(fp8_dpa=True, fp8_mha=True)
+    with pytest.raises(NotImplementedError, match="does not calibrate"), cpattn.autocast(True, True):
+        pass
+
+
 def test_the_history_sets_the_scale():
     def error(**keywords):
         module, values = DotProductAttention(2, 8), torch.tensor([1, 1, 30.0]).view(3, 1, 1)

@@ -80,3 +80,18 @@ def check_cold_capture(device):
 def test_capturing_a_new_mask_is_refused(ranks):
     pytest.importorskip("triton")
     ranks(2, "interpreter").run(check_cold_capture, "cpu")
+
+
+@pytest.mark.parametrize("way", ["cu_seqlens", "padding mask", "jagged"])
+def test_capturing_documents_that_a_replay_could_change_is_refused(way):
+    x, offsets = torch.ones(8, 1, 8), torch.tensor([0, 3, 8])
+    keywords = {"qkv_format": "thd", "cu_seqlens_q": offsets}
+    if way == "padding mask":
+        x, keywords = x[:, None], {"attention_mask": torch.zeros(1, 1, 1, 8, dtype=torch.bool)}
+    if way == "jagged":
+        x, keywords = torch.nested.nested_tensor_from_jagged(x, offsets), {}
+    module = DotProductAttention(1, 8, attn_mask_type="padding_causal")
+    module(x, x, x, **keywords)
+    capturing = mock.patch.object(gpu, "is_capturing", lambda device: True)
+    with capturing, pytest.raises(RuntimeError, match="a replay would keep today's documents"):
+        module(x, x, x, **keywords)

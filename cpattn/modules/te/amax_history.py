@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from ... import fp8
+from ...distributed import comm
+from ...utils.torch_state import untraced
 
 
 class AmaxHistory(nn.Module):
@@ -45,9 +47,18 @@ def delayed_amax(module: AmaxHistory, recipe: fp8.DelayedScaling, device: torch.
     return module._amax_in_use
 
 
+@untraced
+def _largest_over(process_group: Any, seen: Tensor) -> Tensor:
+    group = comm.Group.named(process_group.group_name, None)
+    group.require(seen.device)
+    return comm.largest([group], seen)
+
+
 def remember(module: AmaxHistory, recipe: fp8.DelayedScaling, seen: Tensor) -> None:
     if fp8.is_recomputation():
         return
+    if (group := fp8.amax_group()) is not None:
+        seen = _largest_over(group, seen.detach())
     earlier = [] if module.amax_history is None else [module.amax_history.to(seen.device)]
     calls = torch.cat([seen.detach()[None], *earlier])[: recipe.amax_history_len]
     module.amax_history = nn.functional.pad(calls, (0, 0, 0, recipe.amax_history_len - len(calls)))

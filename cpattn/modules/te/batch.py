@@ -43,21 +43,29 @@ class Split(NamedTuple):
     ranks: int
     local_len: int
     given: Sharding | None
+    is_contiguous: bool = False  # whether the module's own order is one run per rank, and not the zigzag
 
     @property
     def seq_len(self) -> int:
         return self.local_len * self.ranks if self.given is None else self.given.layout.seq_len
 
     def sharding(self, slots: Ints | None = None) -> Sharding | None:
-        """The caller's, or else Megatron's order, within each of the `slots` of a packed row."""
+        """The caller's, or else the module's own order. A zigzag runs within each of the `slots` of a packed row."""
         if self.given is not None or self.team is None:
             return self.given
+        if self.is_contiguous:
+            return _contiguous(self.team, self.team.rank(), self.ranks, self.seq_len)
         slot_bytes = None if slots is None else slots.tobytes()
-        return _megatron(self.team, self.team.rank(), self.ranks, self.seq_len, slot_bytes)
+        return _zigzag(self.team, self.team.rank(), self.ranks, self.seq_len, slot_bytes)
 
 
 @cached(32)
-def _megatron(team: Team, rank: int, ranks: int, seq_len: int, slots: bytes | None) -> Sharding:
+def _contiguous(team: Team, rank: int, ranks: int, seq_len: int) -> Sharding:
+    return Sharding(team, rank, Layout.contiguous(seq_len, ranks), None)
+
+
+@cached(32)
+def _zigzag(team: Team, rank: int, ranks: int, seq_len: int, slots: bytes | None) -> Sharding:
     mask = None if slots is None else Mask(cu_seqlens=np.frombuffer(slots, dtype=np.int64).tolist())
     return Sharding(team, rank, Layout.zigzag(seq_len, ranks, mask), None)
 
@@ -128,7 +136,7 @@ def _padded_by_lengths(args: MaskArgs, edges: Mask, split: Split, kv_split: Spli
 def _read_padding(hidden: Tensor, name: str, cu_seqlens: Tensor | None) -> masks.Padded:
     is_padding = host_copies.read(hidden)[:, 0, 0]
     lengths = (~is_padding).sum(axis=1)
-    if cu_seqlens is not None and not np.array_equal(np.diff(host_copies.read(cu_seqlens)), lengths):
+    if cu_seqlens is not None and not np.array_equal(np.diff(host_copies.read_to_check(cu_seqlens)), lengths):
         raise ValueError(f"{name} and attention_mask disagree on the lengths; pass only one of them")
     return masks.by_padding(is_padding)
 
@@ -155,16 +163,25 @@ def _padded_by_mask(args: MaskArgs, edges: Mask, split: Split, kv_split: Split, 
     )
 
 
+def repeats(given: Tensor, other: Tensor | Ints | None) -> bool:
+    return other is not None and np.array_equal(host_copies.read_to_check(given), host_copies.read_to_check(other))
+
+
 def _refuse_unheeded_offsets(args: MaskArgs, split: Split, kv_split: Split, batch: int) -> None:
-    """Offsets that merely repeat the tensors' shape are harmless."""
-    for side, seq_len in (("cu_seqlens_q", split.seq_len), ("cu_seqlens_kv", kv_split.seq_len)):
-        unheeded = [f"{side}_padded"] if "padding" in args.kind else [f"{side}_padded", side]
-        for name in unheeded:
-            given = getattr(args, name)
-            if given is not None and not np.array_equal(host_copies.read(given), np.arange(batch + 1) * seq_len):
-                raise ValueError(
-                    f"{name} has no effect with {args.form} and {args.kind!r}; use 'thd', or a padding mask type"
-                )
+    """In a dense format, offsets are harmless if they repeat the tensors' shape, or padded ones the real ones."""
+    cu_seqlens_kv = args.cu_seqlens_q if args.cu_seqlens_kv is None else args.cu_seqlens_kv
+    for name, real, padded, seq_len in (
+        ("cu_seqlens_q", args.cu_seqlens_q, args.cu_seqlens_q_padded, split.seq_len),
+        ("cu_seqlens_kv", cu_seqlens_kv, args.cu_seqlens_kv_padded, kv_split.seq_len),
+    ):
+        whole_rows = np.arange(batch + 1) * seq_len
+        given = getattr(args, name)
+        if "padding" not in args.kind and given is not None and not repeats(given, whole_rows):
+            raise ValueError(
+                f"{name} has no effect with {args.form} and {args.kind!r}; use 'thd', or a padding mask type"
+            )
+        if padded is not None and not repeats(padded, whole_rows) and not repeats(padded, real):
+            raise ValueError(f"{name}_padded has no effect with {args.form}; use 'thd', or make it equal to {name}")
 
 
 def describe(args: MaskArgs, split: Split, kv_split: Split, batch: int) -> Described:

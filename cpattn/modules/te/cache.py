@@ -13,7 +13,7 @@ from ...sequence.jagged import Ragged
 from ...sequence.mask import Mask
 from ...utils import host_copies
 from . import masks
-from .batch import MaskArgs, Split
+from .batch import MaskArgs, Split, repeats
 
 _TO_BOTTOM_RIGHT = {"causal": "causal_bottom_right", "padding_causal": "padding_causal_bottom_right"}
 
@@ -47,19 +47,27 @@ def _check_lengths(name: str, lengths: Ints, *accepted: Ints) -> None:
         raise ValueError(f"{name} has lengths {lengths[:8].tolist()}, but pre_step announced {announced}")
 
 
+def _without_redundant_offsets(args: MaskArgs) -> MaskArgs:
+    if args.cu_seqlens_q_padded is not None and repeats(args.cu_seqlens_q_padded, args.cu_seqlens_q):
+        args = args._replace(cu_seqlens_q_padded=None)
+    if args.cu_seqlens_kv_padded is not None and repeats(args.cu_seqlens_kv_padded, args.cu_seqlens_kv):
+        args = args._replace(cu_seqlens_kv_padded=None)
+    return args
+
+
 def _check_against_step(step: Step, args: MaskArgs) -> None:
     if args.kind == "arbitrary" or ("padding" in args.kind and args.attention_mask is not None):
         raise ValueError(
             "with inference_params, pre_step tells the padding, which is on the right; drop attention_mask"
         )
     if args.cu_seqlens_q is not None:
-        _check_lengths("cu_seqlens_q", np.diff(host_copies.read(args.cu_seqlens_q)), step.new)
+        _check_lengths("cu_seqlens_q", np.diff(host_copies.read_to_check(args.cu_seqlens_q)), step.new)
     if args.cu_seqlens_kv is not None:
-        _check_lengths("cu_seqlens_kv", np.diff(host_copies.read(args.cu_seqlens_kv)), step.new, step.lengths)
+        _check_lengths("cu_seqlens_kv", np.diff(host_copies.read_to_check(args.cu_seqlens_kv)), step.new, step.lengths)
     padded, kv_padded = args.cu_seqlens_q_padded, args.cu_seqlens_kv_padded
     if padded is kv_padded:
         return
-    if padded is None or kv_padded is None or not np.array_equal(host_copies.read(padded), host_copies.read(kv_padded)):
+    if padded is None or not repeats(padded, kv_padded):
         raise ValueError("with inference_params, cu_seqlens_kv_padded must equal cu_seqlens_q_padded")
 
 
@@ -89,7 +97,7 @@ def _is_one_row_per_token(step: Step, form: str, split: Split, batch: int) -> bo
 def _one_per_sequence(starts: Ints, end: int, step: Step) -> Ints:
     """The input may have more sequences than the step, or fewer, where the last ones are empty."""
     count = len(step.sequences)
-    return np.append(starts, [end] * count)[:count]
+    return np.append(starts, np.full(count, end))[:count]
 
 
 def _packed(step: Step, args: MaskArgs, split: Split) -> Arriving:
@@ -114,6 +122,8 @@ def _padded(step: Step, args: MaskArgs, split: Split, batch: int) -> Arriving:
 
 def arriving(step: Step, args: MaskArgs, split: Split, batch: int, ragged: Ragged | None) -> Arriving | TokenRows:
     """`ragged` is the whole batch, if that is jagged."""
+    if args.form != "thd":
+        args = _without_redundant_offsets(args)
     _check_against_step(step, args)
     if ragged is not None:
         _check_lengths("query_layer", ragged.sizes, step.new)

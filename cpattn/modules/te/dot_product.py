@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from numbers import Real
 from typing import Any
 
 import torch
@@ -15,34 +16,46 @@ from ... import fp8
 from ...cache.attend import attend as attend_over_cache
 from ...cache.params import InferenceParams, store_of
 from ...distributed import comm
-from ...distributed.context import ContextParallel, team_of
-from ...distributed.sharding import Sharding, whole_batch
+from ...distributed.context import team_of
+from ...distributed.sharding import Sharding, note_refusal, whole_batch
+from ...distributed.team import REFUSALS
 from ...ops import operators
 from ...ops.execute import Results
 from ...ops.prepare import Placement, jagged_mask, place, prepare
 from ...ops.schema import Call, Encodings
-from ...planning.problem import STRATEGIES
 from ...sequence.jagged import Sides
 from ...utils import checks
 from ...utils.torch_state import untraced
-from . import amax_history, batch, cache, masks, tensors, traced
+from . import amax_history, batch, cache, masks, switches, tensors, traced
 from .batch import MaskArgs, Split
+from .groups import OnGroups
 
-_SWITCHES = {
-    "NVTE_FLASH_ATTN": "flash_attn_3 flash_attn_4 flash_attn_2 torch_flash",
-    "NVTE_FUSED_ATTN": "hopper cudnn triton cpu",
-    "NVTE_UNFUSED_ATTN": "unfused tiled",
-}
 _BIAS_TYPES = ("no_bias", "pre_scale_bias", "post_scale_bias", "alibi")
 
 
-def _refuse_unsupported(**arguments: Any) -> None:
-    for name, value in arguments.items():
-        if not name.startswith("score_mod") and name not in ("fp8_output", "bf16_backward", "num_splits"):
+def _check_other_arguments(fp8_output: bool, others: dict[str, Any]) -> None:
+    """Those that are hints, or that only their default value is supported for."""
+    if fp8_output and fp8.current_recipe() is None:
+        raise NotImplementedError(
+            "fp8_output needs attention in FP8. TransformerEngine's autocast has no effect on cpattn's module; "
+            "enter cpattn.autocast inside it, with a recipe that has fp8_dpa=True."
+        )
+    for name, value in others.items():
+        if name == "num_splits":
+            checks.integer(name, 1 if value is None else value, least=0)
+        elif name == "thd_attention_policy_dispatch":
+            checks.one_of(name, value, ("auto", "grouped"))
+        elif not name.startswith("score_mod") and name != "thd_attention_policies":
             raise TypeError(f"DotProductAttention.forward() got an unexpected keyword argument {name!r}")
-        is_default = value is None or value is False or (name == "num_splits" and value == 1)
-        if not is_default:
+        elif value is not None and value is not False:
             raise NotImplementedError(f"cpattn's DotProductAttention does not support {name}; leave it at its default")
+
+
+def _softcap(softcap: float) -> float | None:
+    """TransformerEngine says "no cap" with 0."""
+    if not isinstance(softcap, float | int | Real) or not 0 <= softcap < math.inf:
+        raise ValueError(f"softcap must be a positive number, or 0 for no cap; got {softcap!r}")
+    return softcap or None
 
 
 def _attend_flat(*arguments: Any) -> tuple[Tensor | None, ...]:
@@ -57,12 +70,15 @@ def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
     return 2 ** (-8 / power * torch.where(index < power, index + 1, index - power + 0.5))
 
 
-class DotProductAttention(amax_history.AmaxHistory):
+class DotProductAttention(amax_history.AmaxHistory, OnGroups):
     """Attention with the constructor, `forward` and token order of TransformerEngine's module.
 
     Every mask type and option works under every `cp_comm_type`. docs/transformer-engine.md lists the
     arguments and the differences.
     """
+
+    softcap = 0.0  # for modules that were pickled in format 1
+    _backends_off = ""  # besides those that the environment switches off
 
     def __init__(
         self,
@@ -88,6 +104,8 @@ class DotProductAttention(amax_history.AmaxHistory):
         softmax_type: str = "vanilla",
         return_max_logit: bool = False,
         name: str | None = None,
+        *,
+        softcap: float = 0.0,
     ) -> None:
         super().__init__()
         heads = checks.integer("num_attention_heads", num_attention_heads, least=1)
@@ -111,6 +129,8 @@ class DotProductAttention(amax_history.AmaxHistory):
         self.qkv_format = qkv_format
         self.attn_mask_type = masks.mask_type(attn_mask_type)
         masks.edges(self.attn_mask_type, window_size, bottom_right_diagonal)  # likewise
+        _softcap(softcap)  # likewise
+        self.softcap = softcap
         self.window_size = window_size
         self.bottom_right_diagonal = bottom_right_diagonal
         self.attention_dropout = attention_dropout
@@ -130,45 +150,29 @@ class DotProductAttention(amax_history.AmaxHistory):
         self.set_tensor_parallel_group(tp_group)
         self.set_context_parallel_group(cp_group, cp_global_ranks, cp_stream, cp_comm_type)
 
-    def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        """The group tells which of the model's heads are here, for dropout and ALiBi's default slopes."""
-        rank, size = (0, self.tp_size) if tp_group is None else comm.rank_and_size(tp_group)
-        if size != self.tp_size:
-            raise ValueError(f"tp_group has {size} ranks, but tp_size is {self.tp_size}")
-        self._first_head = rank * self.num_attention_heads // size
-        self._knows_its_heads = size == 1 or tp_group is not None
-
-    def set_context_parallel_group(
-        self,
-        cp_group: Any,
-        cp_global_ranks: Sequence[int] | None,
-        cp_stream: torch.cuda.Stream | None,
-        cp_comm_type: str = "p2p",
-    ) -> None:
-        """`cp_group` is a group, `[a2a_group, p2p_group]`, or `None` to turn context parallelism off.
-
-        Transfers overlap compute on NCCL's own stream, so nothing is queued on `cp_stream`.
-        """
-        self._cp = None
-        checks.one_of("cp_comm_type", cp_comm_type, STRATEGIES)
-        if cp_stream is not None and not isinstance(cp_stream, torch.Stream):
-            raise TypeError(f"cp_stream must be a stream or None, got {cp_stream!r}")
-        if cp_group is None:
-            return
-        if isinstance(cp_group, list | tuple) and len(cp_group) == 1:
-            (cp_group,) = cp_group
-        if cp_comm_type == "a2a+p2p" and not isinstance(cp_group, list | tuple):
-            raise ValueError("cp_comm_type='a2a+p2p' needs cp_group=[a2a_group, p2p_group]")
-        cp = ContextParallel(cp_group, cp_comm_type)
-        if cp_global_ranks is not None:
-            listed = list(cp_global_ranks)
-            if len(listed) != cp.size or listed[cp.rank] != comm.own_global_rank():
-                raise ValueError(f"cp_global_ranks={listed} must list the {cp.size} ranks of cp_group, in order")
-        self._cp = cp
-
     def extra_repr(self) -> str:
         heads = f"{self.num_attention_heads}/{self.num_gqa_groups} heads of {self.qk_dim}/{self.v_dim}"
         return f"{heads}, {self.qkv_format}, {self.attn_mask_type}, cp={self._cp}"
+
+    def _note_refusal(self, error: Exception, sharding: Sharding | None) -> None:
+        note_refusal(sharding, error)
+        if self._cp is not None:
+            team_of(self._cp).note_refusal(error)
+
+    def _batch_first(
+        self, layers: tensors.Layers, qkv_format: str, interleave_dim: int
+    ) -> tuple[tuple[Tensor, Tensor, Tensor], str, Sides | None]:
+        """`q`, `k` and `v` as `[batch, seq, heads, dim]`, the queries' format, and the rows of jagged input."""
+        form, kv_form = tensors.formats(qkv_format)
+        layers, sides = tensors.unwrap_jagged(layers)
+        q, k, v = tensors.unpack(layers, interleave_dim)
+        if sides is not None:
+            form = kv_form = "thd"
+        heads, kv_heads = self.num_attention_heads // self.tp_size, self.num_gqa_groups // self.tp_size
+        q = tensors.batch_first("query_layer", q, form, heads, self.qk_dim)
+        k = tensors.batch_first("key_layer", k, kv_form, kv_heads, self.qk_dim)
+        v = tensors.batch_first("value_layer", v, kv_form, kv_heads, self.v_dim)
+        return (q, k, v), form, sides
 
     def _bias(self, kind: str, bias: Tensor | None, slopes: Tensor | None, q: Tensor) -> dict[str, Any]:
         checks.one_of("core_attention_bias_type", kind, _BIAS_TYPES)
@@ -181,7 +185,7 @@ class DotProductAttention(amax_history.AmaxHistory):
         if kind == "alibi" and slopes is None:
             if not self._knows_its_heads:
                 raise ValueError("ALiBi's default slopes depend on which heads are here; pass tp_group or alibi_slopes")
-            own_heads = slice(self._first_head, self._first_head + q.shape[2])
+            own_heads = slice(self._first_head, self._first_head + q.shape[-2])
             slopes = _alibi_slopes(self.num_attention_heads, q.device)[own_heads]
         if bias is not None and kind == "pre_scale_bias":
             scale = self.qk_dim**-0.5 if self.softmax_scale is None else self.softmax_scale
@@ -191,7 +195,7 @@ class DotProductAttention(amax_history.AmaxHistory):
     def _split(self, x: Tensor, sharding: Sharding | None) -> Split:
         if self._cp is None:
             return Split(team=None, ranks=1, local_len=x.shape[1], given=sharding)
-        return Split(team=team_of(self._cp), ranks=self._cp.size, local_len=x.shape[1], given=sharding)
+        return Split(team_of(self._cp), self._cp.size, x.shape[1], sharding, self._is_contiguous)
 
     def _describe(
         self,
@@ -209,7 +213,7 @@ class DotProductAttention(amax_history.AmaxHistory):
             mask = jagged_mask(args.edges(), sides, sharding, kv_sharding)
             return place(mask, sharding, kv_sharding), None, None
         if torch.compiler.is_compiling():
-            placement, visible = traced.describe(args, self._cp, q, k, sharding, kv_sharding)
+            placement, visible = traced.describe(args, self._cp, self._is_contiguous, q, k, sharding, kv_sharding)
             return placement, visible, None
         described = batch.describe(args, self._split(q, sharding), self._split(k, kv_sharding or sharding), len(q))
         placement = place(described.mask, described.sharding, described.kv_sharding)
@@ -218,16 +222,18 @@ class DotProductAttention(amax_history.AmaxHistory):
     def _sinks(self, q: Tensor) -> Tensor | None:
         if self.softmax_type == "vanilla":
             return None
-        return q.new_zeros(q.shape[2]) if self.softmax_offset is None else self.softmax_offset.to(q.device)
+        return q.new_zeros(q.shape[-2]) if self.softmax_offset is None else self.softmax_offset.to(q.device)
 
     def _dropout_seed(self, device: torch.device) -> Tensor:
         tracker = None if self.sequence_parallel else self.get_rng_state_tracker
         with nullcontext() if tracker is None else tracker().fork():
             return torch.randint(2**62, (), device=device)
 
-    def _prepare(self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, **options: Any) -> Call:
+    def _prepare(
+        self, q: Tensor, k: Tensor, v: Tensor, placement: Placement, bf16_backward: bool = False, **options: Any
+    ) -> Call:
         dropout_p = self.attention_dropout if self.training else 0.0
-        switched_off = [names for switch, names in _SWITCHES.items() if os.environ.get(switch) == "0"]
+        environment = switches.read()
         return prepare(
             q,
             k,
@@ -240,7 +246,9 @@ class DotProductAttention(amax_history.AmaxHistory):
             return_max_logit=self.return_max_logit,
             has_history=True,
             first_head=self._first_head,
-            switched_off=" ".join(switched_off),
+            switched_off=environment.backends_off + self._backends_off,
+            deterministic=environment.deterministic,
+            fp8_backward=environment.fp8_backward and not bf16_backward,
             **options,
         )
 
@@ -321,65 +329,54 @@ class DotProductAttention(amax_history.AmaxHistory):
         qkv_interleave_dim: int = -3,
         sharding: Sharding | None = None,
         kv_sharding: Sharding | None = None,
+        softcap: float | None = None,
+        bf16_backward: bool | None = None,
         **unsupported: Any,
     ) -> Any:
         """`[s, b, h * d_v]`, `[b, s, h * d_v]` or `[t, h * d_v]`; with `return_max_logit`, that and `[h]`.
 
         Jagged input is `[b, j, h, d]` whatever the format, and gives `[b, j, h * d_v]`.
         `sharding` and `kv_sharding` replace the module's group and Megatron's order for this call.
-        `max_seqlen_*`, `pad_between_seqs` and `fast_zero_fill` are hints that the result never depends on:
-        lengths and gaps are read from the offsets, and padding always gives zero.
+        `max_seqlen_*`, `pad_between_seqs`, `fast_zero_fill` and `num_splits` are hints that the result never
+        depends on: lengths and gaps are read from the offsets, and padding always gives zero.
         """
-        _refuse_unsupported(fp8_output=fp8_output, **unsupported)
-        form, kv_form = tensors.formats(qkv_format or self.qkv_format)
-        layers, sides = tensors.unwrap_jagged(tensors.Layers(query_layer, key_layer, value_layer, qkv_layer, kv_layer))
-        q, k, v = tensors.unpack(layers, qkv_interleave_dim)
-        if sides is not None:
-            form = kv_form = "thd"
-        heads, kv_heads = self.num_attention_heads // self.tp_size, self.num_gqa_groups // self.tp_size
-        q = tensors.batch_first("query_layer", q, form, heads, self.qk_dim)
-        k = tensors.batch_first("key_layer", k, kv_form, kv_heads, self.qk_dim)
-        v = tensors.batch_first("value_layer", v, kv_form, kv_heads, self.v_dim)
+        try:
+            _check_other_arguments(fp8_output, unsupported)
+            layers = tensors.Layers(query_layer, key_layer, value_layer, qkv_layer, kv_layer)
+            (q, k, v), form, sides = self._batch_first(layers, qkv_format or self.qkv_format, qkv_interleave_dim)
+            is_self_attention = self.attention_type == "self" and q.shape[1] == k.shape[1]
+            if cu_seqlens_kv_padded is None and form == "thd" and is_self_attention:
+                cu_seqlens_kv_padded = cu_seqlens_q_padded
+            args = MaskArgs(
+                form=form,
+                kind=masks.mask_type(attn_mask_type or self.attn_mask_type),
+                window=self.window_size if window_size is None else window_size,
+                bottom_right=self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
+                attention_mask=attention_mask,
+                cu_seqlens_q=cu_seqlens_q,
+                cu_seqlens_kv=cu_seqlens_kv,
+                cu_seqlens_q_padded=cu_seqlens_q_padded,
+                cu_seqlens_kv_padded=cu_seqlens_kv_padded,
+            )
+            options = self._bias(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
+            options["softcap"] = _softcap(self.softcap if softcap is None else softcap)
+            if sides is not None:
+                batch.refuse_beside_jagged(args, core_attention_bias)
 
-        if cu_seqlens_kv_padded is None and self.attention_type == "self" and q.shape[1] == k.shape[1]:
-            cu_seqlens_kv_padded = cu_seqlens_q_padded
-        args = MaskArgs(
-            form=form,
-            kind=masks.mask_type(attn_mask_type or self.attn_mask_type),
-            window=self.window_size if window_size is None else window_size,
-            bottom_right=self.bottom_right_diagonal if bottom_right_diagonal is None else bottom_right_diagonal,
-            attention_mask=attention_mask,
-            cu_seqlens_q=cu_seqlens_q,
-            cu_seqlens_kv=cu_seqlens_kv,
-            cu_seqlens_q_padded=cu_seqlens_q_padded,
-            cu_seqlens_kv_padded=cu_seqlens_kv_padded,
-        )
-        options = self._bias(core_attention_bias_type, core_attention_bias, alibi_slopes, q)
-        if sides is not None:
-            batch.refuse_beside_jagged(args, core_attention_bias)
-
-        if inference_params is not None:
-            if kv_sharding is not None or checkpoint_core_attention:
-                raise ValueError("kv_sharding and checkpoint_core_attention have no meaning with inference_params")
-            out, max_logit = self._attend_over_cache(inference_params, args, [q, k, v], sides, sharding, **options)
-        else:
-            placement, visible, hidden_queries = self._describe(args, q, k, sides, sharding, kv_sharding)
-            call = self._prepare(q, k, v, placement, visible=visible, **options)
-            out, max_logit = self._attend(call, recompute=checkpoint_core_attention)
-            if hidden_queries is not None:
-                out = out.masked_fill(hidden_queries, 0)
+            if inference_params is not None:
+                if kv_sharding is not None or checkpoint_core_attention:
+                    raise ValueError("kv_sharding and checkpoint_core_attention have no meaning with inference_params")
+                out, max_logit = self._attend_over_cache(inference_params, args, [q, k, v], sides, sharding, **options)
+            else:
+                placement, visible, hidden_queries = self._describe(args, q, k, sides, sharding, kv_sharding)
+                call = self._prepare(q, k, v, placement, bool(bf16_backward), visible=visible, **options)
+                out, max_logit = self._attend(call, recompute=checkpoint_core_attention)
+                if hidden_queries is not None:
+                    out = out.masked_fill(hidden_queries, 0)
+        except REFUSALS as error:
+            self._note_refusal(error, sharding)
+            raise
         out = tensors.in_format(out, form)
         if sides is not None:
             out = sides.queries.wrap(out)
         return (out, max_logit) if self.return_max_logit else out
-
-
-@contextmanager
-def on_other_group(module: DotProductAttention, cp_group: Any, cp_comm_type: str) -> Iterator[None]:
-    """Give `module` another context-parallel group for a while."""
-    own = module._cp
-    try:
-        module.set_context_parallel_group(cp_group, None, None, cp_comm_type)
-        yield
-    finally:
-        module._cp = own

@@ -42,6 +42,7 @@ class _Inputs(NamedTuple):
     local_len: int
     kv_local_len: int
     ranks: int
+    is_contiguous: bool
 
     def mask_args(self) -> MaskArgs:
         return MaskArgs(
@@ -59,7 +60,7 @@ class _Inputs(NamedTuple):
     def split(self, local_len: int, layout: Tensor | None) -> Split:
         team = None if self.team is None else Team.decode(self.team)
         given = None if team is None or layout is None else _sharding(team, decode(Layout, layout))
-        return Split(team, self.ranks, local_len, given)
+        return Split(team, self.ranks, local_len, given, self.is_contiguous)
 
     def _most_documents(self) -> int:
         return self.batch_size + (0 if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0])
@@ -129,6 +130,7 @@ def _(*inputs: Any) -> tuple[Tensor, ...]:
 def describe(
     args: MaskArgs,
     cp: ContextParallel | None,
+    is_contiguous: bool,
     q: Tensor,
     k: Tensor,
     sharding: Sharding | None,
@@ -160,6 +162,7 @@ def describe(
         local_len=q.shape[1],
         kv_local_len=k.shape[1],
         ranks=1 if cp is None else cp.size,
+        is_contiguous=is_contiguous,
     )
     mask, layout, kv_layout, visible = _describe(*inputs)
     encodings = encodings._replace(mask=mask)

@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from ..bands import Bands
+from ..caches import cached
 from ..kernel import DETERMINISM, Block, Queries, Request
+from ..merge import accum_dtype
 from ..scores import Scores
 from .fused import Fused
 from .tiles import Tile, as_tiles, grid
 
 _SLAB_ROWS = 1024
 _CORE_KEYS = 512
+_VECTOR_KEYS = 16  # floats in the widest vector
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
@@ -52,6 +55,17 @@ def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, boo
     return group, causal, mask
 
 
+@cached(2 * _VECTOR_KEYS)
+def _zeros(keys: int, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.zeros(1, keys, dtype=accum_dtype(dtype), device="cpu")
+
+
+def mask_that_keeps_nan(keys: int, dtype: torch.dtype) -> Tensor | None:
+    """On less than a vector of keys the kernel turns a row of NaN scores into zeros, unless it has a mask to add."""
+    return _zeros(keys, dtype) if keys < _VECTOR_KEYS else None
+
+
 def _swap(x: Tensor, group: int) -> Tensor:
     """`[batch, rows, heads, dim]` to `[batch, heads / group, rows * group, dim]`, and back."""
     return x.transpose(1, 2) if group == 1 else x.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
@@ -78,6 +92,8 @@ class Cpu(Fused[Tile]):
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> tuple[Tensor, Tensor]:
         group, causal, mask = _options(call, q, k, scores)
+        if mask is None:
+            mask = mask_that_keeps_nan(k.shape[1], q.dtype)
         k, v = _keys(k, v, group)
         out, lse = _forward(_swap(q, group), k, v, 0.0, causal, attn_mask=mask, scale=scores.scale)
         if scores.dense and mask is not None:  # they can hide a whole row, whose lse the kernel gives as 0

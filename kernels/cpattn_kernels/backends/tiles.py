@@ -15,7 +15,7 @@ from ..caches import cached
 from ..kernel import Block, Positions
 from ..merge import accum_dtype
 from ..rows import Rows
-from ..scores import Dense, Scores
+from ..scores import LEAST_BIAS, Dense, Scores
 from .fused import Call
 
 
@@ -109,7 +109,8 @@ class Tile(Call):
             distance = (self._key_positions(q.device) - origin[..., None]).abs_().to(dtype)
             terms.append(distance * -self._batch_rows(scores.slopes).transpose(1, 2).to(dtype))
         if scores.bias is not None:
-            terms.append(self._take(scores.bias).to(dtype))
+            bias = self._take(scores.bias).to(dtype)
+            terms.append(bias.masked_fill(bias < LEAST_BIAS[dtype], -math.inf))
         if scores.visible is not None:
             visible = self._take(scores.visible)
             terms.append(torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -math.inf))

@@ -63,6 +63,8 @@ def _failure(request: Request) -> str | None:
 @cached(64)
 def decoder_for(backend: str, request: Request) -> TokenDecoder | None:
     """The decoder that goes with a backend, or `None` if the step must take the general path."""
+    if "softcap" in request.features:
+        return None
     if backend == "cpu":
         is_plain = request.qk_dim == request.v_dim and not request.features & {"alibi", "max logit"}
         return CpuDecoder() if is_plain else None

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import sinks as sink_terms
+from ..backends.cpu import mask_that_keeps_nan
 from ..merge import accum_dtype, merge_all
 from ..ranges import cdiv
 from .interface import TokenDecoder, Work
@@ -52,7 +53,9 @@ def _attend(work: Work, row: int, token: Token | None) -> tuple[Tensor, Tensor] 
         return None
     # The query heads of a key head become rows, which read its keys once.
     folded = q.contiguous().view(1, new_k.shape[2], -1, q.shape[3])
-    return torch._scaled_dot_product_flash_attention_for_cpu(folded, *keys, scale=work.scores.scale)
+    k, v = keys
+    mask = mask_that_keeps_nan(k.shape[2], q.dtype)
+    return torch._scaled_dot_product_flash_attention_for_cpu(folded, k, v, attn_mask=mask, scale=work.scores.scale)
 
 
 def _tokens(work: Work) -> list[Token | None]:

@@ -3,10 +3,14 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from ..scores import LEAST_BIAS as LEAST_BIAS_BY_DTYPE
 from .blocks import HIDDEN, LOG2_E, reveal
+
+LEAST_BIAS = tl.constexpr(LEAST_BIAS_BY_DTYPE[torch.float32])
 
 
 class Pairs(NamedTuple):
@@ -80,7 +84,8 @@ def scores(products, scale, options, pairs):
     if options.alibi.slopes is not None:
         values -= _alibi_penalty(options, pairs)
     if options.bias.pointer is not None:
-        values += tl.load(addresses(options.bias, options, pairs)).to(tl.float32) * LOG2_E
+        bias = tl.load(addresses(options.bias, options, pairs)).to(tl.float32)
+        values = tl.where(bias < LEAST_BIAS, HIDDEN, values + bias * LOG2_E)
     if options.visible.pointer is not None:
         values = tl.where(tl.load(addresses(options.visible, options, pairs)) != 0, values, HIDDEN)
     return values, cap_slope
