@@ -1,90 +1,74 @@
-"""Reading documents, and packing their bytes into sequences."""
+"""Finding the documents of a file or a folder, and packing their bytes into sequences."""
 
 from __future__ import annotations
 
-import codecs
 import hashlib
-import json
 import random
+import re
 import sys
 import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from data_files import DataError, NotText, file_documents, read_text
+
 START = 256  # the token that opens a document; 0 to 255 are its UTF-8 bytes
-_JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+_ABOUT_THE_DATA = re.compile(
+    r"(readme|licen[cs]e|citation)([._-][a-z]{2})?(\.(md|rst|txt|cff))?|(dataset_(infos?|dict)|state)\.json"
 )
+# Data in formats that cannot be read here. Shards may have no suffix at all.
+_PACKED = ("", ".arrow", ".bin", ".bz2", ".gz", ".lz4", ".mds", ".npy", ".tar", ".tgz", ".xz", ".zip", ".zst", ".zstd")
 
 
-class DataError(Exception):
-    pass
+def _files_below(folder: Path, parents: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """In order of their paths. Links are followed, unless they lead in a circle."""
+    parents = (*parents, folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            if path.resolve() not in parents:
+                yield from _files_below(path, parents)
+        elif path.is_file() or not path.exists():  # a broken link is a missing shard
+            yield path
 
 
-class NotText(DataError):
-    pass
+def _note(files: list[Path], what: str) -> None:
+    if files:
+        print(f"skipped {len(files)} files that {what}, such as {files[0]}", file=sys.stderr)
 
 
-def _unix_lines(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def read_text(path: Path) -> str:
-    try:
-        raw = path.read_bytes()
-    except OSError as error:
-        raise DataError(f"cannot read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw:
-        raise NotText(f"{path} is not text; unpack it, or save it as UTF-8")
-    try:
-        return _unix_lines(raw.decode(encoding))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise DataError(
-            f"{path}, line {line}: byte {raw[error.start]:#x} is not UTF-8; save the file as UTF-8"
-        ) from None
-
-
-def _json_documents(path: Path, text: str, field: str) -> list[str]:
-    """One JSON value after another, a line each or spread out. An array stands for its items."""
-    decoder, documents, start = json.JSONDecoder(strict=False), [], 0
-
-    def error_at(offset: int, problem: str) -> DataError:
-        return DataError(f"{path}, line {text.count(chr(10), 0, offset) + 1}: {problem}")
-
-    while start < len(text):
-        if text[start].isspace() or text[start] == "\ufeff":  # files joined end to end keep their marks
-            start += 1
+def _folder_documents(folder: Path, field: str, keep_readme: bool) -> list[str]:
+    documents, about, binary = [], [], []
+    loading_script = folder / f"{folder.resolve().name}.py"
+    files = list(_files_below(folder))
+    has_other_code = any(file.suffix == ".py" and file != loading_script for file in files)
+    for file in files:
+        is_about = _ABOUT_THE_DATA.fullmatch(file.name.lower()) or (file == loading_script and not has_other_code)
+        if is_about and not keep_readme:
+            about.append(file)
             continue
         try:
-            value, stop = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
-            raise error_at(start, f"not valid JSON ({error.msg}); mend or remove it") from None
-        for record in value if isinstance(value, list) else [value]:
-            document = record.get(field) if isinstance(record, dict) else record
-            if not isinstance(document, str):
-                found = f"the fields {list(record)}" if isinstance(record, dict) else repr(record)[:40]
-                raise error_at(start, f"no string under {field!r} in {found}; name the field with --text-field")
-            documents.append(_unix_lines(document))
-        start = stop
+            documents += file_documents(file, field)
+        except NotText:
+            binary.append(file)
+    _note(about, "describe the data")
+    _note(binary, "are not text")
+    packed = [file for file in binary if file.suffix.lower() in _PACKED or file.suffix[1:].isdigit()]
+    if sum(file.stat().st_size for file in packed) > sum(map(len, documents)):
+        raise DataError(
+            f"most of {folder} is in a format that cannot be read, such as {packed[0]}; "
+            "save the data as JSON Lines or .parquet, or name a folder without it"
+        )
     return documents
 
 
-def _file_documents(path: Path, field: str) -> list[str]:
-    text = read_text(path)
-    return _json_documents(path, text, field) if path.suffix.lower() in _JSON_LINES else [text]
-
-
-def read_documents(path: Path | None, field: str = "text") -> list[str]:
-    """A text file is one document, and JSON Lines has one per record.
+def read_documents(path: Path | None, field: str = "text", keep_readme: bool = False) -> list[str]:
+    """A text file is one document. JSON Lines, CSV and Parquet have one per record.
 
     `None` gives the top-level classes and functions of Python's standard library.
     """
@@ -92,21 +76,14 @@ def read_documents(path: Path | None, field: str = "text") -> list[str]:
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         documents = [definition for file in files for definition in read_text(file).split("\n\n\n")]
     elif path.is_dir():
-        documents, skipped = [], []
-        for file in sorted(path.rglob("*")):
-            if file.is_file() and not any(part.startswith(".") for part in file.relative_to(path).parts):
-                try:
-                    documents += _file_documents(file, field)
-                except NotText:
-                    skipped.append(file)
-        if skipped:
-            print(f"skipped {len(skipped)} files that are not text, such as {skipped[0]}", file=sys.stderr)
+        documents = _folder_documents(path, field, keep_readme)
     else:
-        documents = _file_documents(path, field)
+        documents = file_documents(path, field)
     documents = [document for document in documents if document.strip()]
     if not documents:
         raise DataError(
-            f"no text in {path or 'the standard library'}; point --data at a text file, folder or JSON Lines"
+            f"no text in {path or 'the standard library'}; "
+            "point --data at text, JSON Lines, CSV or Parquet, or at a folder of those"
         )
     return documents
 

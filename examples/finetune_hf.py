@@ -30,8 +30,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name on the Hub, or a folder")
-    add("--data", type=Path, help="a text file, a folder or JSON Lines (default: Python's standard library)")
-    add("--text-field", default="text", help="the field of a JSON record that holds its text (default: text)")
+    add("--data", type=Path, help="text, JSON Lines, CSV, Parquet or a folder (default: Python's own library)")
+    add("--text-field", default="text", help="the field of a record that holds its text (default: text)")
     add("--steps", type=ranks.at_least(1), default=10, help="default: 10")
     add("--seq-len", type=ranks.at_least(2), default=512, help="tokens per step, over all ranks (default: 512)")
     add("--strategy", choices=["auto", "p2p", "all_gather", "a2a"], default="auto")

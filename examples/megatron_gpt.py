@@ -31,7 +31,7 @@ VOCAB = 384  # the corpus's 257 tokens, rounded up for tensor parallelism
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--data", type=Path, help="a text file, a folder or JSON Lines (default: Python's standard library)")
+    add("--data", type=Path, help="text, JSON Lines, CSV, Parquet or a folder (default: Python's own library)")
     add("--steps", type=ranks.at_least(1), default=20, help="default: 20")
     add("--seq-len", type=ranks.at_least(2), default=1024, help="tokens per step, before padding (default: 1024)")
     add("--tp-size", type=int, choices=[1, 2, 4], default=1, help="the other ranks are context-parallel")

@@ -59,8 +59,9 @@ class Run:
         changed = [name for name in saved if saved[name] != self._settings[name]]
         if changed:
             flags = (f"--{name.replace('_', '-')} {saved[name]}, not {self._settings[name]}" for name in changed)
+            hint = " If its data included a README, pass --keep-readme." if "data" in changed else ""
             raise checkpoints.CheckpointError(
-                f"{self._path} was trained with {'; '.join(flags)}. Pass the same again, or name another folder."
+                f"{self._path} was trained with {'; '.join(flags)}. Pass the same again, or name another folder.{hint}"
             )
 
     def restore(self, model: Llama, optimizer: torch.optim.AdamW, device: torch.device) -> None:

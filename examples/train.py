@@ -35,8 +35,9 @@ from resume import Run, cut_log
 def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("--data", type=Path, help="a text file, a folder or JSON Lines (default: Python's standard library)")
-    add("--text-field", default="text", help="the field of a JSON record that holds its text (default: text)")
+    add("--data", type=Path, help="text, JSON Lines, CSV, Parquet or a folder (default: Python's own library)")
+    add("--text-field", default="text", help="the field of a record that holds its text (default: text)")
+    add("--keep-readme", action="store_true", help="also train on a folder's README and licence")
     add("--steps", type=at_least(1), default=60, help="default: 60")
     add("--seq-len", type=at_least(2), default=2048, help="tokens per sequence, over all its ranks (default: 2048)")
     add("--batch-size", type=at_least(1), help="sequences per step (default: one per data-parallel replica)")
@@ -171,7 +172,7 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> Non
 
 def run_on(args: argparse.Namespace, device: torch.device) -> None:
     try:
-        corpus = Corpus(read_documents(args.data, args.text_field), args.seed)
+        corpus = Corpus(read_documents(args.data, args.text_field, args.keep_readme), args.seed)
         with checkpoints.claimed(args.checkpoint_dir) if args.checkpoint_dir else nullcontext():
             train(args, corpus, device)
     except DataError as error:

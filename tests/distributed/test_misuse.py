@@ -43,7 +43,7 @@ def use_rank_zeros(length):
     sent = [own, ContextParallel()]
     dist.broadcast_object_list(sent)
     for sharding in (sent[0], sent[1].sharding(length)):
-        with pytest.raises(ValueError, match="another's on rank 1. Each rank makes its own"):
+        with pytest.raises(ValueError, match=r"another's on rank 1\. Each rank makes its own"):
             assert_works(sharding)
         with pytest.raises(ValueError, match="another's on rank 1"):
             sharding.unshard(sharding.positions, 0)

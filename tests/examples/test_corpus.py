@@ -1,5 +1,7 @@
 """The example's reader, on files as people save them."""
 
+import gzip
+
 import pytest
 
 from corpus import START, Corpus, DataError, read_documents
@@ -37,7 +39,15 @@ def test_a_folder_skips_hidden_files_and_names_binary_ones(tmp_path, capsys):
         ("a.jsonl", b'{"content": "a"}', r"line 1.*\['content'\].*--text-field"),
         ("a.jsonl", b'{"text": null}', "line 1: no string"),
         ("a.txt", b"a\ncaf\xe9", "line 2.*save the file as UTF-8"),
-        ("a.gz", b"\x1f\x8b\x08\0", "not text"),
+        ("a.gz", b"\x1f\x8b\x08\0", "cannot unpack"),
+        ("a.zst", b"\x28\xb5\x2f\xfd\0", "not text"),
+        ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "Parquet.*git lfs pull"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.csv", b"id;text\n1;a", r"\['id;text'\]"),
+        ("a.csv", b"text\na, b", "line 2: more cells"),
+        ("part-00000", b'{"body": "a"}', r"name one of \['body'\]"),
+        ("a.jsonl", b'{"messages": [{"role": "user"}]}', "'messages' holds chat messages; render"),
+        ("a.jsonl", b'{"text": [1, 2]}', "'text' holds token ids; decode"),
         ("a.txt", b" \n", "no text"),
         ("missing.txt", None, "cannot read"),
     ],
@@ -47,6 +57,32 @@ def test_bad_files_are_named_with_the_cure(tmp_path, name, content, message):
         (tmp_path / name).write_bytes(content)
     with pytest.raises(DataError, match=message):
         read_documents(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.jsonl.00", "a.json-00001-of-00002.gz", "part-00000", "a.txt"])
+def test_json_lines_under_other_names(tmp_path, name):
+    (tmp_path / name).write_bytes(gzip.compress(LINES.encode()) if name.endswith(".gz") else LINES.encode())
+    assert read_documents(tmp_path) == DOCUMENTS
+
+
+def test_a_data_sets_folder(tmp_path, capsys):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    folder, elsewhere = tmp_path / "set", tmp_path / "elsewhere"
+    folder.mkdir(), elsewhere.mkdir()
+    for name in ("README.md", "LICENSE", "dataset_infos.json", "set.py"):
+        (folder / name).write_text('"about"')
+    parquet.write_table(arrow.table({"id": [1, 2], "text": DOCUMENTS}), elsewhere / "train-00000-of-00001.parquet")
+    (folder / "data").symlink_to(elsewhere)
+    (elsewhere / "circle").symlink_to(folder)
+    (folder / "more.csv").write_text('id,text\n1,"a, b\nc"\n\n')
+    assert read_documents(folder) == [*DOCUMENTS, "a, b\nc"]
+    assert "4 files that describe the data" in capsys.readouterr().err
+    assert read_documents(folder, keep_readme=True)[0] == '"about"'
+    with pytest.raises(DataError, match=r"row 1.*name one of \['text'\]"):
+        read_documents(folder, "body")
+    (folder / "train.arrow").write_bytes(bytes(100))
+    with pytest.raises(DataError, match=r"most of .*train\.arrow"):
+        read_documents(folder)
 
 
 def test_a_short_corpus_loops_and_marks_its_documents():

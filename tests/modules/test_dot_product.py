@@ -121,7 +121,8 @@ def check_random_calls(seeds):
         module = DotProductAttention(
             drawn.heads, drawn.dims, drawn.kv_heads, 0.0, drawn.form, drawn.kind, drawn.window, drawn.bottom_right,
             attention_type="cross" if drawn.cross else "self", softmax_scale=drawn.scale,
-            softmax_type=drawn.softmax_type, return_max_logit=drawn.max_logit, softcap=9.0 if seed % 2 else drawn.softcap,
+            softmax_type=drawn.softmax_type, return_max_logit=drawn.max_logit,
+            softcap=9.0 if seed % 2 else drawn.softcap,
         ).to("cpu", torch.float64)  # fmt: skip
         order = LoadBalancing.NO_LOAD_BALANCE if drawn.is_contiguous else LoadBalancing.DUAL_CHUNK_SWAP
         module.set_context_parallel_group(group, list(range(ranks)), None, strategy, order)

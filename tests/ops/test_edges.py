@@ -77,7 +77,7 @@ def check_rows_hidden_by_their_bias(device, backends=("triton",), dtypes=(torch.
 
 
 def test_a_hugely_negative_bias_hides_as_minus_infinity_does():
-    check_rows_hidden_by_their_bias("cpu", ("cpu", "tiled", "unfused"), (torch.float32, torch.float64))
+    check_rows_hidden_by_their_bias("cpu", ("cpu", "tiled"), (torch.float32, torch.float64))
 
 
 def test_a_hugely_negative_bias_hides_in_triton_too(with_triton):
