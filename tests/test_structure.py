@@ -23,7 +23,7 @@ def private_names(path):
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             defined.add(node.id)
         elif isinstance(node, ast.Attribute):
-            is_own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", None) == "self"
+            is_own = getattr(node.value, "id", None) == "self"  # or its base class's
             (defined if is_own else used).add(node.attr)
         elif isinstance(node, ast.ImportFrom):
             used.update(alias.name for alias in node.names)

@@ -1,6 +1,8 @@
 """Real transformers models on real ranks, against the package's own unsharded run."""
 
+import copy
 import json
+import random
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -12,61 +14,9 @@ from torch.distributed.fsdp import fully_shard
 
 import cpattn
 from support import cases
+from support.hf_models import MODELS, SMALL, assert_mean_is, build, collate, loss_and_gradients, mean
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")]
-SMALL = {
-    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0, "initializer_range": 0.2, "use_cache": False,
-}  # fmt: skip
-EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
-MODELS = {
-    "llama": {},
-    "mistral": {"sliding_window": 5},
-    "qwen3": {},
-    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
-    "gpt_oss": {"sliding_window": 5, **EXPERTS},
-    "stablelm": {},  # passes no keywords to its attention
-    # These two state their window or chunk only to the mask function.
-    "qwen2_moe": {
-        "use_sliding_window": True, "sliding_window": 5, "num_experts": 4, "moe_intermediate_size": 8,
-        "shared_expert_intermediate_size": 8,
-    },
-    "llama4_text": {"attention_chunk_size": 6, "intermediate_size_mlp": 32, **EXPERTS},
-}  # fmt: skip
-
-
-def build(name, **changes):
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(name, **SMALL | MODELS.get(name, {}) | changes)
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-
-
-def collate(kind, seed=0):
-    tokens = torch.randint(1, 64, (2, 19), generator=torch.Generator().manual_seed(seed))
-    batch = {"input_ids": tokens, "labels": tokens.clone()}
-    if kind == "packed":
-        batch["position_ids"] = torch.stack([torch.cat([*map(torch.arange, row)]) for row in ((3, 5, 11), (1, 18))])
-        batch["labels"][batch["position_ids"] == 0] = -100
-    elif kind == "padded":
-        batch["attention_mask"] = torch.ones_like(tokens)
-        batch["attention_mask"][0, :4] = batch["attention_mask"][1, 8 + seed :] = 0
-        batch["labels"][batch["attention_mask"] == 0] = batch["labels"][0, 4] = -100
-    else:
-        batch["labels"][:, 3:] = -100  # which leaves a rank without labels
-    return batch
-
-
-def mean(x):
-    dist.all_reduce(x := x.detach().clone())
-    return x / dist.get_world_size()
-
-
-def loss_and_gradients(model, batch):
-    model.zero_grad()
-    (loss := model(**batch).loss).backward()
-    return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
 def check_model(name):
@@ -80,7 +30,7 @@ def check_model(name):
         batch, cp = collate(kind), cases.context(cases.STRATEGIES[(number + len(name)) % 4])
         got = loss_and_gradients(model, huggingface.shard_batch(batch, cp))
         want = loss_and_gradients(plain, batch)
-        torch.testing.assert_close({name: mean(x) for name, x in got.items()}, want, rtol=1e-4, atol=1e-5)
+        assert_mean_is(got, want)
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -121,6 +71,8 @@ def check_refusals():
         ("computes attention itself", AutoModelForCausalLM.from_config(BloomConfig(vocab_size=64))),
         ("layers need the whole sequence", build("lfm2", layer_types=["conv", "full_attention"])),
         ("mixes tokens outside attention", shifted),
+        ("pools the sequence", build("llama", "SequenceClassification")),
+        ("dense attention mask", build("doge")),
         ("count from 0", build("roberta", is_decoder=True)),
     ):
         with pytest.raises(ValueError, match=reason):
@@ -138,8 +90,8 @@ def check_refusals():
     for reason, change in (
         ("padding between", {"attention_mask": (torch.arange(19) != 5).expand(2, -1)}),
         ("attention_mask must be a tensor of", {"attention_mask": torch.ones(2, 1, 19, 19)}),
-        ("pixel_values", {"pixel_values": torch.ones(3)}),
-        ("needs position_ids", {"cu_seq_lens_q": torch.tensor([0, 19])}),
+        ("splits text only.*pixel_values", {"pixel_values": torch.ones(3)}),
+        ("rise from 0 to the batch's 38 tokens", {"cu_seq_lens_q": torch.tensor([0, 19])}),
     ):
         with pytest.raises(ValueError, match=reason):
             huggingface.shard_batch(collate("plain") | change, cp)
@@ -149,6 +101,125 @@ def test_what_would_come_out_wrong_is_refused(ranks):
     ranks(4).run(check_refusals)
 
 
+def check_heads_and_losses():
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    from cpattn.integrations import huggingface
+
+    def shifts_itself(logits, labels, **_):
+        return torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+
+    def doubled(*arguments, **keywords):
+        return 2 * ForCausalLMLoss(*arguments, **keywords)
+
+    cp, batch = cpattn.ContextParallel(), collate("padded")
+    sharded = huggingface.shard_batch(batch, cp)
+    for dtype in (torch.bfloat16, torch.float32):
+        for way in ("whole", "backbone", "meta"):
+
+            def enabled(*arguments, way=way, dtype=dtype, **keywords):
+                with torch.device("meta" if way == "meta" else "cpu"):
+                    model = build(*arguments, **keywords).to(dtype)
+                huggingface.enable(model.base_model if way == "backbone" else model)
+                if way == "meta":
+                    model.to_empty(device="cpu").init_weights()
+                    model.load_state_dict(build(*arguments, **keywords).state_dict())
+                    model.model.rotary_emb = build(*arguments, **keywords).model.rotary_emb
+                return model
+
+            with pytest.raises(ValueError, match="pools the sequence"):
+                enabled("llama", "SequenceClassification")(**sharded)
+            classifier = enabled("llama", "TokenClassification", num_labels=64)
+            with pytest.raises(ValueError, match="would not add up"):
+                classifier(**sharded)
+            assert classifier(**sharded | {"labels": None}).logits.shape[:2] == sharded["input_ids"].shape
+            plain, model = build("llama"), enabled("llama")
+            plain.loss_function = model.loss_function = doubled
+            got = loss_and_gradients(model, sharded)
+            if dtype == torch.float32:
+                assert_mean_is(got, loss_and_gradients(plain, batch))
+            model.loss_function = shifts_itself
+            with pytest.raises(ValueError, match="would not add up"):
+                model(**sharded)
+
+
+def test_a_head_or_a_loss_is_accepted_only_once_it_is_found_exact(ranks):
+    ranks(2).run(check_heads_and_losses)
+
+
+def draw_batch(rng):
+    """A batch with its documents stated in some way, and the same with a dense mask."""
+    rows, length = rng.randint(1, 2), rng.randint(6, 20)
+    way = rng.choice(["restarts", "cu_seq_lens", "seq_idx", "jumps", "jumps without a mask"])
+    starts = torch.tensor([[i == 0 or rng.random() < 0.25 for i in range(length)] for _ in range(rows)])
+    document, index = starts.cumsum(1), torch.arange(length).repeat(rows, 1)
+    real = index < torch.tensor([[rng.randint(3, length)] for _ in range(rows)])
+    if way == "jumps without a mask":
+        real[:] = True
+    positions = index + 7 * document if "jumps" in way else index
+    if way == "restarts":
+        positions = index - (index * starts).cummax(1).values
+    tokens = torch.tensor([[rng.randrange(1, 64) for _ in range(length)] for _ in range(rows)])
+    has_label = real if "jumps" in way else real & ~starts
+    has_label[:, 1] = ~starts[:, 1] | ("jumps" in way)
+    plain = {"input_ids": tokens, "position_ids": positions, "labels": tokens.where(has_label, -100)}
+
+    batch = plain | ({} if way == "jumps without a mask" else {"attention_mask": real.long()})
+    if way == "cu_seq_lens":
+        offsets = torch.cat([starts[real].nonzero()[:, 0], real.sum()[None]])
+        batch |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    if way == "seq_idx":
+        batch["seq_idx"] = document
+    shown = (index[:, :, None] >= index[:, None]) & ((document[:, :, None] == document[:, None]) | (way == "jumps"))
+    return batch, plain | {"attention_mask": torch.where(shown, 0, -1e30)[:, None]}
+
+
+def check_random_batches():
+    from cpattn.integrations import huggingface
+
+    plain, model, rng = build("llama"), build("llama"), random.Random(0)
+    huggingface.enable(model)
+    for _ in range(25):
+        batch, dense = draw_batch(rng)
+        if (batch["labels"][:, 1:] >= 0).any():
+            got = loss_and_gradients(model, huggingface.shard_batch(batch, cpattn.ContextParallel()))
+            assert_mean_is(got, loss_and_gradients(plain, dense))
+
+
+def test_random_ways_to_state_documents(ranks):
+    ranks(2).run(check_random_batches)
+
+
+def check_text_through_an_image_model():
+    import transformers
+
+    from cpattn.integrations import huggingface
+
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.Gemma3Config(
+        text_config=SMALL | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+        vision_config=vision | {"image_size": 8, "patch_size": 4},
+        mm_tokens_per_image=4,
+        image_token_index=0,
+    )
+    torch.manual_seed(0)
+    plain = transformers.Gemma3ForConditionalGeneration(config)
+    model, cp, batch = copy.deepcopy(plain), cpattn.ContextParallel(), collate("padded")
+    huggingface.enable(model)
+    batch["token_type_ids"] = torch.zeros_like(batch["input_ids"])
+    assert_mean_is(loss_and_gradients(model, huggingface.shard_batch(batch, cp)), loss_and_gradients(plain, batch))
+
+    batch["input_ids"][:, 4:8], batch["token_type_ids"][:, 4:8] = 0, 1
+    with pytest.raises(NotImplementedError, match="tokens of an image"):
+        model(**huggingface.shard_batch(batch, cp))
+    prompt = {name: batch[name] for name in ("input_ids", "token_type_ids")} | {"pixel_values": torch.ones(2, 3, 8, 8)}
+    assert torch.equal(*(each.generate(**prompt, max_new_tokens=2, use_cache=True) for each in (plain, model)))
+
+
+def test_an_image_model_shards_text_and_still_generates_from_images(ranks):
+    ranks(2).run(check_text_through_an_image_model)
+
+
 def check_plain_calls_and_a_model_that_was_not_enabled():
     from cpattn.integrations import huggingface
 
@@ -156,8 +227,24 @@ def check_plain_calls_and_a_model_that_was_not_enabled():
     huggingface.enable(model)
     prompt = {name: batch[name][:, :8] for name in ("input_ids", "attention_mask")}
     assert torch.equal(*(each.generate(**prompt, max_new_tokens=4, use_cache=True) for each in (plain, model)))
-    with pytest.raises(AttributeError, match=r"huggingface\.enable"):
-        plain(**huggingface.shard_batch(batch, cpattn.ContextParallel()))
+    for attention in ("eager", "sdpa"):
+        plain, model = build("llama", attention=attention), build("llama", attention=attention)
+        huggingface.enable(model)
+        options = {"max_new_tokens": 4, "use_cache": True, "cache_implementation": "static", "disable_compile": True}
+        assert torch.equal(plain.generate(**prompt, **options), model.generate(**prompt, **options))
+        assert torch.equal(plain(**batch).logits, copy.deepcopy(model)(**batch).logits)
+    sharded = huggingface.shard_batch(batch, cpattn.ContextParallel())
+    with pytest.raises(AttributeError, match=r"needs a model that cpattn's huggingface\.enable"):
+        plain(**sharded)
+    with pytest.raises(AttributeError, match="reads attention_mask itself"):
+        sharded["attention_mask"].sum()
+    with pytest.raises(ValueError, match="each rank's last tokens"):
+        model(**sharded, logits_to_keep=4)
+    model.model.layers[0].self_attn.register_forward_pre_hook(
+        lambda _, given, named: (given, named | {"attention_mask": None, "is_causal": True}), with_kwargs=True
+    )
+    with pytest.raises(NotImplementedError, match="accelerate's own context parallelism"):
+        model(**sharded)
 
 
 def test_generate_still_works_and_a_forgotten_enable_is_caught(ranks):

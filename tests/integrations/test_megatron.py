@@ -1,10 +1,10 @@
 """Real megatron-core models on real ranks, against Megatron's own attention on the whole sequence."""
 
 import copy
-import gc
 import multiprocessing
+import random
 import warnings
-from contextlib import ExitStack, contextmanager, nullcontext
+from importlib.metadata import version
 from importlib.util import find_spec
 from itertools import pairwise
 from unittest import mock
@@ -12,93 +12,14 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from packaging.version import Version
 
 import corpus
+from cpattn.modules.te import dot_product
+from support.megatron_models import SEQ, assert_same, build, megatron_on_the_cpu, pair, run, whole_batch
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("megatron"), reason="needs the megatron extra")]
-SEQ = 32
 LENGTHS, SLOTS = [0, 5, 19, 27], [0, 8, 24, 32]
-
-
-@contextmanager
-def megatron_on_the_cpu(tp=1, levels=None):
-    """Megatron's groups, and stand-ins for the CUDA calls of its RoPE, recomputation and own attention."""
-    warnings.simplefilter("ignore")
-    from megatron.core import parallel_state
-    from megatron.core.tensor_parallel import random
-
-    gc.collect()
-    cp, before = dist.get_world_size() // tp, set(dist.distributed_c10d._world.pg_map)
-    parallel_state.initialize_model_parallel(tp, context_parallel_size=cp, hierarchical_context_parallel_sizes=levels)
-    tensor, state = torch.tensor, torch.zeros(1)
-    with ExitStack() as stack:
-        stack.callback(parallel_state.destroy_model_parallel)
-        for target, name, value in (
-            (torch.cuda, "current_device", lambda: "cpu"),
-            (torch.cuda, "synchronize", lambda: None),
-            (torch.Tensor, "cuda", lambda self, **_: self),
-            (torch, "tensor", lambda *a, pin_memory=False, **k: tensor(*a, **k)),
-            (random, "_get_cuda_rng_state", lambda *a, **k: state),
-            (random, "_set_cuda_rng_state", lambda *a, **k: None),
-            (random.CudaRNGStatesTracker, "fork", lambda *a: nullcontext()),
-        ):
-            stack.enter_context(mock.patch.object(target, name, value))
-        yield parallel_state
-        dist.barrier()
-    for group in set(dist.distributed_c10d._world.pg_map) - before:  # Megatron only forgets them
-        dist.destroy_process_group(group)
-
-
-def build(state, convert, rope=False, mla=False, **options):
-    from megatron.core.models.gpt import GPTModel
-    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-    from megatron.core.process_groups_config import ProcessGroupCollection
-    from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-
-    from cpattn.integrations import megatron
-
-    groups, spec = ProcessGroupCollection.use_mpu_process_groups(), get_gpt_layer_local_spec(multi_latent_attention=mla)
-    settings = {
-        "num_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "use_cpu_initialization": True,
-        "hidden_dropout": 0.0, "attention_dropout": 0.0, "init_method_std": 0.2, "masked_softmax_fusion": False,
-        "tensor_model_parallel_size": state.get_tensor_model_parallel_world_size(),
-    }  # fmt: skip
-    if convert:
-        spec = megatron.convert_spec(spec)
-        settings["context_parallel_size"] = state.get_context_parallel_world_size()
-    else:
-        groups.cp = groups.pp  # a group of this rank alone
-        options = {name: x for name, x in options.items() if name not in ("cp_comm_type", "qk_clip")}
-    torch.manual_seed(0)
-    config = (MLATransformerConfig if mla else TransformerConfig)(**settings | options)
-    kind = "rope" if rope else "learned_absolute"
-    return GPTModel(config, spec, 64, SEQ, position_embedding_type=kind, pg_collection=groups)
-
-
-def whole_batch(rows=2):
-    tokens = torch.randint(64, (rows, SEQ), generator=torch.Generator().manual_seed(0))
-    position = torch.arange(SEQ).expand(rows, -1)
-    return {"tokens": tokens, "labels": tokens.roll(-1, 1), "position_ids": position, "loss_mask": position % 5 > 0}
-
-
-def run(model, batch, mask=None, **keywords):
-    each = model(batch["tokens"], batch["position_ids"], mask, labels=batch["labels"], **keywords)
-    (loss := (each * batch["loss_mask"]).sum() / SEQ).backward()
-    return loss.detach()
-
-
-def assert_same(model, loss, plain, want, group):
-    got = {"loss": loss} | {name: x.grad for name, x in model.named_parameters()}
-    for x in got.values():
-        dist.all_reduce(x, group=group)
-    want = {"loss": want} | {name: x.grad for name, x in plain.named_parameters()}
-    torch.testing.assert_close(got, want, rtol=1e-4, atol=2e-5)
-
-
-def pair(state, **options):
-    plain, model = build(state, False, **options), build(state, True, **options)
-    model.load_state_dict(plain.state_dict())
-    return plain, model
 
 
 def check_dense(tp, options):
@@ -107,9 +28,7 @@ def check_dense(tp, options):
 
         (plain, model), batch = pair(state, **options), whole_batch()
         loss = run(model, megatron.shard_batch(batch))
-        # Megatron's own attention makes its causal mask and window on a GPU.
-        with mock.patch.object(torch, "ones", lambda *a, real=torch.ones, device=None, **k: real(*a, **k)):
-            assert_same(model, loss, plain, run(plain, batch), state.get_context_parallel_group())
+        assert_same(model, loss, plain, run(plain, batch), state.get_context_parallel_group())
 
 
 RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
@@ -117,6 +36,7 @@ DENSE = {
     "p2p, a window in one layer": (1, {"window_size": (5, 0), "window_attn_skip_freq": 2, "rope": True}),
     "all_gather, sinks, TP": (2, {"cp_comm_type": "all_gather", "softmax_type": "learnable", "num_query_groups": 2}),
     "a2a, selective recompute": (1, {"cp_comm_type": "a2a", "recompute_granularity": "selective"}),
+    "the ready spec, qk_layernorm": (1, {"ready": True, "qk_layernorm": True, "deterministic_mode": True}),
     "a2a+p2p, full recompute": (1, {"cp_comm_type": "a2a+p2p", "softmax_type": "off-by-one", **RECOMPUTE}),
 }
 
@@ -124,6 +44,64 @@ DENSE = {
 @pytest.mark.parametrize("name", DENSE)
 def test_loss_and_every_gradient(ranks, name):
     ranks(4).run(check_dense, *DENSE[name], replay=False)
+
+
+def check_newer_settings():
+    with megatron_on_the_cpu() as state:
+        from cpattn.integrations import megatron
+
+        contiguous = {"hybrid": True, "attention_cp_layout": "contiguous", "cp_comm_type": "all_gather"}
+        for layout, options in (
+            ("zigzag", {"attn_logit_softcapping": 1.0, "apply_query_key_layer_scaling": True}),
+            ("zigzag", {"hybrid": True}),
+            ("contiguous", contiguous | {"linear_cp_layout": "contiguous"}),
+        ):
+            (plain, model), batch = pair(state, **options), whole_batch()
+            loss = run(model, megatron.shard_batch(batch, layout=layout))
+            assert_same(model, loss, plain, run(plain, batch), state.get_context_parallel_group())
+
+
+def test_softcap_hybrid_models_and_contiguous_order(ranks):
+    if Version(version("megatron-core")) < Version("0.21"):
+        pytest.skip("needs megatron-core 0.21: see scripts/with-new-megatron")
+    ranks(4).run(check_newer_settings, replay=False)
+
+
+def draw_mask(rng):
+    """Documents, a prefix or scattered pairs, in one batch row or both."""
+    position = torch.arange(SEQ)
+    hidden = (position > position[:, None]).repeat(2, 1, 1, 1)
+    for row in hidden[: rng.randint(1, 2), 0]:
+        cut, kind = rng.randrange(1, SEQ), rng.choice(["documents", "prefix", "one pair", "causal"])
+        if kind == "documents":
+            row[cut:, :cut] = True
+        elif kind == "prefix":
+            row[:cut, :cut] = False
+        elif kind == "one pair":  # so only one rank's rows differ from the causal mask
+            row[cut, 0] = True
+    return hidden
+
+
+def check_masks():
+    with megatron_on_the_cpu() as state:
+        from cpattn.integrations import megatron
+
+        rng, group = random.Random(0), state.get_context_parallel_group()
+        for strategy in ("p2p", "all_gather", "a2a"):
+            plain, model = pair(state, cp_comm_type=strategy)
+            for _ in range(4):
+                model.zero_grad(), plain.zero_grad()
+                batch, hidden = whole_batch(), draw_mask(rng)
+                part = megatron.shard_batch(batch | {"attention_mask": hidden})
+                with mock.patch.object(dot_product, "prepare", wraps=dot_product.prepare) as prepare:
+                    loss = run(model, part, rng.choice([part["attention_mask"], hidden]))
+                assert_same(model, loss, plain, run(plain, batch, hidden), group)
+                is_causal = bool((hidden == torch.ones(SEQ, SEQ).triu(1)).all())
+                assert (prepare.call_args.kwargs["visible"] is None) == is_causal
+
+
+def test_a_mask_on_a_causal_layer_is_obeyed_and_a_causal_one_costs_nothing(ranks):
+    ranks(4).run(check_masks, replay=False)
 
 
 def check_packed():
@@ -145,13 +123,19 @@ def check_packed():
         # The batch's own group holds for that call only.
         for own, group in (
             ({"cp_group": half, "local_cp_size": 2}, half),
-            ({"local_cp_size": 1}, alone),
+            ({"local_cp_size": 1, "cp_group": alone}, alone),
             ({}, state.get_context_parallel_group()),
         ):
             model.zero_grad()
             packing = PackedSeqParams("thd", *offsets, 16, 16, **own)
             loss = run(model, megatron.shard_batch(batch, packed_seq_params=packing), packed_seq_params=packing)
             assert_same(model, loss, plain, want, group)
+        hidden = torch.ones(1, 1, SEQ, SEQ).triu(1).bool()
+        part = megatron.shard_batch(batch, packed_seq_params=packing)
+        assert run(model, part, hidden, packed_seq_params=packing) == run(model, part, packed_seq_params=packing)
+        hidden[..., 9, 8] = True
+        with pytest.raises(ValueError, match="hides pairs that packed_seq_params shows"):
+            run(model, part, hidden, packed_seq_params=packing)
         with pytest.raises(ValueError, match="multiple of 8"):
             megatron.shard_batch(batch, packed_seq_params=PackedSeqParams("thd", *offsets[:2]))
 
@@ -181,6 +165,7 @@ def check_mla_and_qk_clip():
                 )
 
         multi_latent_attention.HAVE_TE = False  # 0.16.1 takes TransformerEngine for installed, and then fails
+        multi_latent_attention.QuantizedTensor = ()  # and 0.21 asks `isinstance` about a class of it
         with mock.patch("megatron.core.models.backends.DotProductAttention", Widths):
             plain = build(state, False, **options)
         model, batch = build(state, True, **options), whole_batch()

@@ -346,6 +346,7 @@ def check_group_attributes():
     with pytest.raises(ValueError, match="load_balancing_strategy"):
         module.set_context_parallel_group(None, None, None, "p2p", "zigzag")
     assert (module.cp_group, module.cp_comm_type) == (world, "a2a")
+    module.tp_group = None
     assert torch.equal(module(x, x, x), DotProductAttention(2, 8, cp_group=world, cp_comm_type="a2a")(x, x, x))
 
 

@@ -2,84 +2,110 @@
 
 from __future__ import annotations
 
-import inspect
+import sys
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.masking_utils import sdpa_mask
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ...functional import attention
-from .batch import KEYWORD, Shard
+from .masks import LazyMask
+from .shard import KEYWORD, current_shard
 
-_HARMLESS = ("position_ids", "cache_position", "labels", "shift_labels", "num_items_in_batch", "token_type_ids")
-
-
-def _edges(function: Callable[..., Any]) -> dict[str, Any]:
-    """The keywords of `Mask` that a mask function stands for. Some models state their window nowhere else."""
-    maker = function.__qualname__.split(".")[0]
-    held = inspect.getclosurevars(function).nonlocals
-    if maker == "and_masks":
-        return {name: value for part in held["mask_functions"] for name, value in _edges(part).items()}
-    if maker in ("causal_mask_function", "bidirectional_mask_function"):
-        return {"causal": maker == "causal_mask_function"}
-    if maker == "sliding_window_overlay":
-        return {"window": (held["sliding_window"] - 1, -1)}
-    if maker == "sliding_window_bidirectional_overlay":
-        return {"window": (held["sliding_window"],) * 2}
-    if maker == "chunked_overlay":
-        return {"chunk": held["chunk_size"]}
-    raise NotImplementedError(f"the model's mask uses {maker}, which cpattn cannot read in global positions")
+NAME = "cpattn"
+_HARMLESS = (
+    "position_ids",
+    "cache_position",
+    "labels",
+    "shift_labels",
+    "num_items_in_batch",
+    "token_type_ids",
+    "logits_to_keep",
+)
 
 
-class LazyMask:
-    """What the model asked for, in place of a mask of this rank's tokens."""
+class Implementation(str):
+    """`NAME` in a config. It remembers which attention unsharded calls use, through copies and pickles too."""
 
-    def __init__(self, **request: Any) -> None:
-        self._request = request
-        self.shard = getattr(request.get("attention_mask"), KEYWORD, None)
-
-    @cached_property
-    def edges(self) -> dict[str, Any]:
-        return _edges(self._request["mask_function"])
-
-    @cached_property
-    def dense(self) -> Tensor | None:
-        return sdpa_mask(**self._request | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False})
+    unsharded = "sdpa"
 
 
-def find_shard(attention_mask: Any, keywords: dict[str, Any]) -> Shard | None:
-    """Most models pass their keywords on to attention. For the others the shard rides on the padding mask."""
-    return keywords.get(KEYWORD) or getattr(attention_mask, "shard", None)
+def switch(config: Any, supports_sdpa: bool) -> None:
+    """Other implementations than these two load their kernel by the config's name, so SDPA stands in for them."""
+    former = config._attn_implementation
+    if former != NAME:
+        name = Implementation(NAME)
+        name.unsharded = "sdpa" if supports_sdpa and former != "eager" else "eager"
+        config._attn_implementation_internal = name
 
 
-def attend(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: LazyMask | Tensor | None,
+def _is_eager(config: Any) -> bool:
+    return getattr(getattr(config, "_attn_implementation", None), "unsharded", "eager") == "eager"
+
+
+def _make_mask(**request: Any) -> Any:
+    shard = current_shard()
+    if shard is not None:
+        return LazyMask(shard, request["mask_function"])
+    return (eager_mask if _is_eager(request.get("config")) else sdpa_mask)(**request)
+
+
+def _unsharded_attention(module: nn.Module, mask: Tensor | None) -> Callable[..., Any] | None:
+    """Each model's file has its own eager attention."""
+    has_config = hasattr(module, "config")
+    is_eager = _is_eager(module.config) if has_config else mask is not None and mask.dtype != torch.bool
+    if not is_eager:
+        return sdpa_attention_forward
+    files = (sys.modules.get(cls.__module__) for cls in type(module).__mro__)
+    return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
+
+
+def _options(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     **keywords: Any,
-) -> tuple[Tensor, None]:
-    """From `[batch, heads, seq, dim]` to `[batch, seq, heads, dim]`."""
-    if unknown := [name for name, x in keywords.items() if isinstance(x, Tensor) and name not in _HARMLESS]:
+) -> dict[str, Any]:
+    unknown = [name for name, x in keywords.items() if isinstance(x, Tensor) and name not in _HARMLESS]
+    if unknown:
         raise NotImplementedError(f"the model passes {unknown[0]} to its attention, which cpattn does not know")
     if keywords.get("output_attentions"):
         raise NotImplementedError("cpattn never builds the attention weights; unset output_attentions")
-    shard = find_shard(attention_mask, keywords)
+    return {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "sinks": s_aux}
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: LazyMask | Tensor | None,
+    *arguments: Any,
+    **keywords: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """From `[batch, heads, seq, dim]` to `[batch, seq, heads, dim]`."""
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    options: dict[str, Any] = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "sinks": s_aux}
-    if shard is not None and isinstance(attention_mask, LazyMask):
-        options |= {"mask": shard.mask(**attention_mask.edges), "sharding": shard.sharding}
-    elif shard is not None or attention_mask is None:
+    if isinstance(attention_mask, LazyMask):
+        options = _options(*arguments, **keywords)
+        return attention_mask.shard.attend(q, k, v, attention_mask.resolve(), **options), None
+    if current_shard() is not None or KEYWORD in keywords:
+        if attention_mask is None and keywords.get("is_causal"):
+            raise NotImplementedError(
+                "a hook has removed the attention mask, as accelerate's own context parallelism does; "
+                "set its cp_size to 1"
+            )
         raise NotImplementedError("the model builds its own attention mask, which cpattn cannot split")
-    else:  # a call without `shard_batch`, as in `generate`
-        dense = attention_mask.dense if isinstance(attention_mask, LazyMask) else attention_mask
-        options["visible" if dense is None or dense.dtype == torch.bool else "bias"] = dense
-    return attention(q, k, v, **options), None
+
+    own = _unsharded_attention(module, attention_mask)
+    if own is not None:
+        return own(module, query, key, value, attention_mask, *arguments, **keywords)
+    return attention(q, k, v, bias=attention_mask, **_options(*arguments, **keywords)), None
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _make_mask)  # without this, padding would vanish silently

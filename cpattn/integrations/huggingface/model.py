@@ -1,134 +1,122 @@
-"""Switching a model to cpattn, and refusing one that would come out wrong."""
+"""`enable`: switching a model to cpattn, and refusing a call that would come out wrong."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import PreTrainedModel
 
-from ...utils import checks
-from .attention import LazyMask, attend, find_shard
-from .batch import KEYWORD, Sealed
+from ...utils.torch_state import untraced
+from . import attention, limits
+from .batch import Sealed
+from .shard import KEYWORD, Shard, running
+from .trial import Trial
+from .wrapping import Forward, pretrained_in
 
-_PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
-
-
-def _reasons(model: Any) -> Iterator[str]:
-    config = model.config.get_text_config()
-    if getattr(model.config, "is_encoder_decoder", False):
-        yield "it has an encoder, and shard_batch splits a single sequence"
-    if others := sorted(set(getattr(config, "layer_types", None) or ()) - set(_PLAIN_LAYERS)):
-        yield f"its {others[0]} layers need the whole sequence"
-    if getattr(model, "_is_stateful", False):
-        yield "its recurrent layers need the whole sequence"
-    if not model._can_set_attn_implementation():
-        yield "it computes attention itself, not through transformers' AttentionInterface"
+# The keywords that a trial makes up for itself.
+_TRIALS_OWN = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "use_cache", KEYWORD)
+_TRIALS_LOSS = ("labels", "shift_labels", "num_items_in_batch")
 
 
-def _carrying(shard: Any, attention_mask: Tensor) -> dict[str, Any]:
-    """The keywords that bring `shard` to attention. A boolean mask reaches the mask function as the same object."""
-    mask = attention_mask != 0
-    setattr(mask, KEYWORD, shard)
-    return {"attention_mask": mask, KEYWORD: shard}
+def _refusal(model: Any, reason: str) -> ValueError:
+    return ValueError(f"cpattn cannot shard {type(model).__name__}: {reason}")
 
 
-def _own_value(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *rest: Any, **keywords: Any
-) -> Any:
-    """Stands in for attention: each token's result depends on its own query, key and value alone."""
-    if not find_shard(attention_mask, keywords):
-        raise NotImplementedError("it passes neither its keywords nor its mask on to attention")
-    keywords[KEYWORD] = None
-    attend(module, query, key, value, getattr(attention_mask, "dense", attention_mask), *rest, **keywords)  # to refuse
-    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-    return (value * (1 + (query + key).mean(3, keepdim=True).tanh())).transpose(1, 2).contiguous(), None
+def _calling_model(backbone: nn.Module) -> tuple[Any, dict[str, Any]] | None:
+    """The model around a backbone that was enabled alone, and the arguments of its running `forward`."""
+    frame, found = sys._getframe(1), None
+    while frame.f_back is not None:
+        frame = frame.f_back
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+        if isinstance(caller, PreTrainedModel) and caller is not backbone and backbone in caller.modules():
+            found = caller, {name: frame.f_locals.get(name) for name in ("labels", "logits_to_keep")}
+    return found
 
 
-def _trial(model: Any) -> str | None:
-    """Apart from attention, a token's result must depend only on the token and its position, not on its row."""
-    weight = model.get_input_embeddings().weight
-    if any(type(each.data) is not Tensor or each.is_meta for each in model.parameters()):  # it cannot run alone
-        return None if model.is_backend_compatible() else "it can be tried only before it is sharded or made on meta"
-    order = torch.tensor([5, 2, 7, 0, 3, 6, 1, 4], device=weight.device)
-    modes = {module: module.training for module in model.modules()}
-    model.eval().set_attn_implementation("cpattn_trial")
+class _OpensBatch(Forward):
+    """Runs a batch from `shard_batch`, once such a call is known to be exact."""
 
-    def run(rows: Tensor, **given: Tensor) -> Tensor:
-        given |= _carrying(True, torch.ones_like(rows)[None])
-        results = model(input_ids=(rows[None] + 11) % len(weight), use_cache=False, **given)[:]
-        return next(x for x in results if x.ndim)[0].float()  # a router's loss comes first
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.tried: list[tuple[Any, ...]] = []
 
-    try:
-        with torch.no_grad():
-            in_order = run(order.sort().values)
-            shuffled = run(order, position_ids=order[None])
-    except (NotImplementedError, AttributeError, TypeError) as error:
-        return f"a trial call failed: {error}"
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-    tolerance = 1e-4 if weight.element_size() > 2 and not torch.is_autocast_enabled(weight.device.type) else 2e-2
-    is_per_token = in_order.shape == shuffled.shape and in_order.ndim >= 2
-    if not is_per_token or (in_order[order] - shuffled).norm() > tolerance * in_order.norm():
-        return "it mixes tokens outside attention, or its positions are not position_ids that count from 0"
-    return None
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        sealed = keywords.get("attention_mask")
+        if not isinstance(sealed, Sealed):
+            return self.__wrapped__(*arguments, **keywords)
+        self._check(sealed.shard, keywords)
+        with running(sealed.shard):
+            return self.__wrapped__(*arguments, **keywords | {"attention_mask": sealed.mask})
+
+    @untraced
+    def _check(self, shard: Shard, keywords: dict[str, Any]) -> None:
+        model, forward = self.module, self.__wrapped__
+        if model.config._attn_implementation != attention.NAME:
+            raise ValueError("the model's attention was changed after huggingface.enable; call that again")
+        caller = _calling_model(model)
+        if caller is not None:
+            model, keywords = caller[0], keywords | caller[1]
+            forward = model.forward
+        if shard.sharding.layout.ranks > 1:
+            limits.check_call(model, shard, keywords)
+            kept = keywords.get("logits_to_keep")
+            if isinstance(kept, int) and 0 < kept < shard.sharding.layout.seq_len:
+                raise ValueError("logits_to_keep would keep each rank's last tokens, not the sequence's; drop it")
+        self.try_once(model, forward, keywords, shard.has_shifted_labels)
+
+    def try_once(self, model: Any, forward: Callable[..., Any], keywords: Mapping[str, Any], is_shifted: bool) -> None:
+        if (type(model),) not in self.tried:
+            reason = Trial(model, forward).why_not_per_token()
+            if reason is not None:
+                raise _refusal(model, reason)
+            self.tried.append((type(model),))
+        if keywords.get("labels") is None:
+            return
+        others = {name: x for name, x in keywords.items() if name not in _TRIALS_OWN + _TRIALS_LOSS and x is not None}
+        others = {name: x for name, x in others.items() if not isinstance(x, Tensor) or x.ndim > 1}
+        loss_function = getattr(model, "_loss_function", None) or getattr(model, "loss_type", None)
+        kind = type(model), loss_function, sorted(others), is_shifted
+        if kind not in self.tried:
+            reason = Trial(model, forward).why_not_its_loss(others, is_shifted)
+            if reason is not None:
+                raise _refusal(model, f"{reason}; pass no labels, and compute the loss from this rank's logits")
+            self.tried.append(kind)
 
 
-def _open_batch(model: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
-    sealed = keywords.get("attention_mask")
-    if not isinstance(sealed, Sealed):
-        return None
-    if model.config._attn_implementation != "cpattn":
-        raise ValueError("the model's attention was changed after huggingface.enable; call that again")
-    if keywords[KEYWORD].sharding.layout.ranks > 1:
-        _check_batch(model, keywords)
-    return arguments, keywords | _carrying(keywords[KEYWORD], sealed.mask)
-
-
-def _check_batch(model: Any, keywords: dict[str, Any]) -> None:
-    """Refuse what goes wrong only at some lengths or settings."""
-    shard = keywords[KEYWORD]
-    config = model.config.get_text_config()
-    least, most = min(shard.highest_positions), max(shard.highest_positions)
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in [rope, *(each for each in rope.values() if isinstance(each, dict))]:
-        # These choose their frequencies by the highest position on the rank.
-        kind = parameters.get("rope_type", "")
-        scales_apart = "dynamic" in kind and most >= config.max_position_embeddings and least < most
-        switches_apart = kind == "longrope" and least < parameters["original_max_position_embeddings"] <= most
-        if scales_apart or switches_apart:
-            raise ValueError(
-                f"at this length the ranks would disagree on {kind} RoPE; use a fixed scaling, such as yarn"
-            )
-    if getattr(config, "attn_temperature_tuning", False) and shard.sharding.layout.seq_len >= config.floor_scale:
-        raise ValueError("attn_temperature_tuning counts a rank's own tokens, not positions; unset it in the config")
-    if keywords.get("output_router_logits", getattr(config, "output_router_logits", False)):
-        raise ValueError("the router's balancing loss would see only this rank's tokens; unset output_router_logits")
+def _can_run_alone(model: nn.Module) -> bool:
+    return all(type(weight.data) is Tensor and not weight.is_meta for weight in model.parameters())
 
 
 def enable(model: nn.Module) -> None:
-    """Make a decoder of transformers use cpattn, or raise with the reason why it would come out wrong.
+    """Make a model of transformers use cpattn, or raise with the reason why it would come out wrong.
 
-    Call it before DDP or FSDP. It runs the model on eight tokens, twice. `model` may be a wrapper, such as PEFT's.
+    It runs the model on eight tokens. For a model that is sharded or on `meta`, and for the loss, that trial
+    waits for the first sharded call. `model` may be a wrapper, such as PEFT's.
     """
-    checks.instance("model", model, nn.Module)
-    inner = next((each for each in model.modules() if isinstance(each, PreTrainedModel)), None)
-    if inner is None:
-        raise TypeError(f"model must be a transformers PreTrainedModel, got {type(model).__name__}")
-    before = inner.config._attn_implementation
-    for name, function in (("cpattn", attend), ("cpattn_trial", _own_value)):
-        AttentionInterface.register(name, function)
-        AttentionMaskInterface.register(name, LazyMask)  # without this, padding would vanish silently
-    reason: str | None = "its trial call failed"
+    inner = pretrained_in(model)
+    reason = next(limits.reasons(inner), None)
+    if any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values()):
+        reason = "PEFT's prompt learning would put its tokens in front of each rank's part"
+    if reason is not None:
+        raise _refusal(inner, reason)
+
+    configs = inner.config, inner.config.get_text_config()
+    before = [config._attn_implementation for config in configs]
     try:
-        reason = next(_reasons(inner), None) or _trial(inner)
-    finally:
-        if reason is None or inner.config._attn_implementation != before:
-            inner.set_attn_implementation(before if reason else "cpattn")
-    if reason:
-        raise ValueError(f"cpattn cannot shard {type(inner).__name__}: {reason}")
-    for module in {inner, inner.base_model}:  # wrappers may call the first one's `forward`, past its hooks
-        module.register_forward_pre_hook(_open_batch, with_kwargs=True)
+        for config in configs:
+            attention.switch(config, inner._supports_sdpa)
+        reason = Trial(inner, inner.forward).why_not_per_token() if _can_run_alone(inner) else None
+        if reason is not None:
+            raise _refusal(inner, reason)
+    except BaseException:
+        for config, implementation in zip(configs, before, strict=True):
+            config._attn_implementation_internal = implementation
+        raise
+    for module in {inner, inner.base_model}:
+        if not isinstance(module.forward, _OpensBatch):
+            _OpensBatch(module)
+    if _can_run_alone(inner):
+        inner.forward.tried.append((type(inner),))

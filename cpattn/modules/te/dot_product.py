@@ -78,7 +78,6 @@ class DotProductAttention(amax_history.AmaxHistory, OnGroups):
     """
 
     softcap = 0.0  # for modules that were pickled in format 1
-    _backends_off = ""  # besides those that the environment switches off
 
     def __init__(
         self,
@@ -219,6 +218,10 @@ class DotProductAttention(amax_history.AmaxHistory, OnGroups):
         placement = place(described.mask, described.sharding, described.kv_sharding)
         return placement, described.visible, described.hidden_queries
 
+    def _is_deterministic(self) -> bool:
+        """For a subclass that has a switch of its own."""
+        return False
+
     def _sinks(self, q: Tensor) -> Tensor | None:
         if self.softmax_type == "vanilla":
             return None
@@ -246,8 +249,8 @@ class DotProductAttention(amax_history.AmaxHistory, OnGroups):
             return_max_logit=self.return_max_logit,
             has_history=True,
             first_head=self._first_head,
-            switched_off=environment.backends_off + self._backends_off,
-            deterministic=environment.deterministic,
+            switched_off=environment.backends_off,
+            deterministic=environment.deterministic or self._is_deterministic(),
             fp8_backward=environment.fp8_backward and not bf16_backward,
             **options,
         )

@@ -1,0 +1,42 @@
+"""What a model's config tells of why it cannot be sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .shard import Shard
+
+_PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+
+
+def reasons(model: Any) -> Iterator[str]:
+    config = model.config.get_text_config()
+    if getattr(model.config, "is_encoder_decoder", False):
+        yield "it has an encoder, and cpattn splits a single sequence"
+    if others := sorted(set(getattr(config, "layer_types", None) or ()) - set(_PLAIN_LAYERS)):
+        yield f"its {others[0]} layers need the whole sequence"
+    if getattr(model, "_is_stateful", False):
+        yield "its recurrent layers need the whole sequence"
+    if not model._can_set_attn_implementation():
+        yield "it computes attention itself, not through transformers' AttentionInterface"
+
+
+def check_call(model: Any, shard: Shard, keywords: Mapping[str, Any]) -> None:
+    """Refuse what goes wrong only at some lengths or settings."""
+    config = model.config.get_text_config()
+    least, most = min(shard.highest_positions), max(shard.highest_positions)
+    rope = getattr(config, "rope_parameters", None) or {}
+    for parameters in [rope, *(each for each in rope.values() if isinstance(each, dict))]:
+        # These choose their frequencies by the highest position on the rank.
+        kind = parameters.get("rope_type", "")
+        scales_apart = "dynamic" in kind and most >= config.max_position_embeddings and least < most
+        switches_apart = kind == "longrope" and least < parameters["original_max_position_embeddings"] <= most
+        if scales_apart or switches_apart:
+            raise ValueError(
+                f"at this length the ranks would disagree on {kind} RoPE; use a fixed scaling, such as yarn"
+            )
+    if getattr(config, "attn_temperature_tuning", False) and shard.sharding.layout.seq_len >= config.floor_scale:
+        raise ValueError("attn_temperature_tuning counts a rank's own tokens, not positions; unset it in the config")
+    if keywords.get("output_router_logits", getattr(config, "output_router_logits", False)):
+        raise ValueError("the router's balancing loss would see only this rank's tokens; unset output_router_logits")

@@ -1,0 +1,91 @@
+"""Where a whole batch's documents and padding are."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...utils import checks
+
+IGNORED = -100
+BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+
+
+class Structure:
+    """Its arrays are `[batch, seq]`, on the host."""
+
+    def __init__(self, batch: Mapping[str, Any]) -> None:
+        checks.instance("batch", batch, Mapping, "Pass what the collator gives.")
+        tokens = batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
+        if not isinstance(tokens, Tensor) or tokens.ndim < 2:
+            raise ValueError("batch needs input_ids, a tensor of [batch, seq]")
+        self.shape, self.device = tokens.shape[:2], tokens.device
+        self.has_shifted_labels = batch.get("shift_labels") is not None
+        real = self._read(batch, "attention_mask", np.ones(self.shape[1], dtype=np.int64))
+        if not np.isin(real, (0, 1)).all():
+            raise ValueError("attention_mask must hold 0 and 1; mark packed documents by restarting position_ids")
+        self.real = real.astype(bool)
+        self.positions = self._read(batch, "position_ids", np.arange(self.shape[1]))
+        follows_real = np.pad(self.real[:, :-1], ((0, 0), (1, 0)))
+        is_first = self.real & ~follows_real
+        if (is_first.sum(axis=1) > 1).any():
+            raise ValueError("attention_mask has padding between real tokens; pad only on the left or the right")
+
+        step = np.diff(self.positions, prepend=0)
+        lowest = np.where(self.real, self.positions, self.positions.max(initial=0)).min(axis=1, keepdims=True)
+        restarts = (step < 0) | (self.positions == lowest)
+        self.packed_starts = self.real & follows_real & (restarts | self._stated_starts(batch))
+        self.starts = is_first | self.packed_starts  # whether attention starts anew at each token
+        if batch.get("attention_mask") is None:  # transformers then takes any jump for a boundary
+            self.starts |= step != 1
+
+    def _read(self, batch: Mapping[str, Any], name: str, default: np.ndarray) -> np.ndarray:
+        x = batch.get(name)
+        if x is None:
+            return np.broadcast_to(default, self.shape)
+        if not isinstance(x, Tensor) or x.shape not in (self.shape, (1, self.shape[1])):
+            raise ValueError(f"{name} must be a tensor of {tuple(self.shape)}, got {getattr(x, 'shape', type(x))}")
+        return np.broadcast_to(x.long().cpu().numpy(), self.shape)
+
+    def _stated_starts(self, batch: Mapping[str, Any]) -> np.ndarray:
+        """Those of `seq_idx` and `cu_seq_lens_*`, which count the rows' tokens end to end, with padding or without."""
+        starts = np.diff(self._read(batch, "seq_idx", np.zeros(1, dtype=np.int64)), prepend=0) != 0
+        given = [torch.as_tensor(batch[name]).tolist() for name in BOUNDARY_KEYS[:2] if batch.get(name) is not None]
+        if not given:
+            return starts
+        offsets = given[0]
+        counted = np.arange(starts.size) if offsets[-1:] == [starts.size] else np.flatnonzero(self.real)
+        if offsets != given[-1] or offsets[:1] != [0] or offsets[-1] != len(counted) or offsets != sorted(offsets):
+            raise ValueError(
+                f"cu_seq_lens_q and cu_seq_lens_k must be equal, and rise from 0 to the batch's {len(counted)} tokens"
+            )
+        starts.flat[counted[[offset for offset in offsets if offset < len(counted)]]] = True
+        return starts
+
+    def documents(self) -> Any:
+        rows = []
+        for real, starts in zip(self.real, self.starts, strict=True):
+            begins = starts.nonzero()[0].tolist()
+            bounds = [*begins, begins[0] + int(real.sum())] if begins else []
+            rows.append(list(pairwise(bounds)))
+        if any(row != rows[0] for row in rows) or not rows[0]:
+            return rows
+        return None if rows[0] == [(0, self.shape[1])] else rows[0]
+
+    def shifted_labels(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """Each token's target. Padding and the first token of each packed document are left out of the loss."""
+        name = "labels" if batch.get("shift_labels") is None else "shift_labels"
+        if (labels := batch.get(name)) is None:
+            return None
+        if not isinstance(labels, Tensor) or labels.shape != self.shape:
+            raise ValueError(f"{name} must be a tensor of {tuple(self.shape)}, one for each token")
+        if name == "shift_labels":
+            return labels
+        is_target = torch.from_numpy(self.real & ~self.packed_starts).to(labels.device)
+        return pad(labels.where(is_target, IGNORED)[:, 1:], (0, 1), value=IGNORED)

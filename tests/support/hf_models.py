@@ -1,0 +1,62 @@
+"""Small transformers models, and batches for them."""
+
+import torch
+import torch.distributed as dist
+
+SMALL = {
+    "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0, "initializer_range": 0.2, "use_cache": False,
+}  # fmt: skip
+EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+MODELS = {
+    "llama": {},
+    "mistral": {"sliding_window": 5},
+    "qwen3": {},
+    "gemma2": {"sliding_window": 5, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 4},
+    "gpt_oss": {"sliding_window": 5, **EXPERTS},
+    "stablelm": {},  # passes no keywords to its attention
+    # These two state their window or chunk only to the mask function.
+    "qwen2_moe": {
+        "use_sliding_window": True, "sliding_window": 5, "num_experts": 4, "moe_intermediate_size": 8,
+        "shared_expert_intermediate_size": 8,
+    },
+    "llama4_text": {"attention_chunk_size": 6, "intermediate_size_mlp": 32, **EXPERTS},
+}  # fmt: skip
+
+
+def build(name, head="CausalLM", attention="eager", **changes):
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SMALL | MODELS.get(name, {}) | changes)
+    return getattr(transformers, f"AutoModelFor{head}").from_config(config, attn_implementation=attention)
+
+
+def collate(kind, seed=0):
+    tokens = torch.randint(1, 64, (2, 19), generator=torch.Generator().manual_seed(seed))
+    batch = {"input_ids": tokens, "labels": tokens.clone()}
+    if kind == "packed":
+        batch["position_ids"] = torch.stack([torch.cat([*map(torch.arange, row)]) for row in ((3, 5, 11), (1, 18))])
+        batch["labels"][batch["position_ids"] == 0] = -100
+    elif kind == "padded":
+        batch["attention_mask"] = torch.ones_like(tokens)
+        batch["attention_mask"][0, :4] = batch["attention_mask"][1, 8 + seed :] = 0
+        batch["labels"][batch["attention_mask"] == 0] = batch["labels"][0, 4] = -100
+    else:
+        batch["labels"][:, 3:] = -100  # which leaves a rank without labels
+    return batch
+
+
+def mean(x):
+    dist.all_reduce(x := x.detach().clone())
+    return x / dist.get_world_size()
+
+
+def loss_and_gradients(model, batch):
+    model.zero_grad()
+    (loss := model(**batch).loss).backward()
+    return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def assert_mean_is(got, want):
+    torch.testing.assert_close({name: mean(x) for name, x in got.items()}, want, rtol=1e-4, atol=1e-5)
