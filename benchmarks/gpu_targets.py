@@ -19,11 +19,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import cpattn
 from cpattn import Mask
-from cpattn.cli import launch, report
-from cpattn.cli.bench import measure, replay
+from cpattn.cli import launch, report, timing
+from cpattn.cli.bench import replay
 from cpattn.cli.steps import Step, differentiate, random_inputs
 from cpattn.cli.workload import Workload, packed_boundaries
-from cpattn.planning import plan
+from cpattn.planning.needs import needs_of
 
 RANKS = 8
 REPLAYED = f"one rank of {RANKS}"
@@ -94,13 +94,13 @@ def steps_that_run(load: Workload, busiest: int, device: torch.device, with_hopp
 
 def compare(load: Workload, device: torch.device, repeats: int) -> str:
     layout = load.problem(RANKS, device.type).layout
-    pairs = plan.schedule(load.mask, layout, layout).work
+    pairs = needs_of(load.mask, layout, layout).work
     probe = torch.empty(1, load.heads, load.dim, dtype=load.dtype, device=device)
     hopper_refusal = cpattn.explain_backends(probe, probe, probe, load.mask)["hopper"]
     if hopper_refusal is not None:
         print(f"hopper is left out: {hopper_refusal}")
     steps = steps_that_run(load, int(pairs.argmax()), device, with_hopper=hopper_refusal is None)
-    times = measure.seconds(list(steps.values()), repeats, device)
+    times = timing.seconds(list(steps.values()), repeats, device)
     flop = load.flop(float(pairs.sum()))
     rates = {name: flop / median(taken) / 1e12 for name, taken in zip(steps, times, strict=True)}
     rates[REPLAYED] /= RANKS

@@ -1,84 +1,104 @@
-"""The quality and speed of balanced layouts and their plans, on batches of log-normal documents."""
+"""The quality and speed of balanced layouts and their plans, on batches of log-normal documents.
+
+All times on GPUs are modelled. The times of planning are measured on this machine.
+"""
 
 from __future__ import annotations
 
 import argparse
 import time
+import tracemalloc
 from collections.abc import Callable
+from itertools import pairwise
 
 import numpy as np
 
+import cpattn
 from cpattn import Layout, Mask
 from cpattn.cli import report
 from cpattn.cli.workload import packed_boundaries
-from cpattn.planning import cost, plan
-from cpattn.planning.machine import MACHINES
+from cpattn.planning import cost
+from cpattn.planning.blueprint import Job, blueprint_of
+from cpattn.planning.machine import MACHINES, Cluster
+from cpattn.planning.needs import needs_of
 from cpattn.planning.problem import Problem
 
+SHARD = 8192
+H100 = MACHINES["h100"]
+SHAPE = {"heads": 32, "kv_heads": 8, "qk_dim": 128, "v_dim": 128, "element_size": 2}
 COLUMNS: report.Columns = {
     "name": ("", str),
-    "documents": ("documents", "{:.0f}".format),
     "balance": ("busiest/mean", "{:.3f}".format),
-    "rounds": ("rounds/mean", "{:.3f}".format),
     "rows": ("of ring's rows", "{:.1%}".format),
-    "buffer": ("buffer, shards", "{:.1f}".format),
+    "p2p": ("p2p of ideal", "{:.3f}".format),
+    "auto": ("auto of ideal", "{:.3f}".format),
     "layout": ("layout ms", report.milliseconds),
+    "choice": ("auto ms", report.milliseconds),
     "plan": ("plan ms", report.milliseconds),
-    "auto": ("auto ms", report.milliseconds),
+    "planning": ("all three ms", report.milliseconds),
 }
-SUMMARIES: dict[str, Callable[[list[float]], float]] = {
-    "mean": lambda values: float(np.mean(values)),
-    "99th percentile": lambda values: float(np.percentile(values, 99)),
-    "worst": max,
-}
+SUMMARIES: dict[str, Callable[[list[float]], float]] = {"mean": lambda x: float(np.mean(x)), "least": min, "most": max}
 
 
-def measure(ranks: int, shard: int, median: int, seed: int) -> dict[str, float]:
-    boundaries = packed_boundaries(ranks * shard, median, 1.5, seed)
-    mask = Mask(causal=True, cu_seqlens=boundaries)
+def plan(mask: Mask, seq_len: int, ranks: int, batch: int = 1) -> tuple[Problem, Cluster, dict[str, float]]:
+    """Lay out, choose and plan as a middle rank does."""
+    cluster = Cluster(tuple(rank // H100.ranks_per_node for rank in range(ranks)), H100)
     marks = [time.perf_counter()]
-    layout = Layout.balanced(ranks * shard, ranks, mask)
+    layout = Layout.balanced(seq_len, ranks, mask, nodes=cluster.nodes)
     marks.append(time.perf_counter())
-    plan.ring_plan(mask, layout, layout, ranks // 2)
+    problem = Problem(mask=mask, layout=layout, kv_layout=layout, batch=batch, device_type="cuda", **SHAPE)  # type: ignore[arg-type]
+    cost.choose(problem, H100, cluster.nodes)
     marks.append(time.perf_counter())
-    problem = Problem(
-        mask=mask,
-        layout=layout,
-        kv_layout=layout,
-        batch=1,
-        heads=32,
-        kv_heads=8,
-        qk_dim=128,
-        v_dim=128,
-        element_size=2,
-        device_type="cuda",
-    )
-    cost.choose(problem, MACHINES["h100"], tuple(rank // 8 for rank in range(ranks)))
+    blueprint_of(Job(problem, "auto", None, ranks // 2, cluster))
     marks.append(time.perf_counter())
+    seconds = dict(zip(("layout", "choice", "plan"), np.diff(marks), strict=True))
+    return problem, cluster, seconds | {"planning": marks[-1] - marks[0]}
 
-    schedule = plan.schedule(mask, layout, layout)
-    load, mean = schedule.load(np.zeros(ranks, dtype=np.int64)), schedule.work.mean()
-    return dict(zip(("layout", "plan", "auto"), np.diff(marks), strict=True)) | {
-        "documents": len(boundaries) - 1,
-        "balance": schedule.work.max() / mean,
-        "rounds": (load.local.max() + load.work.max(axis=1).sum()) / mean,  # a round lasts as its slowest rank
-        "rows": load.rows / (ranks * (ranks - 1) * shard),
-        "buffer": load.near.max(initial=0) / shard,
+
+def measure(ranks: int, median: int, seed: int) -> dict[str, float]:
+    mask = Mask(causal=True, cu_seqlens=packed_boundaries(ranks * SHARD, median, 1.5, seed))
+    problem, cluster, seconds = plan(mask, ranks * SHARD, ranks)
+    needs = needs_of(mask, problem.layout, problem.layout)
+    ideal = needs.work.mean() * SHAPE["heads"] * SHAPE["qk_dim"] * 14 / H100.flops
+    chosen = cost.choose(problem, H100, cluster.nodes)
+    return seconds | {
+        "balance": needs.work.max() / needs.work.mean(),
+        "rows": needs.fetched.sum() / (ranks * (ranks - 1) * SHARD),
+        "p2p": ideal / cost.estimate(problem, H100, cluster.nodes, "p2p", 1).seconds,
+        "auto": ideal / cost.estimate(problem, H100, cluster.nodes, *chosen).seconds,
     }
 
 
+def unlike_rows(median: int) -> str:
+    rows = [list(pairwise(packed_boundaries(SHARD, median, 1.5, seed))) for seed in range(128)]
+    mask = Mask(causal=True, documents=rows)
+    problem, _, seconds = plan(mask, SHARD, 8, batch=128)
+    work = needs_of(mask, problem.layout, problem.layout).work
+    cpattn.clear_caches()
+    tracemalloc.start()
+    plan(mask, SHARD, 8, batch=128)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return (
+        f"128 rows of {SHARD} tokens with documents of their own, median {median}, on 8 ranks: "
+        f"{seconds['planning']:.3f} s, {peak / 2**20:.0f} MiB, busiest/mean {work.max() / work.mean():.3f}"
+    )
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", type=int, default=1000, help="the lengths are heavy-tailed, so a mean needs many")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--batches", type=int, default=20, help="default: 20")
     batches = parser.parse_args().batches
-    measure(2, 64, 16, 0)  # imports and first calls
+    measure(16, 16, 0)  # imports and first calls
     rows = []
-    for ranks, median in ((8, 2048), (64, 2048), (64, 205)):
-        results = [measure(ranks, 8192, median, seed) for seed in range(batches)]
+    for ranks, median in ((8, 2048), (64, 2048), (64, 205), (1024, 2048)):
+        results = [measure(ranks, median, seed) for seed in range(batches)]
         for name, reduce in SUMMARIES.items():
             summary = {key: reduce([result[key] for result in results]) for key in results[0]}
             rows.append({"name": f"{ranks} ranks, median {median}, {name}"} | summary)
     print(report.table(COLUMNS, rows))
+    for median in (2048, 205):
+        print(unlike_rows(median))
 
 
 if __name__ == "__main__":

@@ -6,8 +6,9 @@ import argparse
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from ..planning import cost, plan
+from ..planning import cost
 from ..planning.machine import MACHINES, Machine
+from ..planning.needs import needs_of
 from . import report, workload
 from .workload import above
 
@@ -58,9 +59,10 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError(f"--ranks must be 2 to {MOST_RANKS}, got {args.ranks}")
     machine, device_type = _machine(args), "cpu" if args.machine == "cpu" else "cuda"
     (load,) = workload.from_arguments(args, device_type)
-    problem = load.problem(args.ranks, device_type)
-    estimates = cost.estimates(problem, machine, tuple(rank // machine.ranks_per_node for rank in range(args.ranks)))
-    pairs = plan.schedule(problem.mask, problem.layout, problem.layout).work.mean()
+    nodes = tuple(rank // machine.ranks_per_node for rank in range(args.ranks))
+    problem = load.problem(args.ranks, device_type, nodes)
+    estimates = cost.estimates(problem, machine, nodes)
+    pairs = needs_of(problem.mask, problem.layout, problem.layout).work.mean()
     ideal = load.flop(float(pairs)) / machine.flops
     rows = [
         {

@@ -40,11 +40,11 @@ def _draw_mask(figure: Figure, axes: Axes, problem: Problem) -> None:
 def _draw_timelines(axes: Axes, estimates: list[Estimate]) -> None:
     for row, estimate in enumerate(estimates):
         now = 0.0
-        for direction, compute, transfer in estimate.phases:
+        for direction, compute, transfer, seconds_taken in estimate.phases:
             for seconds, top, colour in ((compute, row - 0.35, direction), (transfer, row, "transfer")):
                 width = 0.6 if len(estimate.phases) < 60 else 0
                 axes.broken_barh([(now, seconds * 1e3)], (top, 0.33), fc=_COLOURS[colour], ec="white", lw=width)
-            now += max(compute, transfer) * 1e3
+            now += seconds_taken * 1e3
     chosen = best(estimates)
     names = [f"{each.name}\n(auto)" if each is chosen else each.name for each in estimates]
     axes.set_yticks(range(len(estimates)), names)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,8 +79,8 @@ class Workload:
     dim: int
     dtype: torch.dtype
 
-    def problem(self, ranks: int, device_type: str) -> Problem:
-        split = layout.by_name(self.layout, self.seq_len, ranks, self.mask)
+    def problem(self, ranks: int, device_type: str, nodes: Sequence[int] | None = None) -> Problem:
+        split = layout.by_name(self.layout, self.seq_len, ranks, self.mask, nodes)
         return Problem(
             mask=self.mask,
             layout=split,

@@ -25,6 +25,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from cpattn_kernels import gpu
 
 from ..planning import topology
+from ..planning.machine import Cluster
 from . import absence
 
 T = TypeVar("T")
@@ -37,6 +38,10 @@ class Pending(Generic[T]):
 
     def __init__(self, finish: Callable[[], T]) -> None:
         self._finish = [finish]
+
+    @staticmethod
+    def done(result: U) -> Pending[U]:
+        return Pending(lambda: result)
 
     def wait(self) -> T:
         return self._finish.pop()()  # popped, so that the buffers it holds are freed
@@ -64,7 +69,7 @@ class _State:
 
     backends: dict[str, str]  # by device type
     place: int  # a hash of this process's global rank and the group's members
-    hosts: dict[str, list[topology.Host]] = field(default_factory=dict)  # by device type, once the ranks have met
+    clusters: dict[str, Cluster] = field(default_factory=dict)  # by device type, once the ranks have met
     fault: str | None = None
     sent: int = 0
     arrivals: int = 0  # at checked calls
@@ -135,6 +140,10 @@ def first_rank(groups: Sequence[dist.ProcessGroup]) -> int:
     """The global rank at the origin of the mesh that these groups span."""
     lowest = [min(dist.get_process_group_ranks(group)) for group in groups]
     return sum(lowest) - (len(groups) - 1) * dist.get_rank() if groups else 0
+
+
+def likely_nodes(group: dist.ProcessGroup) -> tuple[int, ...]:
+    return topology.likely_nodes(dist.get_process_group_ranks(group), dist.get_world_size())
 
 
 def shared_ranks(first: dist.ProcessGroup, second: dist.ProcessGroup) -> list[int]:
@@ -209,13 +218,16 @@ class Group:
                 "Use NCCL for CUDA tensors and gloo for CPU tensors."
             )
 
-    def meet(self, device: torch.device) -> list[topology.Host]:
-        """Each rank's host. The first call is a collective, which NCCL needs before some ranks alone can exchange."""
-        hosts = self._state.hosts
-        if device.type not in hosts:
-            mine = torch.tensor([topology.this_host()], device=device)
-            hosts[device.type] = [topology.Host(*host) for host in poll([self], mine)]
-        return hosts[device.type]
+    def meet(self, device: torch.device) -> Cluster:
+        """Where its ranks run. The first call is a collective, which NCCL needs before a part of them can exchange."""
+        clusters = self._state.clusters
+        if device.type not in clusters:
+            mine = torch.tensor([topology.this_host(device.type).encode()], device=device)
+            clusters[device.type] = Cluster.of([topology.Host.decode(host) for host in poll([self], mine)], device.type)
+        return clusters[device.type]
+
+    def known_cluster(self, device_type: str) -> Cluster | None:
+        return self._state.clusters.get(device_type)
 
     def abandon(self, reason: str) -> None:
         """Refuse all later calls: what is still in flight would pair with them and corrupt them."""

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..planning.problem import STRATEGIES
+from ..planning.blueprint import Job
+from ..planning.machine import Cluster, of_hosts
+from ..planning.problem import STRATEGIES, Problem
+from ..planning.topology import this_host
 from ..sequence import jagged
-from ..sequence.geometry import documents
+from ..sequence.geometry import check_batch, documents
 from ..sequence.layout import Layout, by_name
 from ..sequence.mask import Mask
 from ..utils import checks, limits
 from ..utils.torch_state import untraced
 from . import comm
-from .sharding import Sharding
+from .sharding import Sharding, ahead_of, seat_of
 from .team import Team
 
 
@@ -33,7 +38,13 @@ class ContextParallel:
         a2a_size: For `"a2a+p2p"` on one group, how many consecutive ranks trade heads.
         timeout: Seconds to wait for a peer: in every transfer on gloo, and in checked calls on NCCL.
             `None` leaves it to the process group.
+        keep_exchanged: Where heads are exchanged, also save `q`, `k`, `v` and `out` in that form for backward.
+            That doubles what attention saves, and spares a third of the exchange's bytes.
     """
+
+    # Of each rank, as far as torchrun's variables tell; and of each rank of the last group. Older pickles lack them.
+    _nodes: tuple[int, ...] | None = None
+    _ring_nodes: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -42,6 +53,7 @@ class ContextParallel:
         *,
         a2a_size: int | None = None,
         timeout: float | None = None,
+        keep_exchanged: bool = False,
     ) -> None:
         if strategy not in STRATEGIES:
             raise ValueError(f"strategy must be one of {', '.join(map(repr, STRATEGIES))}, got {strategy!r}")
@@ -51,6 +63,9 @@ class ContextParallel:
             a2a_size = checks.integer("a2a_size", a2a_size, least=1)
             if strategy != "a2a+p2p":
                 raise ValueError(f"a2a_size applies to strategy='a2a+p2p' only, not {strategy!r}; drop one of them")
+
+        if checks.flag("keep_exchanged", keep_exchanged) and strategy in ("p2p", "all_gather"):
+            raise ValueError(f"strategy={strategy!r} exchanges no heads; drop keep_exchanged")
 
         if isinstance(group, list | tuple):
             groups = _pair(group, strategy, a2a_size)
@@ -75,6 +90,12 @@ class ContextParallel:
             timeout=None if timeout is None else float(timeout),
             first_rank=comm.first_rank(groups),
             place=comm.place_in([comm.Group.named(each.group_name, None) for each in groups]),
+            keep_exchanged=keep_exchanged,
+        )
+        self._ring_nodes = comm.likely_nodes(groups[-1]) if groups else (0,)
+        # A rank cannot see the other ranks' two groups, so there the blocks that exchange heads stand for nodes.
+        self._nodes = (
+            tuple(rank // groups[0].size() for rank in range(self._size)) if len(groups) == 2 else self._ring_nodes
         )
         self._encoded_team = self._team.encode()
 
@@ -111,13 +132,59 @@ class ContextParallel:
         if mask is not None:
             documents(mask, seq_len)  # for its checks
         if not isinstance(layout, Layout):
-            layout = by_name(layout, seq_len, self._size, mask)
+            layout = by_name(layout, seq_len, self._size, mask, self._nodes)
         if (layout.seq_len, layout.ranks) != (seq_len, self._size):
             raise ValueError(
                 f"layout is for {layout.seq_len} tokens on {layout.ranks} ranks, "
                 f"but seq_len is {seq_len} and the group has {self._size} ranks"
             )
         return Sharding(self._team, self._rank, layout, mask)
+
+    def plan_ahead(
+        self,
+        sharding: Sharding,
+        mask: Mask | None = None,
+        *,
+        heads: int,
+        dim: int,
+        kv_heads: int | None = None,
+        v_dim: int | None = None,
+        batch: int = 1,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str = "cuda",
+    ) -> None:
+        """Plan a later call of `attention` now. It touches no device and communicates nothing.
+
+        Call it in a thread, or in a data loader's worker: the plan lives and is pickled with `sharding`.
+        The other arguments describe that call, with this rank's heads. One that differs just plans anew.
+        """
+        checks.instance("sharding", sharding, Sharding)
+        mask = Mask() if mask is None else mask
+        checks.instance("mask", mask, Mask)
+        checks.instance("dtype", dtype, torch.dtype)
+        if seat_of(sharding).team != self._team:
+            raise ValueError("sharding comes from another ContextParallel; call plan_ahead on the one that made it")
+        sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads or heads, "qk_dim": dim, "v_dim": v_dim or dim}
+        sizes = {name: checks.integer(name.removeprefix("qk_"), size, least=1) for name, size in sizes.items()}
+        if heads % sizes["kv_heads"]:
+            raise ValueError(f"kv_heads={kv_heads} must divide heads={heads}")
+        check_batch(mask, batch)
+        if self._size == 1:
+            return
+        team, layout, device_type = self._team, sharding.layout, torch.device(device).type
+        others: dict[str, Any] = {"element_size": dtype.itemsize, "keeps_exchanged": team.keep_exchanged, **sizes}
+        problem = Problem(mask=mask, layout=layout, kv_layout=layout, device_type=device_type, **others)
+        cluster = self._likely_cluster(device_type)
+        job = Job(problem, team.strategy, team.a2a_size, self._rank, cluster, len(team.group_names) == 2)
+        ahead_of(sharding).make(job)
+
+    def _likely_cluster(self, device_type: str) -> Cluster:
+        """Before the ranks have met, or in a worker without the group, all nodes are taken to be like this one."""
+        with suppress(RuntimeError):
+            known = self._team.groups()[-1].known_cluster(device_type)
+            if known is not None:
+                return known
+        return Cluster(self._ring_nodes or (0,) * self._size, of_hosts([this_host(device_type)], device_type))
 
     def __repr__(self) -> str:
         return f"<ContextParallel {self.strategy!r}, rank {self._rank} of {self._size}>"

@@ -15,6 +15,7 @@ from cpattn_kernels.caches import cached
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.rows import Rows
 
+from ..planning.blueprint import Ahead
 from ..sequence import geometry, jagged
 from ..sequence.layout import Layout, of_runs, runs_of
 from ..sequence.mask import Mask
@@ -179,6 +180,10 @@ class Sharding:
     def _jagged(self) -> jagged.Shards:
         return jagged.Shards(runs_of(self.layout).held_by(self._rank))
 
+    @cached_property
+    def _ahead(self) -> Ahead:
+        return Ahead()
+
     def _calling(
         self, operation: str, x: Tensor, forward_call: int | None = None
     ) -> AbstractContextManager[list[comm.Group]]:
@@ -212,6 +217,10 @@ class Sharding:
 
 def seat_of(sharding: Sharding) -> Seat:
     return sharding._seat
+
+
+def ahead_of(sharding: Sharding) -> Ahead:
+    return sharding._ahead
 
 
 def checksum_of(sharding: Sharding) -> Tensor:

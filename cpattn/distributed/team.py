@@ -26,6 +26,7 @@ class Team:
     timeout: float | None
     first_rank: int  # global; it tells this team from the others of the job
     place: str | None = None  # `comm.place_in` of the process that made it; pickles in format 1 lack it
+    keep_exchanged: bool = False  # likewise
 
     def encode(self) -> str:
         return json.dumps(astuple(self))
@@ -81,6 +82,7 @@ class Team:
             "how many calls they refused and then went on from": calls.refused,
             "strategy": self.strategy,
             "a2a_size": self.a2a_size,
+            "keep_exchanged": self.keep_exchanged,
         }
         last = {"CPATTN_CHECK_ALL_CALLS": comm.checks_all_calls()}
         calls.refused = 0  # this check reports a difference, once

@@ -21,6 +21,7 @@ from ..distributed.team import Team
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
 from ..strategies import build
+from ..strategies.a2a import Kept
 from ..strategies.base import Strategy
 from .quantize import Quantizer
 from .schema import Call, Inputs
@@ -86,7 +87,15 @@ def _scores(call: Call, setup: Setup, direction: str) -> Scores:
     )
 
 
-def _run(call: Call, setup: Setup, direction: str, number: Tensor | None, work: Callable[..., T], *arguments: Any) -> T:
+def _run(
+    call: Call,
+    setup: Setup,
+    direction: str,
+    number: Tensor | None,
+    kept: Kept | None,
+    work: Callable[..., T],
+    *arguments: Any,
+) -> T:
     """Call `work`. Everything that can be refused is refused before that, and so before anything is sent.
 
     In backward, `number` is forward's `Results.number`.
@@ -94,7 +103,7 @@ def _run(call: Call, setup: Setup, direction: str, number: Tensor | None, work: 
     device, signature = setup.signature.device, setup.signature
     if torch.is_autocast_enabled(setup.device_type):
         with torch.autocast(setup.device_type, enabled=False):
-            return _run(call, setup, direction, number, work, *arguments)
+            return _run(call, setup, direction, number, kept, work, *arguments)
     if setup.device_type == "cuda":
         uploads.keep_if_capturing(device)
     backend = setup.backend(direction)
@@ -104,7 +113,7 @@ def _run(call: Call, setup: Setup, direction: str, number: Tensor | None, work: 
     if team is None or not setup.is_distributed:
         return work(call, setup, setup.local, Kernel(backend, _scores(call, setup, direction)), (), *arguments)
 
-    problem = setup.problem
+    problem = replace(setup.problem, keeps_exchanged=True) if team.keep_exchanged else setup.problem
     kernel = Kernel(backend.beside_transfers(), _scores(call, setup, direction))
     operation = "attention" if direction == "forward" else "attention's backward"
     given = call.encodings.checksum, call.encodings.kv_checksum
@@ -112,10 +121,11 @@ def _run(call: Call, setup: Setup, direction: str, number: Tensor | None, work: 
 
     def fields() -> agreement.Fields:
         forward_call = {agreement.FORWARD_CALL: None if number is None else int(number)}
+        forward_call["whether exchanged heads are kept"] = kept is not None
         return call.shared_fields(problem.layout, problem.kv_layout) | forward_call
 
     with team.calling(device, operation, fields, checksums) as groups:
-        return work(call, setup, build.for_team(team, problem, groups, device), kernel, groups, *arguments)
+        return work(call, setup, build.for_team(team, problem, groups, device, kept), kernel, groups, *arguments)
 
 
 def _quantizer(call: Call, setup: Setup, groups: Sequence[comm.Group]) -> Quantizer:
@@ -180,9 +190,20 @@ def _backward(
     return Gradients(dq, dk, dv, dsinks, dbias)
 
 
-def forward(call: Call, setup: Setup) -> Results:
-    return _run(call, setup, "forward", None, _forward)
+def _kept(call: Call, tensors: list[Tensor] | None) -> Kept | None:
+    team, options = call.encodings.team, call.options
+    is_rounded_apart = options.fp8 and not options.fp8_backward  # backward then needs other tensors than forward had
+    if tensors is None or team is None or is_rounded_apart or not Team.decode(team).keep_exchanged:
+        return None
+    return Kept(with_results=call.inputs.sinks is None, tensors=tensors)
 
 
-def backward(call: Call, setup: Setup, queries: Queries, amaxes: Tensor | None, number: Tensor | None) -> Gradients:
-    return _run(call, setup, "backward", number, _backward, queries, amaxes)
+def forward(call: Call, setup: Setup, exchanged: list[Tensor]) -> Results:
+    """Under `keep_exchanged`, it adds to `exchanged` what `backward` takes."""
+    return _run(call, setup, "forward", None, _kept(call, exchanged), _forward)
+
+
+def backward(
+    call: Call, setup: Setup, queries: Queries, amaxes: Tensor | None, number: Tensor | None, exchanged: list[Tensor]
+) -> Gradients:
+    return _run(call, setup, "backward", number, _kept(call, exchanged or None), _backward, queries, amaxes)

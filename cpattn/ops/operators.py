@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from cpattn_kernels.kernel import Queries
 from cpattn_kernels.merge import accum_dtype
@@ -37,6 +38,10 @@ class _FromForward(NamedTuple):
     dlse: Tensor | None
 
 
+# What `keep_exchanged` keeps has shapes that a compiler cannot know. So it lives as long as the call's `number` does.
+_EXCHANGED = WeakIdKeyDictionary()
+
+
 def _returning(record: Any) -> str:
     return f"({', '.join(['Tensor'] * len(record._fields))})"
 
@@ -55,14 +60,17 @@ def _split_backward_arguments(arguments: Sequence[Any]) -> tuple[_FromForward, C
 def forward(*arguments: Any) -> tuple[Tensor, ...]:
     call = Call.unflatten(arguments)
     team = call.encodings.team
+    exchanged: list[Tensor] = []
     try:
-        results = execute.forward(call, setup_of(call))
+        results = execute.forward(call, setup_of(call), exchanged)
     except REFUSALS as error:  # in a compiled program, no handler of ours lies further out
         if team is not None:
             Team.decode(team).note_refusal(error)
         raise
     if team is not None and results.number is None:  # a lone rank, which the fake cannot tell from several
         results = results._replace(number=torch.zeros(1, dtype=torch.int64, device="cpu"))
+    if exchanged and results.number is not None:
+        _EXCHANGED[results.number.untyped_storage()] = exchanged
     return _as_tensors(results, results.lse)
 
 
@@ -89,7 +97,9 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
 def backward(*arguments: Any) -> tuple[Tensor, ...]:
     given, call = _split_backward_arguments(arguments)
     queries = Queries(call.inputs.q, given.out, given.lse, given.dout, given.dlse)
-    return _as_tensors(execute.backward(call, setup_of(call), queries, given.amaxes, given.number), given.out)
+    exchanged = [] if given.number is None else _EXCHANGED.pop(given.number.untyped_storage(), [])
+    grads = execute.backward(call, setup_of(call), queries, given.amaxes, given.number, exchanged)
+    return _as_tensors(grads, given.out)
 
 
 @backward.register_fake
@@ -99,19 +109,20 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     return tuple(given.out.new_empty(0) if x is None else x.new_empty(x.shape) for x in wanted)
 
 
-def _save(ctx: Any, call: Call, results: Results) -> None:
-    ctx.save_for_backward(results.out, results.lse, results.amaxes, *call.inputs)
+def _save(ctx: Any, call: Call, results: Results, exchanged: Sequence[Tensor] = ()) -> None:
+    ctx.save_for_backward(results.out, results.lse, results.amaxes, *call.inputs, *exchanged)
     # Kept off the saved tensors, these are neither moved by an offloading hook nor replaced by a recomputation.
     ctx.encodings, ctx.options = call.encodings, call.options
     ctx.number = None if call.encodings.team is None else results.number
 
 
-def _restore(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[_FromForward, Call]:
+def _restore(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[_FromForward, Call, list[Tensor]]:
     checks.plain_autograd("attention's backward", (dout, dlse))
-    out, lse, amaxes, *inputs = ctx.saved_tensors
+    out, lse, amaxes, *others = ctx.saved_tensors
+    inputs, exchanged = others[: len(Inputs._fields)], others[len(Inputs._fields) :]
     # Ranks must agree on whether `dlse` travels, so that follows `return_lse` and not what a loss used.
     given = _FromForward(out, lse, amaxes, ctx.number, dout, dlse if ctx.options.return_lse else None)
-    return given, Call(Inputs(*inputs), ctx.encodings, ctx.options)
+    return given, Call(Inputs(*inputs), ctx.encodings, ctx.options), exchanged
 
 
 def _gradients_from_operator(given: _FromForward, call: Call) -> Gradients:
@@ -130,7 +141,7 @@ def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
 
 
 def _differentiate_operator(ctx: Any, dout: Tensor, dlse: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    given, call = _restore(ctx, dout, dlse)
+    given, call, _exchanged = _restore(ctx, dout, dlse)
     grads = _gradients_from_operator(given, call)
     return *grads, *(None for _ in call.flatten()[len(grads) :])
 
@@ -144,8 +155,9 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *differentiable: Tensor | None) -> Tensor | tuple[Tensor | None, ...]:
         ctx.setup = setup_of(call)
-        results, options = execute.forward(call, ctx.setup), call.options
-        _save(ctx, call, results)
+        exchanged: list[Tensor] = []
+        results, options = execute.forward(call, ctx.setup, exchanged), call.options
+        _save(ctx, call, results, exchanged)
         if not (options.return_lse or options.return_max_logit or options.fp8):
             return results.out
         ctx.mark_non_differentiable(*(x for x in (results.max_logit, results.amaxes) if x is not None))
@@ -154,13 +166,13 @@ class _Eager(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor, dlse: Tensor | None = None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        given, call = _restore(ctx, dout, dlse)
+        given, call, exchanged = _restore(ctx, dout, dlse)
         # With gradients enabled, the operator is what refuses a second derivative.
         if torch.is_grad_enabled() or torch_state.observes_operators((dout, dlse)):
             return None, *_gradients_from_operator(given, call)
         queries = Queries(call.inputs.q, given.out, given.lse, dout, given.dlse)
         setup = with_current_determinism(ctx.setup)
-        return None, *execute.backward(call, setup, queries, given.amaxes, given.number)
+        return None, *execute.backward(call, setup, queries, given.amaxes, given.number, exchanged)
 
 
 _apply_eagerly = torch_state.direct_apply(_Eager)

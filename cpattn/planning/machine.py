@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from statistics import median_low
+from typing import NamedTuple
 
-from .topology import Host
+from .rates import Rates
+from .topology import Host, numbered
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,8 @@ class Machine:
     link_bandwidth: float  # of one network link
     links: float  # per node
     ranks_per_node: int
-    latency: float  # of one transfer
+    latency: float  # of one transfer inside a node
+    network_latency: float
     launch: float  # what one more round of the kernel costs
 
     @property
@@ -39,6 +43,7 @@ MACHINES = {
         links=8,
         ranks_per_node=8,
         latency=30e-6,
+        network_latency=30e-6,
         launch=80e-6,
     ),
     "a100": Machine(
@@ -50,6 +55,7 @@ MACHINES = {
         links=8,
         ranks_per_node=8,
         latency=30e-6,
+        network_latency=30e-6,
         launch=80e-6,
     ),
     "cpu": Machine(
@@ -61,16 +67,39 @@ MACHINES = {
         links=1,
         ranks_per_node=8,
         latency=300e-6,
+        network_latency=300e-6,
         launch=1e-3,
     ),
 }
 _ETHERNET_LINKS = 0.25  # a GPU node without InfiniBand is taken to have 100 Gbit/s
 
 
+def measured(machine: Machine, rates: Rates) -> Machine:
+    """With those rates that are known."""
+    if rates.flops:
+        machine = replace(machine, flops=rates.flops)
+    if rates.node_bandwidth:
+        machine = replace(machine, node_bandwidth=rates.node_bandwidth, latency=rates.node_latency / 1e9)
+    if rates.network_bandwidth and rates.ranks_per_node:
+        link_bandwidth = rates.network_bandwidth / rates.ranks_per_node
+        machine = replace(machine, link_bandwidth=link_bandwidth, links=rates.ranks_per_node)
+        machine = replace(machine, network_latency=rates.network_latency / 1e9)
+    return machine
+
+
 def of_hosts(hosts: Sequence[Host], device_type: str) -> Machine:
     """The machine that a job runs on. Every rank has the same `hosts`, so all get the same answer."""
-    per_node = max(host.ranks for host in hosts)
-    if device_type == "cpu":
-        return replace(MACHINES["cpu"], ranks_per_node=per_node)
-    links = min(host.links for host in hosts) or _ETHERNET_LINKS
-    return replace(MACHINES["h100"], links=links, ranks_per_node=per_node)
+    machine = replace(MACHINES["cpu" if device_type == "cpu" else "h100"], ranks_per_node=max(h.ranks for h in hosts))
+    if device_type != "cpu":
+        machine = replace(machine, links=min(host.links for host in hosts) or _ETHERNET_LINKS)
+    by_rate = zip(*(host.rates for host in hosts), strict=True)
+    return measured(machine, Rates._make(median_low([x for x in found if x] or [0]) for found in by_rate))
+
+
+class Cluster(NamedTuple):
+    nodes: tuple[int, ...]  # of each rank of a group
+    machine: Machine
+
+    @staticmethod
+    def of(hosts: Sequence[Host], device_type: str) -> Cluster:
+        return Cluster(numbered(host.node for host in hosts), of_hosts(hosts, device_type))

@@ -1,4 +1,6 @@
-"""Dealing tokens to ranks so that each gets equal attention work and few foreign keys.
+"""Dealing tokens to ranks so that each gets equal attention work and few foreign keys, under any mask.
+
+`packing.py` does better for plain packed documents.
 
 The documents are lined up from the lightest per token to the heaviest, each with its own light tokens
 first. A rank takes some tokens from the heavy end and the rest from the light end:
@@ -27,6 +29,7 @@ from cpattn_kernels.bands import Bands
 from cpattn_kernels.ranges import Ints, offsets, runs
 
 _SLACK = 1.005  # a rank may exceed the mean work by this factor to avoid cutting a document
+_BLOCKS_PER_RANK = 4
 
 
 def _document_bounds(bands: Bands, seq_len: int) -> Ints:
@@ -106,8 +109,12 @@ class _Line:
         return np.concatenate([heavy.places[:taken], light.places[: count - taken]])
 
 
-def _lightest_first(work: Ints, bounds: Ints) -> Ints:
-    """The position at each place of the line: within each document, by ascending work."""
+def _lightest_first(work: Ints, bounds: Ints, block: int) -> Ints:
+    """The position at each place of the line: within each document, by the ascending work of blocks of tokens."""
+    if block > 1:
+        firsts = np.arange(0, len(work), block)
+        sizes = np.diff(firsts, append=len(work))
+        work = (np.add.reduceat(work, firsts) // sizes).repeat(sizes)
     drops = np.flatnonzero(work[1:] < work[:-1]) + 1
     if np.isin(drops, bounds).all():
         return np.arange(len(work))
@@ -122,7 +129,9 @@ def balance(bands: Bands, counts: Ints) -> tuple[Ints, Ints]:
         return counts, np.arange(ranks)
     work = bands.pairs_per_query(seq_len)
     bounds = _document_bounds(bands, seq_len)
-    position = _lightest_first(work, bounds)
+    # Where batch rows differ, work goes up and down. Sorting single tokens would scatter them, and the bands too.
+    has_unlike_rows = len(np.unique(bands.b0)) > 1
+    position = _lightest_first(work, bounds, max(seq_len // ranks // _BLOCKS_PER_RANK, 1) if has_unlike_rows else 1)
     line = _Line(work[position], bounds, ranks)
 
     owner = np.empty(seq_len, dtype=np.int64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +15,7 @@ from cpattn_kernels.ranges import Ints, Ranges, cdiv, expand, ints, offsets, run
 
 from ..utils import checks, encoding, limits
 from ..utils.encoding import Encoded
+from . import packing
 from .balance import balance
 from .geometry import bands, documents, likely_keys
 from .mask import Mask, arrays_of
@@ -99,11 +101,17 @@ class Layout(Encoded):
         return _zigzag(int(seq_len), int(ranks), mask or Mask())
 
     @staticmethod
-    def balanced(seq_len: int, ranks: int, mask: Mask) -> Layout:
-        """Equal attention work per rank under `mask`, with each document on few ranks."""
+    def balanced(seq_len: int, ranks: int, mask: Mask, *, nodes: Sequence[int] | None = None) -> Layout:
+        """Equal attention work per rank under `mask`. A document lies on one rank if it can, and else on one node.
+
+        `nodes` has each rank's node number. By default all are on one.
+        """
         _token_counts(seq_len, ranks)
         checks.instance("mask", mask, Mask)
-        return _balanced(int(seq_len), int(ranks), mask)
+        numbers = (0,) * ranks if nodes is None else tuple(checks.integers("nodes", nodes).tolist())
+        if len(numbers) != ranks:
+            raise ValueError(f"nodes must have a node number for each of the {ranks} ranks, got {len(numbers)}")
+        return _balanced(int(seq_len), int(ranks), mask, numbers)
 
     @property
     def seq_len(self) -> int:
@@ -174,9 +182,14 @@ def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
 
 
 @cached(16)
-def _balanced(seq_len: int, ranks: int, mask: Mask) -> Layout:
+def _balanced(seq_len: int, ranks: int, mask: Mask, nodes: tuple[int, ...]) -> Layout:
     work = bands(mask, seq_len, likely_keys(mask, seq_len))
-    lengths, owners = balance(work, _token_counts(seq_len, ranks))
+    counts = _token_counts(seq_len, ranks)
+    if seq_len and packing.are_plain(work):
+        # A large node is dealt in eights too, which keeps the ranks that share a document together.
+        groups = nodes if len(set(nodes)) > 1 else tuple(rank // 8 for rank in range(ranks))
+        return of_runs(*packing.pack(work, counts, groups), ranks)
+    lengths, owners = balance(work, counts)
     return of_runs(lengths, owners, ranks)
 
 
@@ -188,7 +201,7 @@ def in_blocks(layout: Layout, size: int) -> Layout:
     return of_runs(runs_of(layout).lengths, runs_of(layout).owners // size, layout.ranks // size)
 
 
-def by_name(name: str, seq_len: int, ranks: int, mask: Mask | None) -> Layout:
+def by_name(name: str, seq_len: int, ranks: int, mask: Mask | None, nodes: Sequence[int] | None = None) -> Layout:
     if name == "auto":
         # Zigzag is even, and sends nothing needless, when every query sees all the keys before it.
         name = "zigzag" if mask in (None, Mask(), Mask(causal=True)) else "balanced"
@@ -200,4 +213,4 @@ def by_name(name: str, seq_len: int, ranks: int, mask: Mask | None) -> Layout:
         raise ValueError(f"layout must be a Layout or one of {', '.join(map(repr, NAMES))}, got {name!r}")
     if mask is None:
         raise ValueError("layout='balanced' evens out the work of a mask; pass mask= too")
-    return Layout.balanced(seq_len, ranks, mask)
+    return Layout.balanced(seq_len, ranks, mask, nodes=nodes)

@@ -4,13 +4,15 @@
     compute              stage 0   stage 1   stage 2
     to rows                        stage 0   stage 1   stage 2
 
-The inner strategy is `Local` for `a2a` and `Ring` for `a2a+p2p`.
+The inner strategy is `Local` for `a2a` and `Ring` for `a2a+p2p`. NCCL can deadlock when two process groups are
+busy at once. So a ring on a group of its own begins with local work, and posts nothing until the exchanges are over.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -22,8 +24,9 @@ from cpattn_kernels.scores import Dense
 
 from ..distributed.comm import Pending
 from ..planning.heads import Stage, width
-from .base import Strategy, traced
+from .base import Local, traced
 from .head_exchange import HeadExchange
+from .p2p import Ring
 
 T = TypeVar("T")
 
@@ -45,8 +48,20 @@ class _Incoming(NamedTuple):
         return _Arrived(_wait(self.query_side), _wait(self.key_side), _wait(self.options))
 
 
+@dataclass
+class Kept:
+    """What forward has exchanged, so that backward need not."""
+
+    with_results: bool  # sinks change `out` and `lse` after their exchange
+    tensors: list[Tensor] = field(default_factory=list)  # stage after stage: `q`, perhaps the results, any new keys
+
+
 def _wait(transfers: Sequence[Pending[T]]) -> list[T]:
     return [transfer.wait() for transfer in transfers]
+
+
+def _has_new_keys(stage: Stage) -> bool:
+    return any(map(width, stage.new_kv))
 
 
 def _without_heads(exchange: HeadExchange, like: Tensor) -> Tensor:
@@ -63,10 +78,9 @@ class AllToAll:
     stages: list[Stage]
     queries: HeadExchange
     keys: HeadExchange
-    inner: Strategy
-    # NCCL can deadlock when two groups are busy at once, so an inner strategy that communicates runs
-    # with nothing of ours in flight.
-    pipelined: bool
+    inner: Local | Ring
+    has_two_groups: bool
+    kept: Kept | None
 
     @property
     def _rank(self) -> int:
@@ -78,49 +92,57 @@ class AllToAll:
         kernel: Kernel,
         query_side: Sequence[Tensor],
         key_side: Sequence[Tensor],
-        run: Callable[[Stage, Kernel, list[Tensor], list[Tensor]], list[Pending[None]]],
+        run: Callable[[Stage, Local | Ring, Kernel, _Arrived], list[Pending[None]]],
     ) -> None:
         """Bring each stage's tensors and call `run`, which returns the transfers of its results."""
         options = kernel.scores.dense
 
-        def fetch(stage: Stage) -> _Incoming:
-            has_new_keys = any(map(width, stage.new_kv))
-            return _Incoming(
+        def fetch(stage: Stage) -> Pending[_Arrived]:
+            incoming = _Incoming(
                 query_side=[self.queries.to_heads(x, stage.q) for x in query_side],
-                key_side=[self.keys.to_heads(x, stage.new_kv) for x in key_side if has_new_keys],
+                key_side=[self.keys.to_heads(x, stage.new_kv) for x in key_side if _has_new_keys(stage)],
                 options=[self.queries.option_to_heads(option, stage.q) for option in options.values()],
             )
+            return Pending(incoming.wait)
 
-        ahead = 1 if self.pipelined else 0  # the stages whose transfers are in flight beside the compute
-        incoming = [fetch(stage) for stage in self.stages[:ahead]]
-        returning: list[list[Pending[None]]] = []
-        keys: list[Tensor] = []
+        arriving = [fetch(self.stages[0])]
+        returning: list[Pending[None]] = []
+
+        def end_exchanges() -> None:
+            arriving[:] = [Pending.done(each.wait()) for each in arriving]
+            _wait(returning)
+            returning.clear()
+
+        inner = self.inner
+        if self.has_two_groups and isinstance(inner, Ring):
+            inner = replace(inner, after_first_phase=end_exchanges)
         for number, stage in enumerate(self.stages):
             with traced(f"a2a.{name}.round{number}"):
-                if number + ahead < len(self.stages):
-                    incoming.append(fetch(self.stages[number + ahead]))
-                arrived = incoming.pop(0).wait()
-                if width(stage.new_kv[self._rank]):
-                    keys = arrived.key_side
-
+                arriving += map(fetch, self.stages[number + 1 : number + 2])
+                arrived = arriving.pop(0).wait()
                 part = kernel.for_heads(stage.q[self._rank], **dict(zip(options, arrived.options, strict=True)))
-                returning.append(run(stage, part, arrived.query_side, keys))
+                results = run(stage, inner, part, arrived)
                 for moved, at_home in zip(arrived.options, options.values(), strict=True):
-                    returning[-1] += self.queries.option_to_rows(moved, stage.q, at_home)
-
-                is_last = number + 1 == len(self.stages)
-                while len(returning) > (0 if is_last else ahead):
-                    _wait(returning.pop(0))
+                    results += self.queries.option_to_rows(moved, stage.q, at_home)
+                _wait(returning)
+                returning[:] = results
+        _wait(returning)
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:3], v.shape[3])
         lse = q.new_empty(*q.shape[:3], 1, dtype=accum_dtype(q.dtype))
+        keys: list[Tensor] = []
 
-        def run(stage: Stage, part: Kernel, query_side: list[Tensor], keys: list[Tensor]) -> list[Pending[None]]:
+        def run(stage: Stage, inner: Local | Ring, part: Kernel, arrived: _Arrived) -> list[Pending[None]]:
+            if width(stage.new_kv[self._rank]):
+                keys[:] = arrived.key_side
             if width(stage.q[self._rank]):
-                part_out, part_lse = self.inner.forward(part, *query_side, *keys)
+                part_out, part_lse = inner.forward(part, *arrived.query_side, *keys)
             else:
                 part_out, part_lse = _without_heads(self.queries, out), _without_heads(self.queries, lse)
+            if self.kept is not None:
+                results = [part_out, part_lse] if self.kept.with_results else []
+                self.kept.tensors += [*arrived.query_side, *results, *arrived.key_side]
             return [
                 self.queries.to_rows(part_out, stage.q, out, Tensor.copy_),
                 self.queries.to_rows(part_lse, stage.q, lse, Tensor.copy_),
@@ -149,9 +171,17 @@ class AllToAll:
                 total = _without_heads(self.keys, into).to(dq.dtype)
             return self.keys.to_rows(total, stage.done_kv, into, Tensor.add_ if is_summed else Tensor.copy_)
 
-        def run(stage: Stage, part: Kernel, query_side: list[Tensor], keys: list[Tensor]) -> list[Pending[None]]:
+        keys: list[Tensor] = []
+        kept = iter([] if self.kept is None else self.kept.tensors)
+        kept_of_queries = 0 if self.kept is None else 3 if self.kept.with_results else 1
+
+        def run(stage: Stage, inner: Local | Ring, part: Kernel, arrived: _Arrived) -> list[Pending[None]]:
+            query_side = [*islice(kept, kept_of_queries), *arrived.query_side]
+            key_side = [*islice(kept, 2 * _has_new_keys(stage)), *arrived.key_side]
+            if width(stage.new_kv[self._rank]):
+                keys[:] = key_side
             if width(stage.q[self._rank]):
-                part_dq, part_dk, part_dv = self.inner.backward(part, Queries(*query_side), *keys)
+                part_dq, part_dk, part_dv = inner.backward(part, Queries(*query_side), *keys)
                 unsent_dk.append(part_dk)
                 unsent_dv.append(part_dv)
             else:
@@ -161,5 +191,5 @@ class AllToAll:
                 transfers += [give_back(stage, unsent_dk, dk), give_back(stage, unsent_dv, dv)]
             return transfers
 
-        self._pipeline("backward", kernel, queries.tensors(), [k, v], run)
+        self._pipeline("backward", kernel, queries.tensors()[kept_of_queries:], [] if self.kept else [k, v], run)
         return dq, dk.to(dq.dtype), dv.to(dq.dtype)

@@ -21,7 +21,7 @@ from cpattn_kernels.rows import Rows
 
 from ..distributed.comm import Group, Pending
 from ..planning.heads import Heads, whole_groups
-from ..planning.plan import Plan
+from ..planning.plan import GatherPlan
 from ..sequence.layout import Layout, runs_of
 from . import wire
 from .base import traced
@@ -45,14 +45,14 @@ def _message(rows: Rows, pair: KeyValue, length: int) -> Tensor:
 
 @dataclass(frozen=True)
 class AllGather:
-    plan: Plan  # of exactly one round
+    plan: GatherPlan
     kv_layout: Layout
     group: Group
 
     def _gather(self, k: Tensor, v: Tensor, heads: slice) -> Pending[KeyValue]:
         own = KeyValue(k[:, :, heads], v[:, :, heads])
         shard = _message(self.plan.own_keys, own, runs_of(self.kv_layout).longest_shard)
-        needed = self.plan.rounds[0].arrival.sort_gathered(self.kv_layout)
+        needed = self.plan.arrival.sort_gathered(self.kv_layout)
 
         def pick_needed(gathered: Tensor) -> KeyValue:
             return KeyValue(*row_ops.take(needed, _sides(gathered, k.shape[3])))
@@ -75,28 +75,26 @@ class AllGather:
                 part, part_q = kernel.for_heads(heads.q), q[:, :, heads.q]
                 softmax = SoftmaxAccumulator(part_q, v.shape[3])
                 part.forward(part_q, k[:, :, heads.kv], v[:, :, heads.kv], self.plan.local, softmax)
-                part.forward(part_q, *incoming.wait(), self.plan.rounds[0].remote, softmax)
+                part.forward(part_q, *incoming.wait(), self.plan.remote, softmax)
                 lses.append(softmax.result(into=out[:, :, heads.q])[1])
         return out, torch.cat(lses, dim=2)
 
     def _foreign_gradients(self, kernel: Kernel, queries: Queries, keys: KeyValue, dq: GradAccumulator) -> Tensor:
         """The message that takes the gradients of other ranks' keys back."""
-        step = self.plan.rounds[0]
         grads = Grads.like(queries.q, *keys, one_call=True)._replace(dq=dq)
-        kernel.backward(queries, *keys, step.remote, grads)
+        kernel.backward(queries, *keys, self.plan.remote, grads)
         foreign = KeyValue(grads.dk.strided_result(), grads.dv.strided_result())
-        return _message(step.arrival.unsort, foreign, step.arrival.unsort.count)
+        return _message(self.plan.arrival.unsort, foreign, self.plan.arrival.unsort.count)
 
     def _give_back(self, message: Tensor, grads: Grads, dk: Tensor, dv: Tensor) -> Pending[None]:
         """Waiting completes the sums of a group of key heads, in `dk` and `dv`."""
-        step = self.plan.rounds[0]
 
         def finish(returned: Tensor) -> None:
-            wire.add_returned(_sides(returned, dk.shape[3]), step.send, grads)
+            wire.add_returned(_sides(returned, dk.shape[3]), self.plan.send, grads)
             grads.dk.strided_result(into=dk)
             grads.dv.strided_result(into=dv)
 
-        return self.group.all_to_all(message, step.arrival.counts, step.send_counts).then(finish)
+        return self.group.all_to_all(message, self.plan.arrival.counts, self.plan.send_counts).then(finish)
 
     def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         dq, dk, dv = (queries.q.new_empty(x.shape) for x in (queries.q, k, v))

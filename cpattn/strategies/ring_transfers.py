@@ -1,84 +1,142 @@
-"""The transfers of one call of `p2p`, and their buffers. A peer's keys and values are a message each."""
+"""The messages of one call of `p2p`, and their buffers. Keys and values are a message each."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
+from cpattn_kernels import row_ops
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 
-from ..distributed.comm import Group, Message, Pending
-from ..planning.plan import Round
+from ..distributed.comm import Message
+from ..planning.ring_plan import Hop, Outflow, Parcel, Phase, RingPlan
 from . import wire
 from .wire import KeyValue, RoundBuffers
 
+Batch = tuple[list[Message], list[Message]]  # to send, and to receive
 
-def _messages(pair: KeyValue, rows_by_peer: Mapping[int, slice]) -> list[Message]:
+
+def _messages(pair: KeyValue, parcels: Iterable[Parcel], first_row: int = 0) -> list[Message]:
+    """`pair` holds the rows from `first_row` on."""
     sides = wire.on_wire(pair.k), wire.on_wire(pair.v)
-    return [Message(peer, side[rows]) for peer, rows in rows_by_peer.items() for side in sides]
+    return [
+        Message(peer, side[rows.start - first_row : rows.stop - first_row])
+        for peer, rows, _ in parcels
+        for side in sides
+    ]
+
+
+def _shares_memory(x: Tensor, other: Tensor) -> bool:
+    return x.untyped_storage() is other.untyped_storage()
+
+
+def _outflows(hops: list[Hop]) -> list[tuple[Hop, Outflow]]:
+    return [(hop, outflow) for hop in hops for outflow in hop.outflows]
 
 
 class KeyFetches:
-    """Two rounds can be posted at a time."""
-
-    def __init__(self, rounds: list[Round], group: Group, own: KeyValue) -> None:
-        self._rounds = rounds
-        self._group = group
+    def __init__(self, plan: RingPlan, own: KeyValue) -> None:
+        self._plan = plan
         self._own = own
-        self._own_can_travel = wire.can_travel(own.k) and wire.can_travel(own.v)
-        arriving_rows = [len(step.arrival.positions) for step in rounds]
-        self._packed = RoundBuffers(own, own.k.dtype, [step.send.count for step in rounds], turns=2)
-        self._arriving = RoundBuffers(own, own.k.dtype, arriving_rows, turns=2)
-        self._sorted = RoundBuffers(own, own.k.dtype, arriving_rows, turns=1)
-        self._in_flight: dict[int, Pending[None]] = {}
+        dtype = own.k.dtype
+        self._held = RoundBuffers(own, dtype, [each.rows for each in plan.rounds], plan.turns)
+        self._sorted = RoundBuffers(own, dtype, [each.sort.count for each in plan.rounds], turns=1)
+        packed_rows = (sum(outflow.packed.count for _, outflow in _outflows(each.fetches)) for each in plan.forward)
+        self._packed = RoundBuffers(own, dtype, [max(packed_rows)], turns=1)
+        self._own_on_wire: KeyValue | None = None
 
-    def post(self, number: int) -> None:
-        """Start the transfers of a round, if there is such a round."""
-        if number >= len(self._rounds):
-            return
-        step = self._rounds[number]
-        if self._own_can_travel and step.send_runs is not None:
-            sends = _messages(self._own, step.send_runs)
-        else:
-            packed = wire.select(step.send, self._own, self._packed, number, to_send=True)
-            sends = _messages(packed, step.packed_sends)
-        receives = _messages(self._arriving.take(number), step.arrival.by_owner)
-        self._in_flight[number] = self._group.exchange(sends, receives)
+    def _sendable(self) -> KeyValue:
+        """`plan.own_rows`, which are copied once if they lack the layout of the wire."""
+        if self._own_on_wire is None:
+            rows = self._plan.own_rows
+            spare = RoundBuffers(self._own, self._own.k.dtype, [rows.stop - rows.start], turns=1)
+            self._own_on_wire = wire.select(self._plan.own_selection, self._own, spare, 0, to_send=True)
+        return self._own_on_wire
 
-    def wait(self, number: int) -> KeyValue:
-        """The keys and values of a round, in ascending position."""
-        self._in_flight.pop(number).wait()
-        return wire.select(self._rounds[number].arrival.sort, self._arriving.take(number), self._sorted, number)
+    def messages(self, phase: Phase) -> Batch:
+        sends, packed_rows = [], 0
+        for hop, outflow in _outflows(phase.fetches):
+            source = self._held.take(hop.round) if outflow.is_relayed else self._own
+            if outflow.packed.count:
+                packed = self._packed.take(0).rows(packed_rows, packed_rows + outflow.packed.count)
+                row_ops.take_into(outflow.packed, source, packed)
+                packed_rows += outflow.packed.count
+            for is_packed, parcels in outflow.parcels_by_buffer:
+                if is_packed or outflow.is_relayed:
+                    sends += _messages(packed if is_packed else source, parcels)
+                else:
+                    sends += _messages(self._sendable(), parcels, self._plan.own_rows.start)
+        arriving = (hop for hop in phase.fetches if hop.arrivals)
+        return sends, [each for hop in arriving for each in _messages(self._held.take(hop.round), hop.arrivals)]
+
+    def keys(self, number: int) -> KeyValue:
+        """Those that a round computes on, in ascending position."""
+        return wire.select(self._plan.rounds[number].sort, self._held.take(number), self._sorted, number)
 
 
 class GradientReturns:
-    """One round can be in flight, while the next one's gradients are computed."""
+    """A round's gradients have a buffer like that of its keys. A relay adds its peers' to its own there."""
 
-    def __init__(self, rounds: list[Round], group: Group, own: KeyValue, grads: Grads, dtype: torch.dtype) -> None:
-        self._rounds = rounds
-        self._group = group
+    def __init__(self, plan: RingPlan, own: KeyValue, grads: Grads, dtype: torch.dtype) -> None:
+        self._plan = plan
         self._grads = grads
-        foreign_rows = [len(step.arrival.positions) for step in rounds]
-        self._computed = RoundBuffers(own, dtype, foreign_rows, turns=2)
-        self._by_owner = RoundBuffers(own, dtype, foreign_rows, turns=1)
-        # Where returned gradients wait for a fused sum, two rounds share one pass over the totals.
-        self._rounds_per_sum = 2 if grads.dk.lets_parts_wait else 1
-        self._returned = RoundBuffers(own, dtype, [step.send.count for step in rounds], self._rounds_per_sum)
+        self._held = RoundBuffers(own, dtype, [each.rows for each in plan.rounds], plan.turns)
+        self._sorted = RoundBuffers(own, dtype, [each.sort.count for each in plan.rounds], turns=1)
+        # Where returned gradients wait for a fused sum, two phases share one pass over the totals.
+        self._phases_per_sum = 2 if grads.dk.lets_parts_wait and plan.turns == 2 else 1
+        returned_rows = [sum(outflow.rows.count for _, outflow in _outflows(each.returns)) for each in plan.backward]
+        self._returned = RoundBuffers(own, dtype, [rows for rows in returned_rows if rows], self._phases_per_sum)
+        self._returns_so_far = 0
+        self._by_turn: dict[int, KeyValue] = {}  # in `_held`, or where a kernel has left them
+        self._arriving: list[tuple[Hop, Outflow, KeyValue]] = []
 
-    def compute(self, number: int, kernel: Kernel, queries: Queries, keys: KeyValue) -> KeyValue:
+    def compute(self, number: int, kernel: Kernel, queries: Queries, keys: KeyValue) -> None:
         """The gradients of a round's keys and values. It also adds to `dq`."""
-        block = self._rounds[number].remote
-        return wire.foreign_gradients(kernel, queries, keys, block, self._grads.dq, self._computed, number)
+        step = self._plan.rounds[number]
+        needed = step.sort.count
+        if step.remote.has_work:
+            spare = self._held if step.sort.is_one_run else self._sorted
+            computed = wire.foreign_gradients(
+                kernel, queries, keys, step.remote, self._grads.dq, lambda: spare.take(number).rows(0, needed)
+            )
+            if step.sort.is_one_run and needed == step.rows and all(map(wire.can_travel, computed)):
+                self._by_turn[number % self._plan.turns] = computed
+                return
+        held = self._by_turn[number % self._plan.turns] = self._held.take(number)
+        if step.remote.has_work and not all(map(_shares_memory, computed, held)):
+            row_ops.take_into(step.unsort, computed, held.rows(0, needed))
+        if needed < step.rows:
+            for passed_on in held.rows(needed, step.rows):
+                passed_on.zero_()
 
-    def post(self, number: int, foreign: KeyValue) -> Pending[None]:
-        """Send what `compute` gave. Waiting adds what the other ranks have computed for this rank's keys."""
-        step = self._rounds[number]
-        if number > 0 and number % self._rounds_per_sum == 0:
+    def _of_round(self, number: int) -> KeyValue:
+        return self._by_turn[number % self._plan.turns]
+
+    def messages(self, phase: Phase) -> Batch:
+        leaving = (hop for hop in phase.returns if hop.arrivals)
+        sends = [each for hop in leaving for each in _messages(self._of_round(hop.round), hop.arrivals)]
+        outflows = _outflows(phase.returns)
+        if not outflows:
+            return sends, []
+        if self._returns_so_far % self._phases_per_sum == 0:
             wire.flush_returned(self._grads)
-        outgoing = wire.select(step.arrival.unsort, foreign, self._by_owner, number, to_send=True)
-        returned, grads = self._returned.take(number), self._grads
-        transfer = self._group.exchange(
-            _messages(outgoing, step.arrival.by_owner), _messages(returned, step.packed_sends)
-        )
-        return transfer.then(lambda _: wire.add_returned(returned, step.send, grads))
+        buffer = self._returned.take(self._returns_so_far)
+        self._returns_so_far += 1
+        receives, row = [], 0
+        for hop, outflow in outflows:
+            returned = buffer.rows(row, row + outflow.rows.count)
+            receives += _messages(returned, outflow.returned_parcels)
+            self._arriving.append((hop, outflow, returned))
+            row += outflow.rows.count
+        return sends, receives
+
+    def add_arrived(self) -> None:
+        for hop, outflow, returned in self._arriving:
+            if outflow.is_relayed:
+                for part, total in zip(returned, self._of_round(hop.round), strict=True):
+                    row_ops.add_in_fp32(outflow.rows, part, total)
+            else:
+                wire.add_returned(returned, outflow.rows, self._grads)
+        self._arriving = []

@@ -6,7 +6,7 @@ memory. With one batch row that is the layout of a contiguous input, which is th
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,9 @@ class KeyValue(NamedTuple):
 
     k: Tensor
     v: Tensor
+
+    def rows(self, start: int, stop: int) -> KeyValue:
+        return KeyValue(self.k[:, start:stop], self.v[:, start:stop])
 
 
 def on_wire(x: Tensor) -> Tensor:
@@ -53,7 +56,7 @@ class RoundBuffers:
         self._turns = turns
         self._memory: dict[tuple[int, int], Tensor] = {}
 
-    def take_one(self, number: int, field: int) -> Tensor:
+    def _take_one(self, number: int, field: int) -> Tensor:
         """The buffer of round `number` for one field of `KeyValue`."""
         turn = number % self._turns
         if (turn, field) not in self._memory:
@@ -63,7 +66,7 @@ class RoundBuffers:
         return on_wire(self._memory[turn, field][: self._rows[number]])
 
     def take(self, number: int) -> KeyValue:
-        return KeyValue(self.take_one(number, 0), self.take_one(number, 1))
+        return KeyValue(self._take_one(number, 0), self._take_one(number, 1))
 
 
 def select(rows: Rows, pair: KeyValue, spare: RoundBuffers, number: int, to_send: bool = False) -> KeyValue:
@@ -83,13 +86,12 @@ def foreign_gradients(
     keys: KeyValue,
     block: Block,
     dq: GradAccumulator,
-    spare: RoundBuffers,
-    number: int,
+    spare: Callable[[], KeyValue],
 ) -> KeyValue:
-    """Run backward on other ranks' keys. Their gradients come in the inputs' dtype, for the way back."""
+    """Run backward on other ranks' keys. Their gradients have the inputs' dtype, and may lie in `spare`."""
     dtype, device = queries.q.dtype, queries.q.device
-    dk = GradAccumulator(keys.k.shape, dtype, device, one_call=True, allocate=lambda: spare.take_one(number, 0))
-    dv = GradAccumulator(keys.v.shape, dtype, device, one_call=True, allocate=lambda: spare.take_one(number, 1))
+    dk = GradAccumulator(keys.k.shape, dtype, device, one_call=True, allocate=lambda: spare().k)
+    dv = GradAccumulator(keys.v.shape, dtype, device, one_call=True, allocate=lambda: spare().v)
     kernel.backward(queries, keys.k, keys.v, block, Grads(dq, dk, dv))
     return KeyValue(dk.strided_result(), dv.strided_result())
 

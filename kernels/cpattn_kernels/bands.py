@@ -145,6 +145,10 @@ class Bands:
         hidden = (lower * (lower + 1) + upper * (upper + 1)) // 2
         return ((self.q1 - self.q0) * (self.k1 - self.k0) - hidden) * self._batch_rows
 
+    def pairs_per_full_key(self) -> Ints:
+        """The visible pairs of a key that neither diagonal hides from any query, counted as in `pairs`."""
+        return (self.q1 - self.q0) * self._batch_rows
+
     def pairs_per_query(self, queries: int) -> Ints:
         """The visible pairs in each of the first `queries` rows, counted as in `pairs`."""
         # A row's count is piecewise linear in the row, so its second difference is sparse.

@@ -37,6 +37,10 @@ def clear() -> None:
 class Derives:
     """An object that keeps what is derived from it, for as long as it lives itself."""
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is derived, which may lie on a device."""
+        return {name: value for name, value in vars(self).items() if name != "_derived"}
+
     @cached_property
     def _derived(self) -> dict[Hashable, Any]:
         return {}

@@ -33,6 +33,18 @@ def offsets(counts: Ints) -> Ints:
     return result
 
 
+def sum_by(group: Ints, values: Ints, groups: int) -> Ints:
+    totals = np.zeros(groups, dtype=np.int64)
+    np.add.at(totals, group, values)
+    return totals
+
+
+def distinct(values: Ints) -> Ints:
+    """As `np.unique`, whose hash table is slower than a sort."""
+    values = np.sort(values)
+    return values[np.diff(values, prepend=values[:1] - 1) > 0]
+
+
 def expand(starts: Ints, stops: Ints) -> tuple[Ints, Ints]:
     """Every integer of every range in order, as (index of its range, the integer)."""
     counts = np.maximum(stops - starts, 0)
@@ -83,6 +95,11 @@ class Ranges:
         which = np.maximum(self.starts.searchsorted(positions, "right") - 1, 0)
         inside = np.maximum(np.minimum(positions, self.stops[which]) - self.starts[which], 0)
         return self._offsets[which] + inside
+
+    def without(self, other: Ranges) -> Ranges:
+        edges = distinct(np.concatenate([self.starts, self.stops, other.starts, other.stops]))
+        is_kept = np.diff(self.below(edges)) > np.diff(other.below(edges))
+        return Ranges(edges[:-1][is_kept], edges[1:][is_kept])
 
     def positions(self) -> Ints:
         return expand(self.starts, self.stops)[1]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .caches import cached
-from .merge import merge_
+from .merge import accum_dtype, merge_
 from .ranges import cdiv, ints, next_power_of_2, offsets
 from .rows import Rows
 from .triton import launch, records
@@ -137,6 +137,18 @@ def _gather(rows: Rows, tensors: Sequence[Tensor], targets: Sequence[Tensor]) ->
         DIMS=launch.constants(dims),
         **tile,
     )
+
+
+def add_in_fp32(rows: Rows, part: Tensor, total: Tensor) -> None:
+    """Add `part` to some rows of `total`, which has its dtype. A row that comes several times is rounded once."""
+    if is_fused(total.device, total.dtype):
+        accumulate([Part(rows, part)], total, total, None)
+    elif total.dtype == accum_dtype(total.dtype):
+        rows.add(total, part)
+    else:
+        wide = total.to(accum_dtype(total.dtype))
+        rows.add(wide, part)
+        total.copy_(wide)
 
 
 def _inverse_table(rows: Rows, batch: int, length: int) -> np.ndarray:

@@ -157,12 +157,16 @@ def results_for(request: Request) -> Results | None:
     return load(request.device).shapes.get(shape(request))
 
 
-def save(device: torch.device, shapes: Mapping[str, Results]) -> Path:
-    """Replace the file in one step, since jobs may be reading it."""
-    file, plain = path(device), {name: asdict(results) for name, results in shapes.items()}
+def replace_file(file: Path, content: Any) -> None:
+    """Write JSON in one step, since jobs may be reading it."""
     file.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile("w", dir=file.parent, suffix=".partial", delete=False) as partial:
-        json.dump({"key": _key(device), "checksum": _checksum(plain), "shapes": plain}, partial, indent=1)
+        json.dump(content, partial, indent=1)
     os.chmod(partial.name, 0o644)
     os.replace(partial.name, file)
-    return file
+
+
+def save(device: torch.device, shapes: Mapping[str, Results]) -> Path:
+    plain = {name: asdict(results) for name, results in shapes.items()}
+    replace_file(path(device), {"key": _key(device), "checksum": _checksum(plain), "shapes": plain})
+    return path(device)

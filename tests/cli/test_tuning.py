@@ -12,10 +12,11 @@ import torch
 
 import cpattn
 from cpattn import Mask
-from cpattn.cli import main
+from cpattn.cli import links, main
 from cpattn.cli.tune import trials
 from cpattn.cli.tune.child import Child, Lost, Raised
 from cpattn.cli.tune.search import Search
+from cpattn.distributed.comm import Group
 from cpattn_kernels import dispatch, tuning
 from cpattn_kernels.kernel import Request
 from cpattn_kernels.tuning import Results, Timing
@@ -56,6 +57,16 @@ def test_tune_stores_a_ranking_that_doctor_shows_and_does_not_measure_twice(caps
         assert "already tuned" in capsys.readouterr().out
         with mock.patch.dict(os.environ, LOCAL_RANK="1"):
             main([*command, "--force"])
+
+
+def measure_links():
+    with cases.on_nodes([0, 1, 0, 0]):
+        return links.measure(Group.world(), torch.device("cpu"))
+
+
+def test_all_ranks_measure_the_same_links_on_uneven_nodes(ranks):
+    first, *others = ranks(4).run(measure_links)
+    assert others == [first] * 3 and first.ranks_per_node == 3 and min(first[1:]) > 0
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_any_trial(folder):

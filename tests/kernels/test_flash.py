@@ -152,15 +152,15 @@ def test_the_number_of_calls_does_not_grow_with_the_documents(options, layout, d
     mask = Mask(cu_seqlens=cu, **options)
     assert len(packing.packs(plan.local_block(mask, cu[-1], cu[-1]), 2, CPU)) == 1
     layout = getattr(Layout, layout)(cu[-1], 4, mask)
-    ring = plan.ring_plan(mask, layout, layout, 1)
-    for block in (ring.local, *(each.remote for each in ring.rounds)):
+    ring = plan.p2p_plan(plan.RingProblem(mask, layout, layout, (0,) * 4, 1), 1)
+    for block in (ring.forward[0].local, *(each.remote for each in ring.rounds)):
         assert not len(block.bands) or len(packing.packs(block, 2, CPU)) <= 4
 
 
 def test_causal_zigzag_takes_one_call_per_round_and_copies_nothing():
     layout = Layout.zigzag(64, 4)
-    ring = plan.ring_plan(Mask(causal=True), layout, layout, 1)
-    for block in (ring.local, *(each.remote for each in ring.rounds)):
+    ring = plan.p2p_plan(plan.RingProblem(Mask(causal=True), layout, layout, (0,) * 4, 1), 1)
+    for block in (ring.forward[0].local, *(each.remote for each in ring.rounds)):
         (pack,) = packing.packs(block, 1, CPU)
         assert pack.queries.is_one_run and pack.keys.is_one_run
 

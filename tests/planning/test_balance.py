@@ -1,5 +1,7 @@
 """Balanced layouts, rounds of equal work, and the cost model's choices."""
 
+import random
+import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -11,8 +13,11 @@ import cpattn
 from cpattn import Layout, Mask
 from cpattn.cli.workload import packed_boundaries
 from cpattn.planning import cost, plan
+from cpattn.planning.cut_schedule import CutSchedule
 from cpattn.planning.machine import MACHINES, of_hosts
+from cpattn.planning.needs import needs_of
 from cpattn.planning.problem import Problem
+from cpattn.planning.schedule import RECEIVED, Nodes
 from cpattn.planning.topology import Host
 from cpattn.reference import dense_mask
 from cpattn.sequence.layout import by_name, runs_of
@@ -45,32 +50,52 @@ def test_short_documents_stay_whole():
     assert sum(len(set(owner[a:b])) > 1 for a, b in pairwise(boundaries)) < 2 * 8 < len(boundaries) / 30
 
 
+def packed(size, seed, median=2048):
+    mask = Mask(causal=True, cu_seqlens=packed_boundaries(size * 8192, median, 1.5, seed))
+    nodes = tuple(rank // 8 for rank in range(size))
+    layout = Layout.balanced(size * 8192, size, mask, nodes=nodes)
+    return plan.RingProblem(mask, layout, layout, nodes, full_round=2**25)
+
+
 @pytest.mark.parametrize("size", [8, 64])
-def test_packed_batches_get_even_rounds_and_few_rows(size):
-    for seed in range(6):
-        mask = Mask(causal=True, cu_seqlens=packed_boundaries(size * 8192, 2048, 1.5, seed))
-        layout = Layout.balanced(size * 8192, size, mask)
-        plans = [plan.ring_plan(mask, layout, layout, rank) for rank in range(size)]
-        work = np.zeros((size, size))
-        for row, each in zip(work, plans, strict=True):
-            row[0] = each.local.bands.pairs().sum()
-            for number, step in enumerate(each.rounds, 1):
-                row[number] = step.local.bands.pairs().sum() + step.remote.bands.pairs().sum()
-                assert len(step.arrival.positions) < 6 * 8192
-        assert work.sum(1).max() <= 1.03 * work.sum(1).mean()
-        assert work.max(0).sum() <= 1.05 * work.sum(1).mean()
-        load = plan.schedule(mask, layout, layout).load(np.zeros(size, dtype=int))
-        assert load.local.max() + load.work.max(1).sum() == pytest.approx(work.max(0).sum(), rel=0.01)
-        # If every rank did its share of the work at one position of one document, it would need this many rows.
-        lengths = np.diff(mask.cu_seqlens).astype(float)
-        assert load.rows <= 1.4 * (lengths**3).sum() / 3 / work.sum(1).mean()
+def test_packed_batches_get_even_work_few_rows_and_no_copies(size):
+    for seed in range(4):
+        ring = packed(size, seed)
+        schedule = plan.schedule_of(ring)
+        load, needs = schedule.load(Nodes(ring.nodes)), schedule.needs
+        assert needs.work.max() <= 1.011 * needs.work.mean()
+        # If every rank did its share of the work in one folded document, it would need three quarters of its rows.
+        lengths = np.diff(ring.mask.cu_seqlens).astype(float)
+        assert needs.fetched.sum() <= 1.5 * 0.75 * (lengths**3).sum() / 2 / needs.work.mean()
+        for rank in range(0, size, 3):
+            rounds = plan.p2p_plan(ring, rank).rounds
+            assert all(each.rows < 6 * 8192 for each in rounds)
+            if not isinstance(schedule, CutSchedule):  # the ring's load is that of a typical rank
+                continue
+            assert [each.rows for each in rounds] == load.rows[:, :, RECEIVED, :, rank].sum((0, 1)).tolist()
+            work = [each.remote.bands.pairs().sum() for each in rounds]
+            assert work == pytest.approx(load.remote[:, rank], abs=0.02 * needs.work.mean())
 
 
-def test_uneven_rounds_run_right_on_real_ranks(ranks):
-    mask = Mask(causal=True, cu_seqlens=[0, 9, 150, 160, 230, 256])
-    layout = Layout.balanced(256, 8, mask)
-    assert plan.schedule(mask, layout, layout).equal_rounds[1] > 1
-    ranks(8).run(cases.check, Case(256, mask, layout="balanced"), "p2p")
+def test_a_document_that_fits_stays_on_one_node():
+    lengths, nodes = [1000, 700, 700, 50, 100, 400, 200, 50] * 4, [0, 1, 2, 3] * 4
+    boundaries = np.cumsum([0, *lengths]).tolist()
+    layout = Layout.balanced(boundaries[-1], 16, Mask(causal=True, cu_seqlens=boundaries), nodes=nodes)
+    node = np.array(nodes)[runs_of(layout).owner_of(np.arange(layout.seq_len))]
+    assert all(len(set(node[a:b])) == 1 for a, b in pairwise(boundaries) if b - a == 1000)
+    with pytest.raises(ValueError, match="a node number for each of the 16 ranks"):
+        Layout.balanced(64, 16, Mask(), nodes=[0])
+
+
+def test_random_documents_are_balanced_on_uneven_nodes():
+    rng = random.Random(0)
+    for seed in range(60):
+        size, causal = rng.randint(2, 20), rng.random() < 0.7
+        boundaries = packed_boundaries(size * 1000, rng.choice([20, 300, 3000]), 1.5, seed)
+        mask, nodes = Mask(causal=causal, cu_seqlens=boundaries), [rng.randrange(3) for _ in range(size)]
+        layout = Layout.balanced(size * 1000 + rng.randint(0, 500), size, mask, nodes=nodes)
+        work = needs_of(mask, layout, layout).work
+        assert work.max() <= 1.02 * work.mean()
 
 
 def problem(size, mask=MASKS[0], shard=8192, heads=32, kv_heads=8):
@@ -84,7 +109,7 @@ def test_auto_keeps_the_head_trade_inside_a_node_when_the_network_is_poor():
     poor = of_hosts([Host(node, 1, 8) for node in nodes], "cuda")
     assert poor.network_bandwidth == MACHINES["h100"].link_bandwidth / 8
     fixed = {each.name: each.seconds for each in cost.estimates(problem(32), poor, nodes)}
-    assert fixed["a2a+p2p, a2a_size=8"] < min(fixed["p2p"], fixed["a2a"], fixed["a2a+p2p, a2a_size=16"])
+    assert max(fixed["p2p"], fixed["a2a+p2p, a2a_size=8"]) < min(fixed["a2a"], fixed["a2a+p2p, a2a_size=16"])
 
 
 def test_auto_sends_only_the_edge_of_a_window_and_avoids_idle_ranks():
@@ -114,9 +139,14 @@ def test_the_model_counts_the_bytes_that_are_sent(ranks, strategy, mask):
     assert cost.estimate(small, MACHINES["cpu"], (0,) * 4, strategy, size).sent == pytest.approx(sent, rel=0.01)
 
 
+def step_in_small_rounds(strategy, case):
+    with cases.on_nodes(None, round_pairs=1):
+        return step(strategy, case)
+
+
 def test_transfers_are_posted_before_the_compute_that_hides_them(ranks):
-    names = ranks(4).run(step, "p2p", Case(64))[1]
+    names = ranks(4).run(step_in_small_rounds, "p2p", Case(64))[1]
     assert {"cpattn.p2p.forward.round2", "cpattn.p2p.backward.round0"} <= set(names)
     order = "".join("T" if name == "c10d::send" else "c" for name in names if name == "c10d::send" or "for_cpu" in name)
     # Forward: fetch 0, local, then each round's compute follows the next fetch. Backward also ends in local work.
-    assert order.replace("TT", "T") == "TcTcTcc" + "TcTcTTcTcTc"  # keys and values are a message each
+    assert re.sub("T+", "T", order) == "TcTcTcc" + "TcTcTcTcTc"

@@ -2,13 +2,16 @@
 
 import pickle
 import random
+from collections import defaultdict
 
 import numpy as np
 import pytest
 import torch
 
+import cpattn
 from cpattn import Layout, Mask
-from cpattn.planning import heads, plan
+from cpattn.planning import cut_schedule, heads, plan, ring_schedule
+from cpattn.planning.needs import Needs
 from cpattn.reference import dense_mask
 from cpattn.sequence.layout import by_name
 from support.cases import LAYOUTS, random_mask
@@ -47,55 +50,124 @@ def test_masks_and_layouts_are_immutable_values():
             value.causal = False
 
 
-def messages(rows, counts):
-    return dict(zip(counts, np.split(rows, np.cumsum(list(counts.values()))), strict=False))
+def random_problem(rng):
+    ranks, q_len = rng.randint(2, 9), rng.choice([rng.randint(0, 90), rng.randint(200, 400)])
+    kv_len = rng.choice([None, None, rng.randint(0, 90)])
+    mask = random_mask(rng, q_len, kv_len) if rng.random() < 0.8 else Mask(causal=rng.random() < 0.7)
+    size = rng.randint(1, ranks)
+    nodes = rng.choice([[rank // size for rank in range(ranks)], [rng.randrange(3) for _ in range(ranks)]])
+    layout = by_name(rng.choice([*LAYOUTS, "balanced"]), q_len, ranks, mask, nodes)
+    kv_layout = layout if kv_len is None else Layout.zigzag(kv_len, ranks)
+    return plan.RingProblem(mask, layout, kv_layout, tuple(nodes), full_round=rng.choice([1, 100, 10**6]))
 
 
-@pytest.mark.parametrize("make", [plan.ring_plan, plan.gather_plan])
-def test_plans_compute_each_visible_pair_once_and_move_only_needed_rows(make):
-    rng = random.Random(1)
-    for _ in range(250):
-        ranks, q_len, kv_len = (
-            rng.randint(2, 7),
-            rng.randint(0, 90),
-            rng.choice([None, None, rng.randint(0, 90)]),
-        )
-        mask = random_mask(rng, q_len, kv_len)
-        layout = by_name(rng.choice([*LAYOUTS, "balanced"]), q_len, ranks, mask)
-        kv_layout = layout if kv_len is None else Layout.zigzag(kv_len, ranks)
-        dense = dense_mask(mask, q_len, kv_layout.seq_len)[:, 0].numpy()
-        plans = [make(mask, layout, kv_layout, rank) for rank in range(ranks)]
-        held = [kv_layout.positions(rank).numpy() for rank in range(ranks)]
-        posted = {(a, b): [] for a in range(ranks) for b in range(ranks)}
-        for rank, each in enumerate(plans):
-            for step in each.rounds:
-                for peer, rows in messages(held[rank][step.send.index(CPU).numpy()], step.send_counts).items():
-                    posted[rank, peer].append(rows)
+class Rank:
+    """Runs a plan on the positions of the keys in place of the keys."""
 
-        for rank, each in enumerate(plans):
-            queries, fetched = layout.positions(rank).numpy(), []
-            work = [(half, held[rank]) for half in each.local_halves]
-            for step in each.rounds:
-                parts = [posted[peer, rank].pop(0) for peer in step.arrival.counts]
-                assert [len(part) for part in parts] == list(step.arrival.counts.values())
-                arrived = np.concatenate([np.zeros(0, int), *parts])
-                keys = arrived[step.arrival.sort.index(CPU).numpy()]
-                assert (keys[step.arrival.unsort.index(CPU).numpy()] == arrived).all()
-                work += [(step.remote, keys), (step.local, held[rank])]
-                fetched += keys.tolist()
-            counts = np.zeros(dense[:, queries].shape, dtype=int)
-            for block, keys in work:
-                assert (block.keys.positions() == keys).all()
-                counts[:, :, keys] += draw(block.bands, len(queries), len(keys), len(dense))
-            assert (counts == dense[:, queries]).all(), mask
-            assert sorted(fetched) == sorted(set(dense[:, queries].any((0, 1)).nonzero()[0]) - set(held[rank]))
+    def __init__(self, problem, rank, head_start):
+        self.plan = plan.p2p_plan(problem, rank, head_start)
+        self.own = problem.kv_layout.positions(rank).numpy()
+        self.held = [np.full(each.rows, -1) for each in self.plan.rounds]
+
+    def sends(self, phase):
+        for hop in self.plan.forward[phase].fetches:
+            for outflow in hop.outflows:
+                source = self.held[hop.round] if outflow.is_relayed else self.own
+                packed = source[outflow.packed.index(CPU).numpy()]
+                parts = [
+                    (peer, (packed if is_packed else source)[rows].copy()) for peer, rows, is_packed in outflow.parcels
+                ]
+                assert (np.concatenate([rows for _, rows in parts]) == source[outflow.rows.index(CPU).numpy()]).all()
+                yield from parts
+
+    def work(self, phases):
+        for phase in phases:
+            yield phase.local, self.own
+            if phase.round is not None:
+                step, held = self.plan.rounds[phase.round], self.held[phase.round]
+                keys = held[step.sort.index(CPU).numpy()]
+                assert (keys[step.unsort.index(CPU).numpy()] == held[: len(keys)]).all()
+                yield step.remote, keys
+
+
+def run_plans(problem, head_start=False):
+    """The ranks after forward, and every message as (sender, receiver, positions)."""
+    ranks = [Rank(problem, rank, head_start) for rank in range(len(problem.nodes))]
+    log = []
+    for phase in range(len(ranks[0].plan.forward)):
+        posted = defaultdict(list)
+        for sender, each in enumerate(ranks):
+            for receiver, rows in each.sends(phase):
+                assert sender != receiver and len(rows) and (rows >= 0).all()
+                posted[sender, receiver].append(rows)
+                log.append((sender, receiver, rows))
+        for receiver, each in enumerate(ranks):
+            for hop in each.plan.forward[phase].fetches:
+                for sender, rows, _ in hop.arrivals:
+                    assert len(posted[sender, receiver][0]) == rows.stop - rows.start
+                    each.held[hop.round][rows] = posted[sender, receiver].pop(0)
         assert not any(posted.values())
+    return ranks, log
 
 
-def test_causal_zigzag_keeps_the_plain_ring():
+@pytest.mark.parametrize("way", ["as planned", "as a ring", "with busy ports"])
+def test_plans_compute_each_visible_pair_once_and_a_row_enters_a_node_once(way, monkeypatch):
+    if way == "as a ring":
+        monkeypatch.setattr(Needs, "is_finely_dealt", True)
+        monkeypatch.setattr(ring_schedule, "_LEAST_STRIPE", 2)
+    if way == "with busy ports":
+        monkeypatch.setattr(cut_schedule, "_BUSY_PORT", 0.1)
+    cpattn.clear_caches()
+    rng = random.Random(way)
+    for _ in range(120):
+        problem = mask, layout, kv_layout, nodes, _ = random_problem(rng)
+        dense = dense_mask(mask, layout.seq_len, kv_layout.seq_len)[:, 0].numpy()
+        ranks, log = run_plans(problem, head_start=rng.random() < 0.3)
+        needed = defaultdict(set)
+        for rank, each in enumerate(ranks):
+            queries = layout.positions(rank).numpy()
+            needed[nodes[rank]] |= set(dense[:, queries].any((0, 1)).nonzero()[0])
+            for phases in (each.plan.forward, each.plan.backward):
+                counts = np.zeros(dense[:, queries].shape, dtype=int)
+                for block, keys in each.work(phases):
+                    assert (block.keys.positions() == keys).all()
+                    counts[:, :, keys] += draw(block.bands, len(queries), len(keys), len(dense))
+                assert (counts == dense[:, queries]).all(), problem
+        for node, keys in needed.items():
+            own = {key for rank, each in enumerate(ranks) if nodes[rank] == node for key in each.own}
+            crossed = [row for sender, to, rows in log if nodes[to] == node != nodes[sender] for row in rows]
+            assert sorted(crossed) == sorted(keys - own), problem
+    cpattn.clear_caches()
+
+
+def rows_between_nodes(mask, layout, nodes):
+    """What each rank sends, and what each receives."""
+    _, log = run_plans(plan.RingProblem(mask, layout, layout, nodes, full_round=1))
+    table = np.zeros((len(nodes), len(nodes)))
+    for sender, receiver, rows in log:
+        table[sender, receiver] += len(rows) * (nodes[sender] != nodes[receiver])
+    return table.sum(1), table.sum(0)
+
+
+def test_crossings_are_spread_over_a_nodes_ranks():
+    nodes = tuple(rank // 4 for rank in range(16))
+    for side in rows_between_nodes(Mask(causal=True), Layout.zigzag(4096, 16), nodes):
+        assert (side.reshape(4, 4).max(1) <= 1.05 * side.reshape(4, 4).mean(1)).all()
+    # All need the keys of rank 0, which would otherwise send them three times.
+    sent, received = rows_between_nodes(
+        Mask(bands=[(0, 4096, 0, 256, -4096, 4096)]), Layout.contiguous(4096, 16), nodes
+    )
+    assert sent[:4].tolist() == [192] * 4 and received[4:].tolist() == [64] * 12
+
+
+@pytest.mark.parametrize(
+    "full_round, peers", [(1, [[1], [0], [7], [6], [5], [4], [3]]), (10**6, [[0, 1], [6, 7], [4, 5], [3]])]
+)
+def test_causal_zigzag_keeps_the_ring_and_joins_small_rounds(full_round, peers):
     layout = Layout.zigzag(4096, 8)
-    rounds = plan.ring_plan(Mask(causal=True), layout, layout, 2).rounds
-    assert [list(each.arrival.counts) for each in rounds] == [[(2 - s) % 8] for s in range(1, 8)]
+    ring = plan.p2p_plan(plan.RingProblem(Mask(causal=True), layout, layout, (0,) * 8, full_round), 2)
+    assert [sorted({each.peer for each in hop.arrivals}) for phase in ring.forward for hop in phase.fetches] == peers
+    assert all(each.sort.is_one_run for each in ring.rounds)
 
 
 def test_stages_give_every_head_to_one_rank_with_its_key_head():

@@ -153,13 +153,18 @@ def train_step(strategy, mask, tokens_per_rank, layout="zigzag"):
     return sum(x.untyped_storage().nbytes() for x in saved) / (q.nbytes * (4 + 1 / 16))
 
 
-def ring_peak():
-    return peak_bytes(lambda: train_step("p2p", Mask(causal=True), 128), torch.device("cpu"))
+def ring_peak(round_pairs=1, nodes=None):
+    with cases.on_nodes(nodes, round_pairs):
+        return peak_bytes(lambda: train_step("p2p", Mask(causal=True), 128), torch.device("cpu"))
 
 
 @pytest.mark.slow
 def test_the_ring_does_not_keep_its_blocks(ranks):
-    assert max(ranks(8).run(ring_peak)) <= 1.25 * max(ranks(4).run(ring_peak))
+    plain = max(ranks(4).run(ring_peak))
+    assert max(ranks(8).run(ring_peak)) <= 1.25 * plain
+    buffers = 6 * 2 * 128 * 2 * 16 * 4  # joined or relayed rounds may double the ring's six buffers of k and v
+    assert max(ranks(8).run(ring_peak, 2**20)) <= plain + buffers
+    assert max(ranks(8).run(ring_peak, 1, [0, 0, 0, 0, 1, 1, 1, 1])) <= plain + buffers
 
 
 @every_strategy
@@ -194,7 +199,7 @@ def compile_many_packings(strategy):
         x = sharding.shard(Case(40).inputs()["q"], 1).requires_grad_()
         results = [function(x, x, x, mask, sharding) for function in (attend, cpattn.attention)]
         assert torch.equal(*results) and torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
-    assert plan.ring_plan.cache_info().currsize <= plan.CACHED_PLANS
+    assert plan.p2p_plan.cache_info().currsize <= plan.CACHED_PLANS
     return counter.frame_count
 
 

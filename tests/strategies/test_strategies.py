@@ -1,14 +1,12 @@
 """Every strategy against the fp64 reference, on real gloo ranks."""
 
 import random
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from cpattn import Mask
-from cpattn.planning import problem
 from support import cases
 from support.cases import STRATEGIES, Case, check
 
@@ -41,9 +39,11 @@ def check_random(seeds, **fixed):
         grid = {
             "a2a_size": rng.choice([n for n in range(1, size + 1) if size % n == 0]),
             "two_groups": rng.random() < 0.5,
+            "keep": rng.random() < 0.3,
         }
+        nodes = rng.choice([None, [rank // 2 for rank in range(size)], [rng.randrange(2) for _ in range(size)]])
         # Tiny inputs would not be worth pipelining.
-        with mock.patch.dict(problem._STAGE_ROWS, cpu=rng.choice([1, 20, 4096])):
+        with cases.on_nodes(nodes, round_pairs=rng.choice([1, 2**20]), stage_rows=rng.choice([1, 20, 4096])):
             case = cases.random_case(
                 seed, **{"backend": rng.choice([None, None, "tiled"])} | fixed, with_options=seed % 3 > 0
             )

@@ -1,6 +1,7 @@
 """Attention problems, their results from cpattn and from the reference, and the comparison."""
 
 import random
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
 from unittest import mock
@@ -10,6 +11,8 @@ import torch.distributed as dist
 
 import cpattn
 from cpattn import Mask
+from cpattn.distributed import comm
+from cpattn.planning import blueprint, problem
 from cpattn_kernels.backends.triton import Triton
 
 STRATEGIES = ["p2p", "all_gather", "a2a", "a2a+p2p", "auto"]
@@ -179,13 +182,34 @@ def grid(a2a_size):
     return [a2a, p2p]
 
 
-def context(strategy, a2a_size=None, two_groups=False):
+def context(strategy, a2a_size=None, two_groups=False, keep=False):
+    keep_exchanged = keep and strategy not in ("p2p", "all_gather")
     if strategy != "a2a+p2p":
-        return cpattn.ContextParallel(strategy=strategy)
+        return cpattn.ContextParallel(strategy=strategy, keep_exchanged=keep_exchanged)
     a2a_size = a2a_size or (2 if dist.get_world_size() % 2 == 0 else 1)
     if two_groups:
-        return cpattn.ContextParallel(grid(a2a_size), strategy)
-    return cpattn.ContextParallel(None, strategy, a2a_size=a2a_size)
+        return cpattn.ContextParallel(grid(a2a_size), strategy, keep_exchanged=keep_exchanged)
+    return cpattn.ContextParallel(None, strategy, a2a_size=a2a_size, keep_exchanged=keep_exchanged)
+
+
+@contextmanager
+def on_nodes(nodes, round_pairs=2**20, stage_rows=8192):
+    """Take the global ranks to lie on these nodes, and rounds and stages of these sizes to be worth a call."""
+    meet = comm.Group.meet
+
+    def pretending(group, device):
+        members = dist.get_process_group_ranks(group.process_group)
+        return meet(group, device)._replace(nodes=tuple(nodes[rank] if nodes else 0 for rank in members))
+
+    with (
+        mock.patch.object(comm.Group, "meet", pretending),
+        mock.patch.dict(problem._ROUND_PAIRS, cpu=round_pairs, cuda=round_pairs),
+        mock.patch.dict(problem._STAGE_ROWS, cpu=stage_rows),
+        mock.patch.object(problem, "_PAIRS_TO_HIDE_A_ROW", 0),
+    ):
+        blueprint.blueprint_of.cache_clear()
+        yield
+        blueprint.blueprint_of.cache_clear()
 
 
 def check(case, strategy, **groups):

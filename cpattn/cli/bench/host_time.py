@@ -15,8 +15,7 @@ from ...cache.params import InferenceParams
 from ...functional import attention
 from ...modules.te.dot_product import DotProductAttention
 from ...sequence.mask import Mask
-from .. import report
-from . import measure
+from .. import report, timing
 
 _TOKENS, _HEADS, _DIM = 8, 2, 16
 _CALLS = 100  # of one sample
@@ -82,7 +81,7 @@ def _rows(device: torch.device, repeats: int, backend: str | None) -> list[dict[
         {
             "name": name,
             "seconds": median(taken),
-            "over_sdpa": measure.ratio(taken, baseline),
+            "over_sdpa": timing.ratio(taken, baseline),
         }
         for name, taken in warm.items()
     ]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import random
-import time
 from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
@@ -11,11 +9,12 @@ from statistics import median
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from cpattn_kernels import caches
+
+from ..timing import over_ranks
 
 _SENT_BYTES_COLUMN = 8  # of /proc/net/dev
 
@@ -45,35 +44,6 @@ def saved_bytes(step: Callable[[], object]) -> int:
     with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
         step()
     return sum(sizes.values())
-
-
-def over_ranks(values: list[float], device: torch.device, op: Any = dist.ReduceOp.MAX) -> list[float]:
-    result = torch.tensor(values, dtype=torch.float64, device=device)
-    dist.all_reduce(result, op)
-    return result.tolist()  # which also makes this a barrier
-
-
-def seconds(steps: list[Callable[[], object]], repeats: int, device: torch.device) -> list[list[float]]:
-    """The slowest rank's time for each step in each repeat.
-
-    The steps take turns, in changing order, so that a drift in the machine's speed falls on all alike.
-    """
-    times = [[0.0] * (repeats + 1) for _ in steps]
-    order = random.Random(0)
-    for repeat in range(repeats + 1):
-        for index in order.sample(range(len(steps)), len(steps)):
-            over_ranks([0], device)
-            began = time.perf_counter()
-            steps[index]()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
-            times[index][repeat] = time.perf_counter() - began
-    return [over_ranks(each[1:], device) for each in times]  # the first repeat is a warm-up
-
-
-def ratio(times: list[float], others: list[float]) -> float:
-    """The median of the ratios within each repeat."""
-    return median(one / other for one, other in zip(times, others, strict=True))
 
 
 def summary(name: str, times: list[float]) -> dict[str, Any]:

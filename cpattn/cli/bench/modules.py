@@ -16,6 +16,7 @@ from ...cache.params import InferenceParams
 from ...distributed.comm import Group
 from ...modules.multihead import MultiheadAttention
 from ...modules.te.dot_product import DotProductAttention
+from .. import timing
 from ..workload import Workload
 from . import measure
 
@@ -46,9 +47,9 @@ def jagged(args: argparse.Namespace, load: Workload, device: torch.device) -> tu
         out = module(x, x, x, need_weights=False, is_causal=causal, **keywords)[0]
         torch.autograd.grad((out.values() if out.is_nested else out).sum(), [x, *module.parameters()])
 
-    times = measure.seconds([partial(step, theirs, padded, **masks), partial(step, ours, batch)], args.repeats, device)
+    times = timing.seconds([partial(step, theirs, padded, **masks), partial(step, ours, batch)], args.repeats, device)
     rows = [
-        measure.summary(name, taken) | {"speedup": measure.ratio(times[0], taken)}
+        measure.summary(name, taken) | {"speedup": timing.ratio(times[0], taken)}
         for name, taken in zip(("torch, padded", "cpattn, jagged"), times, strict=True)
     ]
     sizes = f"{_SEQUENCES} sequences of {min(lengths)} to {max(lengths):,} tokens, {sum(lengths):,} in all"
@@ -77,7 +78,7 @@ def decode(args: argparse.Namespace, load: Workload, device: torch.device) -> tu
         cache = InferenceParams(load.batch, longest, load.kv_heads, load.dim, load.dtype, **paging)
         for start in range(0, context, _CHUNK):  # a window of one key fills the cache in linear time
             run(cache, inputs(min(_CHUNK, context - start)), 1, window_size=(0, 0))
-        (taken,) = measure.seconds([partial(run, cache, inputs(1), _TOKENS)], args.repeats, device)
+        (taken,) = timing.seconds([partial(run, cache, inputs(1), _TOKENS)], args.repeats, device)
         before = world.bytes_sent
         run(cache, inputs(1), 1)
         row = measure.summary(f"context of {context:,}", [each / _TOKENS for each in taken])

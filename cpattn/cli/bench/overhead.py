@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from cpattn_kernels import dispatch
 from cpattn_kernels.triton import launch
 
-from ...planning import plan
+from ...planning.needs import needs_of
 from .. import report, workload
 from ..launch import smallest_factor
 from ..workload import Workload
@@ -121,7 +121,7 @@ def _backends(load: Workload, named: str | None) -> list[str]:
 
 def _rows(load: Workload, ranks: int, strategy: str, a2a_size: int, backend: str | None) -> list[dict[str, Any]]:
     layout = load.problem(ranks, "cuda").layout
-    pairs = float(plan.schedule(load.mask, layout, layout).work.mean())
+    pairs = float(needs_of(load.mask, layout, layout).work.mean())
     attention_seconds = load.flop(pairs) / _FLOPS
     found = []
     for name in _backends(load, backend):

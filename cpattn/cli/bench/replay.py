@@ -13,6 +13,8 @@ from cpattn_kernels.kernel import Backend, Kernel, Queries, Request
 from cpattn_kernels.scores import Scores
 
 from ...distributed.comm import Group, Message, Pending
+from ...planning.blueprint import Job, blueprint_of
+from ...planning.machine import MACHINES, Cluster
 from ...sequence.geometry import kind_of_work
 from ...strategies import build
 from ..steps import Step, random_inputs
@@ -54,6 +56,12 @@ class _Offline:
         return self._receive(rows, self.size * len(rows))
 
 
+def cluster_of(ranks: int, device_type: str) -> Cluster:
+    """The job that is replayed has nodes of eight."""
+    machine = MACHINES["cpu" if device_type == "cpu" else "h100"]
+    return Cluster(tuple(rank // machine.ranks_per_node for rank in range(ranks)), machine)
+
+
 def request_for(load: Workload, device: torch.device, direction: str) -> Request:
     return Request(device, load.dtype, load.dim, load.dim).for_job(kind_of_work(load.mask), direction)
 
@@ -68,8 +76,10 @@ def step(
     device: torch.device,
     backend: str | Backend | None,
 ) -> Step:
-    problem = load.problem(ranks, "cuda" if device.type == "meta" else device.type)
-    runner = build.named(strategy, a2a_size, problem, cast(Group, _Offline(ranks, rank)))
+    cluster = cluster_of(ranks, "cuda" if device.type == "meta" else device.type)
+    problem = load.problem(ranks, "cuda" if device.type == "meta" else device.type, cluster.nodes)
+    blueprint = blueprint_of(Job(problem, strategy, a2a_size, rank, cluster))
+    runner = build.from_blueprint(blueprint, problem, [cast(Group, _Offline(ranks, rank))])
     q, k, v, dout = random_inputs(load, device, len(problem.layout.positions(rank)), load.heads, load.kv_heads)
 
     def kernel(direction: str) -> Kernel:

@@ -13,16 +13,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ...distributed import comm
 from ...distributed.comm import Group
 from ...distributed.context import ContextParallel
 from ...distributed.sharding import Sharding
 from ...fp8 import fp8_autocast
 from ...functional import attention
-from ...planning import cost, machine, plan
+from ...planning import cost, machine
+from ...planning.needs import needs_of
 from ...planning.problem import STRATEGIES
 from ...reference import reference_attention
 from ...sequence.mask import Mask
-from .. import launch
+from .. import launch, links, timing
 from ..steps import Step, differentiate, random_inputs
 from ..workload import Workload
 from . import baselines, measure, options, replay
@@ -38,11 +40,12 @@ class Comparison:
         self.device = device
         self.ranks = args.replay or dist.get_world_size()
         self.world = Group.world()
-        self.problem = load.problem(self.ranks, device.type)
-        self.schedule = plan.schedule(load.mask, self.problem.layout, self.problem.layout)
-        hosts = self.world.meet(device)
-        self.machine = machine.of_hosts(hosts, device.type)
-        self.nodes = tuple(host.node for host in hosts) * (args.replay or 1)
+        self.nodes, self.machine = (
+            replay.cluster_of(self.ranks, device.type) if args.replay else self.world.meet(device)
+        )
+        layout_nodes = self.nodes if args.replay else comm.likely_nodes(self.world.process_group)
+        self.problem = load.problem(self.ranks, device.type, layout_nodes)
+        self.needs = needs_of(load.mask, self.problem.layout, self.problem.layout)
         self.a2a_size = args.a2a_size or launch.smallest_factor(self.ranks)
 
     def strategies(self) -> list[str]:
@@ -71,7 +74,7 @@ class Comparison:
                 strategy=strategy,
                 a2a_size=a2a_size,
                 ranks=self.ranks,
-                rank=int(self.schedule.work.argmax()),
+                rank=int(self.needs.work.argmax()),
                 device=self.device,
                 backend=self.args.backend,
             )
@@ -109,7 +112,7 @@ class Comparison:
         """The rows that queries on other ranks see go out twice, and their gradients come back once."""
         load = self.load
         row_bytes = load.batch * load.kv_heads * 2 * load.dim * load.dtype.itemsize
-        return 3 * int(self.schedule.fetched.sum()) * row_bytes
+        return 3 * int(self.needs.fetched.sum()) * row_bytes
 
     def _share_bytes(self) -> float:
         """Of the mean rank's `q`, `k`, `v`, `out` and `lse`."""
@@ -120,12 +123,12 @@ class Comparison:
 
     def footprint(self, strategy: str, step: Step) -> Row:
         device = self.device
-        (peak,) = measure.over_ranks([measure.peak_bytes(step, device)], device)
+        (peak,) = timing.over_ranks([measure.peak_bytes(step, device)], device)
         if self.args.replay:
             return {"peak_bytes": peak}
         sent_before = self.world.bytes_sent
-        (saved,) = measure.over_ranks([measure.saved_bytes(step)], device)
-        (sent,) = measure.over_ranks([self.world.bytes_sent - sent_before], device, dist.ReduceOp.SUM)
+        (saved,) = timing.over_ranks([measure.saved_bytes(step)], device)
+        (sent,) = timing.over_ranks([self.world.bytes_sent - sent_before], device, dist.ReduceOp.SUM)
         needed = self._needed_bytes()
         row = {
             "peak_bytes": peak,
@@ -139,16 +142,9 @@ class Comparison:
         return row
 
     def calibrated(self, limit_seconds: float) -> machine.Machine:
-        """The machine with this run's kernel speed, and the speed of its links under an all-to-all."""
-        flops = self.load.flop(float(self.schedule.work.mean())) / limit_seconds
-        size = (2**22 if self.device.type == "cpu" else 2**27) // self.ranks
-        counts = dict.fromkeys(range(self.ranks), size)
-        rows = torch.zeros(size * self.ranks, dtype=torch.uint8, device=self.device)
-        (times,) = measure.seconds([lambda: self.world.all_to_all(rows, counts, counts).wait()], 5, self.device)
-        rate = size * (self.ranks - 1) / median(times)
-        if len(set(self.nodes)) == 1:
-            return replace(self.machine, flops=flops, node_bandwidth=rate)
-        return replace(self.machine, flops=flops, link_bandwidth=rate, links=self.machine.ranks_per_node)
+        """The machine with this run's speed of the kernel and of the links."""
+        flops = self.load.flop(float(self.needs.work.mean())) / limit_seconds
+        return machine.measured(self.machine, links.measure(self.world, self.device)._replace(flops=int(flops)))
 
     def _steps(self) -> dict[str, Step]:
         steps = {}
@@ -164,18 +160,18 @@ class Comparison:
         return steps
 
     def rows(self) -> list[Row]:
-        limit_step, limit_factor = baselines.limit(self.load, int(self.schedule.work.sum()), self.ranks, self.device)
+        limit_step, limit_factor = baselines.limit(self.load, int(self.needs.work.sum()), self.ranks, self.device)
         steps = {"limit": limit_step} | self._steps()
-        times = dict(zip(steps, measure.seconds(list(steps.values()), self.args.repeats, self.device), strict=True))
+        times = dict(zip(steps, timing.seconds(list(steps.values()), self.args.repeats, self.device), strict=True))
         times["limit"] = [each * limit_factor for each in times["limit"]]
         modelled = self.calibrated(median(times["limit"])) if dist.get_world_size() > 1 else None
         rows = []
         for name, taken in times.items():
             row = measure.summary(name, taken)
-            row["of_limit"] = measure.ratio(times["limit"], taken)
+            row["of_limit"] = timing.ratio(times["limit"], taken)
             strategy, _, option = name.partition(" with ")
             if option:
-                row["over_plain"] = measure.ratio(taken, times[strategy])
+                row["over_plain"] = timing.ratio(taken, times[strategy])
             elif strategy in STRATEGIES:
                 row["strategy"], row["a2a_size"] = self.resolve(strategy)
                 row |= self.footprint(strategy, steps[name])

@@ -1,4 +1,4 @@
-"""Check and time every backend on this device, and store the fastest for later jobs."""
+"""Check and time every backend on this device, and under torchrun the links, and store the results for later jobs."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from cpattn_kernels.kernel import Request
 
 from .. import report
 from ..workload import DTYPES, above
+from . import cluster
 from .child import Child
 from .search import Search
 from .trials import Size
@@ -85,15 +86,18 @@ def _tune(request: Request, size: Size, args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        return  # under torchrun, one rank tunes for its node
     if args.device == "cuda" and not torch.cuda.is_available():
         raise ValueError("PyTorch sees no GPU here; run this on the node that will train, or pass --device cpu")
     device = torch.device("cuda", 0) if args.device == "cuda" else torch.device("cpu")
     tuning.require_writable_folder()
     size = _DEFAULT_SIZES[device.type]
     size = replace(size, seq_len=args.seq_len or size.seq_len)
-    for dtype in args.dtype or ["bf16" if device.type == "cuda" else "fp32"]:
+    dtypes = args.dtype or ["bf16" if device.type == "cuda" else "fp32"]
+    if "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        cluster.tune(device.type, size, DTYPES[dtypes[0]], dim=args.dim[-1][0])
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        return  # under torchrun, one rank tunes for its node
+    for dtype in dtypes:
         for qk_dim, v_dim in args.dim:
             _tune(Request(device, DTYPES[dtype], qk_dim, v_dim), size, args)
     print(f"Jobs on this kind of device now follow {tuning.path(device)}")

@@ -1,0 +1,40 @@
+"""Phases in which ranks compute and transfer at once, and how long they take."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Phase(NamedTuple):
+    direction: str
+    compute: float
+    transfer: float
+    seconds: float
+
+    @staticmethod
+    def of(direction: str, compute: float, transfer: float) -> Phase:
+        return Phase(direction, compute, transfer, max(compute, transfer))
+
+
+def overlap(direction: str, compute: list[float], fetch: list[float], give_back: list[float]) -> list[Phase]:
+    """Phase `i` computes `compute[i]`, fetches for the next phase and returns what the last one made."""
+    transfer = np.zeros(len(compute))
+    transfer[: len(fetch)] += fetch
+    transfer[2 : 2 + len(give_back)] += give_back
+    return [Phase.of(direction, *times) for times in zip(compute, transfer.tolist(), strict=True)]
+
+
+def by_rank(direction: str, compute: np.ndarray, transfer: np.ndarray) -> list[Phase]:
+    """From `[phases, ranks]`. A phase's transfers begin when the last rank that takes part has posted them.
+
+    A rank goes on when its own compute and transfers are done, so one that is late in one phase may catch up.
+    """
+    now, phases = np.zeros(compute.shape[1]), []
+    for computing, transferring in zip(compute, transfer, strict=True):
+        began, posted = now.max(), now.max(where=transferring > 0, initial=0)
+        now = np.maximum(now + computing, np.where(transferring > 0, posted + transferring, 0))
+        seconds = float(now.max() - began)
+        phases.append(Phase(direction, min(computing.max(), seconds), min(transferring.max(), seconds), seconds))
+    return phases
