@@ -54,7 +54,8 @@ def _make(job: Job) -> Blueprint:
         return Blueprint(size, stages, None)
     block, place = divmod(job.rank, size)
     ring = problem.ring(nodes if job.has_two_groups else numbered(nodes[place::size]), size)
-    return Blueprint(size, stages, plan.p2p_plan(ring, block, head_start=job.has_two_groups and len(stages) > 1))
+    head_start = job.has_two_groups and len(stages) > 1
+    return Blueprint(size, stages, plan.p2p_plan(ring, block, head_start, is_for_cpu=problem.device_type == "cpu"))
 
 
 @cached(plan.CACHED_PLANS)

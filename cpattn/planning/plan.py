@@ -63,8 +63,8 @@ def schedule_of(problem: RingProblem) -> Schedule:
 
 
 @cached(CACHED_PLANS)
-def p2p_plan(problem: RingProblem, rank: int, head_start: bool = False) -> RingPlan:
-    return ring_plan.make(schedule_of(problem), rank, problem.full_round, head_start)
+def p2p_plan(problem: RingProblem, rank: int, head_start: bool = False, is_for_cpu: bool = False) -> RingPlan:
+    return ring_plan.make(schedule_of(problem), rank, problem.full_round, head_start, is_for_cpu)
 
 
 def _counts(peers: Ints, rows: Ints) -> dict[int, int]:

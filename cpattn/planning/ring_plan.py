@@ -8,7 +8,7 @@ where the buffer's ascending order has it, so nothing is copied.
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
@@ -220,14 +220,18 @@ def pairs_of(block: Block) -> int:
     return int(block.bands.pairs().sum())
 
 
-def split_by_work(block: Block, work: Ints) -> list[Block]:
-    """Cut `block` between query rows, into pieces with about so much work each."""
+def split_by_work(block: Block, work: Ints, by_keys: bool = False) -> list[Block]:
+    """Cut `block` between queries or between keys, into pieces with about so much work each."""
     nothing = block.rows(0, 0)
     if np.count_nonzero(work) <= 1:
         return [block if each else nothing for each in work.tolist()]
-    done = offsets(block.bands.pairs_per_query(len(block.queries)))
-    cuts = pairwise(done.searchsorted(offsets(work)).tolist())
-    return [block.rows(start, stop) if start < stop else nothing for start, stop in cuts]
+    bands, rows = (block.bands.transpose(), block.keys) if by_keys else (block.bands, block.queries)
+    cuts = pairwise(offsets(bands.pairs_per_query(len(rows))).searchsorted(offsets(work)).tolist())
+
+    def piece(start: int, stop: int) -> Block:
+        return replace(block, bands=block.bands.clip(k0=start, k1=stop)) if by_keys else block.rows(start, stop)
+
+    return [piece(start, stop) if start < stop else nothing for start, stop in cuts]
 
 
 def pace_of(schedule: Schedule, full_round: int, is_backward: bool, head_start: bool) -> Pace:
@@ -236,7 +240,7 @@ def pace_of(schedule: Schedule, full_round: int, is_backward: bool, head_start: 
     return Pace(busiest, schedule.least_own_work, full_round, schedule.startup + head_start, wind_down)
 
 
-def _phases(planner: _Planner, rounds: list[Round], pace: Pace, head_start: bool) -> list[Phase]:
+def _phases(planner: _Planner, rounds: list[Round], pace: Pace, head_start: bool, by_keys: bool) -> list[Phase]:
     def hops(number: int, direction: int) -> list[Hop]:
         keys = ((number + direction * lead, lead) for lead in range(1, _LEADS))
         return [planner.hops[key] for key in keys if key in planner.hops]
@@ -249,14 +253,14 @@ def _phases(planner: _Planner, rounds: list[Round], pace: Pace, head_start: bool
     remote = ints([pairs_of(each.remote) for each in rounds]).reshape(-1, 1)
     own_work = own_work_by_phase(ints(pairs_of(planner.local)), remote, is_hiding, pace)[:, 0]
     computed = [number if 0 <= number < len(rounds) else None for number in numbers]
-    return list(map(Phase, fetches, returns, split_by_work(planner.local, own_work), computed))
+    return list(map(Phase, fetches, returns, split_by_work(planner.local, own_work, by_keys), computed))
 
 
-def make(schedule: Schedule, rank: int, full_round: int, head_start: bool) -> RingPlan:
+def make(schedule: Schedule, rank: int, full_round: int, head_start: bool, is_for_cpu: bool) -> RingPlan:
+    """Backward's pieces of local work are cut between keys for a CPU, whose kernel is slow on few queries."""
     planner = _Planner(schedule, rank)
     rounds = planner.rounds()
-    forward, backward = (
-        _phases(planner, rounds, pace_of(schedule, full_round, is_backward, head_start), head_start)
-        for is_backward in (False, True)
-    )
+    forward_pace, backward_pace = (pace_of(schedule, full_round, each, head_start) for each in (False, True))
+    forward = _phases(planner, rounds, forward_pace, head_start, by_keys=False)
+    backward = _phases(planner, rounds, backward_pace, head_start, by_keys=is_for_cpu)
     return RingPlan(rounds, forward, backward, schedule.longest_lead + 1, planner.own_rows)

@@ -65,7 +65,7 @@ class Rank:
     """Runs a plan on the positions of the keys in place of the keys."""
 
     def __init__(self, problem, rank, head_start):
-        self.plan = plan.p2p_plan(problem, rank, head_start)
+        self.plan = plan.p2p_plan(problem, rank, head_start, is_for_cpu=rank % 2 == 0)
         self.own = problem.kv_layout.positions(rank).numpy()
         self.held = [np.full(each.rows, -1) for each in self.plan.rounds]
 

@@ -17,28 +17,44 @@ from .fused import Fused
 from .tiles import Tile, as_tiles, grid
 
 _SLAB_ROWS = 1024
+_TALL_ROWS = 768  # from here the kernel takes its largest blocks of queries
+_STRIP_KEYS = 256
 _CORE_KEYS = 512
 _VECTOR_KEYS = 16  # floats in the widest vector
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
-def _cut(block: Block, edge_rows: int) -> list[Tile]:
+def _tall_causal(bands: Bands, is_backward: bool) -> Bands:
+    """Bands with only an upper diagonal, as a rectangle and as calls under `is_causal`.
+
+    Backward merges nothing, so it can afford narrow strips of keys, which waste less.
+    """
+    diagonal_start = bands.q0 + bands.hi
+    causal = bands.clip(k0=diagonal_start)
+    if is_backward:
+        causal = causal.transpose().split_queries(_STRIP_KEYS).transpose()
+    return Bands.join([bands.clip(k1=diagonal_start), causal])
+
+
+def _cut(block: Block, edge_rows: int, is_backward: bool) -> list[Tile]:
     """The kernel skips nothing under an explicit mask, and under `is_causal` only in steps of 512 keys.
 
-    So tall slabs of each band give unmasked rectangles, and what is left along the diagonals goes in short
-    tiles, which waste little.
+    It is slow on few queries, though, so tall causal bands stay tall. Of the others, tall slabs give unmasked
+    rectangles, and what is left along the diagonals goes in short tiles, which waste little.
     """
     bands = block.bands
     full = (bands.lower_corner == 0) & (bands.upper_corner == 0)
-    slabs = bands[~full].split_queries(_SLAB_ROWS)
+    is_tall_causal = ~full & (bands.lower_corner == 0) & (bands.q1 - bands.q0 >= _TALL_ROWS)
+    slabs = bands[~full & ~is_tall_causal].split_queries(_SLAB_ROWS)
     # One key more than needed goes to each edge, which keeps the widths multiples of the vector size.
     start = slabs.k0 + slabs.lower_corner + (slabs.lower_corner > 0)
     stop = slabs.k1 - slabs.upper_corner - (slabs.upper_corner > 0)
     has_core = stop - start >= _CORE_KEYS
     cored, start, stop = slabs[has_core], start[has_core], stop[has_core]
     edges = Bands.join([slabs[~has_core], cored.clip(k1=start), cored.clip(k0=stop)]).split_queries(edge_rows)
-    return as_tiles(Bands.join([bands[full], cored.clip(k0=start, k1=stop), edges]), block)
+    tall = _tall_causal(bands[is_tall_causal], is_backward)
+    return as_tiles(Bands.join([bands[full], tall, cored.clip(k0=start, k1=stop), edges]), block)
 
 
 def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, bool, Tensor | None]:
@@ -84,11 +100,17 @@ class Cpu(Fused[Tile]):
         return None if request.device.type == "cpu" else "it needs CPU tensors"
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
+        return self._tiles(block, q, scores, is_backward=False)
+
+    def backward_calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
+        return self._tiles(block, q, scores, is_backward=True)
+
+    def _tiles(self, block: Block, q: Tensor, scores: Scores, is_backward: bool) -> Sequence[Tile]:
         if scores.has_terms:
             return grid(block, 256, 512)
         # With few heads per thread, a call's overhead outweighs what a taller tile wastes.
         edge_rows = 128 if len(q) * q.shape[2] > 2 * torch.get_num_threads() else 256
-        return block.derive((self.name, edge_rows), lambda: _cut(block, edge_rows))
+        return block.derive((self.name, edge_rows, is_backward), lambda: _cut(block, edge_rows, is_backward))
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> tuple[Tensor, Tensor]:
         group, causal, mask = _options(call, q, k, scores)

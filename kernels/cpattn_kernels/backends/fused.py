@@ -51,6 +51,9 @@ class Fused(Backend, Generic[C]):
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[C]:
         """`block` as calls of the operator, kept with `Block.derive`."""
 
+    def backward_calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[C]:
+        return self.calls(block, q, scores)
+
     @abstractmethod
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: C, scores: Scores) -> tuple[Tensor, Tensor]:
         """`out` and `lse` of one call."""
@@ -79,13 +82,14 @@ class Fused(Backend, Generic[C]):
             return x
         return x.clone(memory_format=torch.contiguous_format)
 
-    def _lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores) -> C | None:
+    def _lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores, is_backward: bool) -> C | None:
         """The call that does all of `block` on the tensors as they are, if there is one."""
-        key = self.name, q.shape, v.shape, q.device, scores.has_terms
-        return block.derive(key, lambda: self._find_lone_call(block, q, v, scores))
+        key = self.name, q.shape, v.shape, q.device, scores.has_terms, is_backward
+        return block.derive(key, lambda: self._find_lone_call(block, q, v, scores, is_backward))
 
-    def _find_lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores) -> C | None:
-        calls = self.calls(block, q, scores) if block.has_work and q.numel() else ()
+    def _find_lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores, is_backward: bool) -> C | None:
+        cut = self.backward_calls if is_backward else self.calls
+        calls = cut(block, q, scores) if block.has_work and q.numel() else ()
         dims = q.shape[3], v.shape[3]
         if len(calls) != 1 or self.widths(*dims, q.device) != dims:
             return None
@@ -94,14 +98,14 @@ class Fused(Backend, Generic[C]):
         return calls[0] if fits else None
 
     def whole_forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> tuple[Tensor, Tensor]:
-        call = self._lone_call(block, q, v, scores)
+        call = self._lone_call(block, q, v, scores, is_backward=False)
         if call is None:
             return super().whole_forward(q, k, v, block, scores)
         out, lse = self.call_forward(self._aligned(q), self._aligned(k), self._aligned(v), call, scores)
         return as_own_tensor(out), lse.contiguous()
 
     def whole_backward(self, queries: Queries, k: Tensor, v: Tensor, block: Block, scores: Scores) -> Sequence[Tensor]:
-        call = self._lone_call(block, queries.q, v, scores)
+        call = self._lone_call(block, queries.q, v, scores, is_backward=True)
         if call is None or (queries.dlse is not None and not self.takes_dlse()):
             return super().whole_backward(queries, k, v, block, scores)
         aligned = self._aligned
@@ -126,7 +130,7 @@ class Fused(Backend, Generic[C]):
             queries = given.derive(_with_dlse_in_a_column, lambda: _with_dlse_in_a_column(given))
             v = pad(v, (0, 1), value=1.0)
         qk_width, v_width = self.widths(qk_dim, v.shape[3], k.device)
-        for call in self.calls(block, queries.q, scores):
+        for call in self.backward_calls(block, queries.q, scores):
             own = Queries(*row_ops.take(call.queries, queries.tensors()))
             own.q = self._fit(own.q, qk_width)
             own.out = self._fit(own.out, v_width)
