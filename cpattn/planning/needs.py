@@ -101,6 +101,8 @@ class Needs:
     @property
     def key_edges(self) -> Spans:
         """Between their starts and stops, a rank's work per key changes only along a diagonal."""
+        if len(np.unique(self.bands.b0)) > 1:  # unlike batch rows have very many, and even each other out
+            return self.seen
         rank, start = np.divmod(self._pieces.k0, self.stride)
         return Spans(rank, start, start + self._pieces.k1 - self._pieces.k0)
 
