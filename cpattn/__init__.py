@@ -3,6 +3,7 @@
 from . import moved as _moved
 from .cache.params import InferenceParams
 from .distributed.context import ContextParallel
+from .distributed.prefixes import PrefixTree
 from .distributed.sharding import Batch, Sharding
 from .fp8 import DelayedScaling, Float8CurrentScaling, autocast, fp8_autocast
 from .functional import attention, clear_caches, explain_backends
@@ -16,6 +17,7 @@ from .modules.te.fused_softmax import (
     ScaledUpperTriangMaskedSoftmax,
 )
 from .reference import reference_attention
+from .sequence.drawing import draw_mask
 from .sequence.layout import Layout
 from .sequence.mask import Mask
 
@@ -33,6 +35,7 @@ __all__ = [
     "Layout",
     "Mask",
     "MultiheadAttention",
+    "PrefixTree",
     "ScaledAlignedCausalMaskedSoftmax",
     "ScaledMaskedSoftmax",
     "ScaledSoftmax",
@@ -41,6 +44,7 @@ __all__ = [
     "attention",
     "autocast",
     "clear_caches",
+    "draw_mask",
     "explain_backends",
     "fp8_autocast",
     "reference_attention",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import reduce
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from cpattn_kernels.reference import dense_attention
 
 from .cache.params import InferenceParams
-from .sequence.mask import Mask
+from .sequence.mask import Mask, combination_of, has_tree, is_derived, regions_of, tree_of
 
 MaskFunction = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
@@ -44,8 +45,35 @@ def _documents(mask: Mask, q_len: int, kv_len: int) -> tuple[int, Iterator[tuple
     return len(queries), walk()
 
 
+def _dense_tree(lengths: list[int], parents: list[int], window: Any, q_len: int, kv_len: int) -> Tensor:
+    visible = torch.zeros(1, 1, q_len, kv_len, dtype=torch.bool)
+    paths: list[list[int]] = []
+    for stop, length, parent in zip(accumulate(lengths), lengths, parents, strict=True):
+        path = list(paths[parent]) if parent >= 0 else []
+        for token in range(stop - length, stop):
+            path.append(token)
+            visible[0, 0, token, path if window is None else path[-1 - window[0] :]] = True
+        paths.append(path)
+    return visible
+
+
+def _dense_regions(regions: Any) -> Tensor:
+    ahead = torch.arange(regions.kv_len) - torch.arange(regions.q_len).unsqueeze(1)
+    visible = torch.zeros(regions.batch or 1, 1, regions.q_len, regions.kv_len, dtype=torch.bool)
+    for q0, q1, k0, k1, lo, hi, b0, b1 in regions.bands:
+        visible[b0:b1, :, q0:q1, k0:k1] |= ((lo <= ahead) & (ahead <= hi))[q0:q1, k0:k1]
+    return visible
+
+
 def dense_mask(mask: Mask, q_len: int, kv_len: int) -> Tensor:
     """`mask` as a boolean `[batch or 1, 1, q_len, kv_len]`, True where visible."""
+    if (combination := combination_of(mask)) is not None:
+        parts = [dense_mask(each, q_len, kv_len) for each in combination.operands]
+        return reduce(torch.logical_and if combination.operator == "&" else torch.logical_or, parts)
+    if (tree := tree_of(mask)) is not None:
+        return _dense_tree(tree.lengths.tolist(), tree.parents.tolist(), mask.window, q_len, kv_len)
+    if (regions := regions_of(mask)) is not None:
+        return _dense_regions(regions)
     rows, documents = _documents(mask, q_len, kv_len)
     left, right = mask.window or (-1, -1)
     visible = torch.zeros(rows, 1, q_len, kv_len, dtype=torch.bool)
@@ -73,6 +101,8 @@ def dense_mask(mask: Mask, q_len: int, kv_len: int) -> Tensor:
 
 def _distances(mask: Mask, q_len: int, kv_len: int) -> Tensor:
     """How far each key is from the query's diagonal, `[batch or 1, 1, q_len, kv_len]`."""
+    if has_tree(mask):
+        raise ValueError("ALiBi does not follow a tree's paths; pass its distances as bias=")
     rows, documents = _documents(mask, q_len, kv_len)
     distances = torch.zeros(rows, 1, q_len, kv_len, dtype=torch.int64)
     for row, queries, keys, diagonal in documents:
@@ -101,7 +131,7 @@ def dropout_pattern(seed: int, p: float, shape: tuple[int, ...]) -> Tensor:
 def _from_cache(q: Tensor, cache: InferenceParams, layer_number: int, mask: Any) -> tuple[Tensor, Tensor, Mask]:
     """Keys and values in the form of `q`, and the mask with each sequence as a document."""
     mask = Mask() if mask is None else mask
-    if not isinstance(mask, Mask) or (mask.cu_seqlens, mask.documents, mask.bands) != (None, None, None):
+    if not isinstance(mask, Mask) or is_derived(mask) or (mask.cu_seqlens, mask.documents, mask.bands) != (None,) * 3:
         raise TypeError("with a cache, mask must be a Mask without documents or bands; visible= takes a tensor")
     lengths = list(cache.sequences.values())
     new = [length - past for length, past in zip(lengths, cache.get_seqlens_pre_step().tolist(), strict=True)]

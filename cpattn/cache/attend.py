@@ -29,6 +29,7 @@ from cpattn_kernels.scores import Scores
 from cpattn_kernels.uploads import upload
 
 from ..distributed import agreement, comm
+from ..distributed.routing import Route
 from ..distributed.sharding import Sharding, checksum_of
 from ..distributed.team import Team
 from ..ops import operators
@@ -49,19 +50,7 @@ OutAndMaxLogit = tuple[Tensor, Tensor | None]
 
 
 def _route(groups: Sequence[comm.Group], rank: int, rows: Tensor, holder: Ints, target: Ints) -> Tensor:
-    """Move each token from its `holder` to its `target`, along one axis of the mesh at a time."""
-    stride = 1
-    for group in groups:
-        here, there = holder // stride % group.size, target // stride % group.size
-        next_holder = holder + (there - here) * stride
-        receivers, senders = there[holder == rank], here[next_holder == rank]
-        send = dict(enumerate(np.bincount(receivers, minlength=group.size).tolist()))
-        receive = dict(enumerate(np.bincount(senders, minlength=group.size).tolist()))
-        by_receiver = rows[upload(receivers.argsort(kind="stable"), rows.device)]
-        by_sender = group.all_to_all(by_receiver, send, receive).wait()
-        rows = by_sender[upload(senders.argsort(kind="stable").argsort(), rows.device)]
-        holder, stride = next_holder, stride * group.size
-    return rows
+    return Route([group.size for group in groups], rank, holder, target, rows.device).move(groups, rows)
 
 
 @cached(64)

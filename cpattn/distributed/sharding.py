@@ -22,6 +22,7 @@ from ..sequence.mask import Mask
 from ..utils import checks
 from ..utils.torch_state import untraced
 from . import agreement, comm
+from .routing import Route
 from .team import REFUSALS, Team
 
 # Device tables are kept by value, so that a step that makes its own `Sharding` finds those of the step before.
@@ -129,6 +130,46 @@ class Sharding:
         return _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
 
     @untraced
+    def reshard(self, x: Tensor, dim: int, to: Sharding) -> Tensor:
+        """Move `x` from this layout to another. Only tokens that change their rank travel. All ranks must call it.
+
+        Args:
+            x: This rank's part under this sharding.
+            dim: The axis of its tokens.
+            to: A sharding of the same length, from the same `ContextParallel`.
+
+        Returns:
+            This rank's part under `to`. Its gradient moves back the same way.
+
+        Raises:
+            ValueError: If the two shardings differ in length or group, or the ranks disagree on the call.
+        """
+        try:
+            checks.instance("to", to, Sharding)
+            if to._team != self._team or to._seq_len != self._seq_len:
+                raise ValueError(
+                    f"to must shard the same {self._seq_len} tokens, and come from the same ContextParallel"
+                )
+            if jagged.is_jagged(x):
+                raise TypeError("reshard takes a dense tensor; pass the jagged tensor's values()")
+            _check_length("x", x, dim, len(self.positions), "this rank's part")
+            checks.plain_autograd("reshard", [x])
+            return _Reshard.apply(x.movedim(dim, 0), self, to).movedim(0, dim)
+        except REFUSALS as error:
+            self._team.note_refusal(error)
+            raise
+
+    def _move(self, x: Tensor, to: Sharding, forward_call: int | None = None) -> Tensor:
+        if not self._is_split:
+            return x.clone()
+        backward = "" if forward_call is None else "'s backward"
+        with self._calling(f"reshard{backward} to {agreement.layout_field(to.layout)}", x, forward_call) as groups:
+            uploads.keep_if_capturing(x.device)
+            sizes = tuple(group.size for group in groups)
+            moved = route_between(self.layout, to.layout, sizes, self._rank, x.device).move(groups, x)
+        return x.clone() if self.layout == to.layout else moved
+
+    @untraced
     def shard_batch(self, tokens: Tensor, labels: Tensor | None = None, *, ignore_index: int = -100) -> Batch:
         """Shift the labels, then shard tokens, labels and positions. It communicates nothing.
 
@@ -168,6 +209,7 @@ class Sharding:
             )
         if labels.is_floating_point():
             raise TypeError(f"tokens and labels must hold integers, got {labels.dtype}")
+        geometry.refuse_tree(mask, "shard_batch finds each token's label", "use PrefixTree.shard")
         geometry.check_batch(mask, len(tokens) if tokens.ndim > 1 else 1)
         uploads.keep_if_capturing(tokens.device)
         has_successor, positions = _batch_tables(mask, self.layout, self._rank, tokens.ndim > 1, tokens.device)
@@ -255,6 +297,12 @@ def _own_rows(layout: Layout, rank: int) -> Rows:
 
 
 @cached(_CACHED_TABLES)
+def route_between(source: Layout, target: Layout, sizes: tuple[int, ...], rank: int, device: torch.device) -> Route:
+    before, after = (runs_of(each).owners.repeat(runs_of(each).lengths) for each in (source, target))
+    return Route(sizes, rank, before, after, device)
+
+
+@cached(_CACHED_TABLES)
 def _places_when_gathered(layout: Layout) -> Rows:
     runs = runs_of(layout)
     first = runs.owners * runs.longest_shard + runs.first_rows
@@ -296,6 +344,20 @@ class _Unshard(torch.autograd.Function):
         if ctx.grad == "slice":
             return ctx.sharding.shard(whole, 0), None, None
         return ctx.sharding._reduce_scatter(whole, ctx.number), None, None
+
+
+class _Reshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, source: Sharding, target: Sharding) -> Tensor:
+        moved = source._move(x, target)
+        ctx.source, ctx.target = source, target
+        ctx.number = source._team.latest_call() if source._is_split else 0
+        return moved
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, moved: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.target._move(moved, ctx.source, ctx.number), None, None
 
 
 def _unwrap(x: Tensor, dim: int) -> tuple[Tensor, jagged.Ragged]:

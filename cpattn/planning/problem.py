@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cpattn_kernels.ranges import cdiv
 
 from ..sequence.layout import Layout, in_blocks
-from ..sequence.mask import Mask, arrays_of
+from ..sequence.mask import Mask, batch_of
 from .heads import Stage, stages
 from .needs import needs_of
 from .plan import RingProblem
@@ -38,7 +38,7 @@ class Problem:
 
     def ring(self, nodes: tuple[int, ...], a2a_size: int = 1) -> RingProblem:
         """`p2p` among the blocks of `a2a_size` ranks, which lie on these nodes."""
-        alike_rows = self.batch if arrays_of(self.mask).per_row is None else 1  # others count in a mask's pairs
+        alike_rows = self.batch if batch_of(self.mask) is None else 1  # others count in a mask's pairs
         heads = cdiv(self.heads, a2a_size * len(self.a2a_stages(a2a_size))) if a2a_size > 1 else self.heads
         full_round = _ROUND_PAIRS.get(self.device_type, _ROUND_PAIRS["cuda"]) // max(alike_rows * heads, 1)
         layouts = in_blocks(self.layout, a2a_size), in_blocks(self.kv_layout, a2a_size)

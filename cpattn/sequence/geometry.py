@@ -10,11 +10,23 @@ from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
 from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Ints, cdiv, expand, ints, overlaps
+from cpattn_kernels.ranges import Ints, cdiv, expand, ints, overlaps, runs
 from cpattn_kernels.uploads import upload
 
 from ..utils import limits
-from .mask import Mask, arrays_of
+from . import algebra
+from .mask import (
+    Combination,
+    Mask,
+    arrays_of,
+    batch_of,
+    combination_of,
+    has_tree,
+    is_derived,
+    leaves,
+    regions_of,
+    tree_of,
+)
 
 
 class Documents(NamedTuple):
@@ -42,6 +54,8 @@ class _Given(NamedTuple):
 def _given(mask: Mask, keys: bool) -> _Given | None:
     """The keys have the queries' documents unless they have their own."""
     arrays = arrays_of(mask)
+    if (tree := tree_of(mask)) is not None:
+        return _Given("the tree", ints(0), ints(tree.lengths.sum()))
     if keys and arrays.cu_seqlens_kv is not None:
         return _Given("cu_seqlens_kv", arrays.cu_seqlens_kv[:-1], arrays.cu_seqlens_kv[1:])
     if keys and arrays.documents_kv is not None:
@@ -56,6 +70,8 @@ def _given(mask: Mask, keys: bool) -> _Given | None:
 def documents(mask: Mask, length: int, *, keys: bool = False) -> Documents:
     """The documents of the queries or of the keys. A mask without any is one document."""
     limits.check("the sequence's length", length, "tokens")
+    if (combination := combination_of(mask)) is not None:
+        return _combined_documents(combination, batch_of(mask), length, keys)
     argument, start, stop = _given(mask, keys) or _Given("", ints(0), ints(length))
     if stop.max(initial=0) > length:
         raise ValueError(
@@ -68,8 +84,53 @@ def documents(mask: Mask, length: int, *, keys: bool = False) -> Documents:
     return Documents(start, stop, batch_row=np.arange(len(per_row)).repeat(per_row), batch_size=len(per_row))
 
 
+def _linked(mask: Mask, length: int, keys: bool) -> Documents:
+    """Its documents; or, for a mask that only lists regions, the stretch of tokens that each region links."""
+    regions, table = regions_of(mask), arrays_of(mask).bands
+    if regions is not None:
+        shown, batch = regions.bands, regions.batch
+    elif table is not None and _given(mask, keys) is None:
+        shown, batch = Bands.of(*table.reshape(-1, 6).T), None
+    else:
+        return documents(mask, length, keys=keys)
+    start, stop = np.minimum(shown.q0, shown.k0), np.maximum(shown.q1, shown.k1)
+    return Documents(start, stop.clip(max=length), shown.b0, batch)
+
+
+def _end_to_end(found: Documents, batch: int | None, stride: int) -> tuple[Ints, Ints]:
+    """The starts and stops of those that are not empty, with the batch rows laid `stride` apart."""
+    is_kept = found.start < found.stop
+    origins = found.batch_row[is_kept] if found.batch_size else np.arange(batch or 1)[:, None]
+    return (origins * stride + found.start[is_kept]).ravel(), (origins * stride + found.stop[is_kept]).ravel()
+
+
+def _combined_documents(combination: Combination, batch: int | None, length: int, keys: bool) -> Documents:
+    """Under `&` a document is what lies in one document of each mask. Under `|` those that overlap are joined."""
+    stride = length + 1
+    if combination.operator == "&":
+        spans = [_end_to_end(documents(each, length, keys=keys), batch, stride) for each in combination.operands]
+        start, stop = spans[0]
+        for other_start, other_stop in spans[1:]:
+            own, other = overlaps(start, stop, other_start, other_stop)
+            start, stop = np.maximum(start[own], other_start[other]), np.minimum(stop[own], other_stop[other])
+    else:
+        spans = [_end_to_end(_linked(each, length, keys), batch, stride) for each in combination.operands]
+        start, stop = (np.concatenate(column) for column in zip(*spans, strict=True))
+        order = start.argsort()
+        start, stop = start[order], np.maximum.accumulate(stop[order])
+        if len(start):
+            first, last = runs(start[1:] < stop[:-1])
+            start, stop = start[first], stop[last]
+    return Documents(start % stride, stop % stride, start // stride, batch)
+
+
 def has_documents(mask: Mask) -> bool:
-    return _given(mask, keys=False) is not None
+    return is_derived(mask) or _given(mask, keys=False) is not None
+
+
+def refuse_tree(mask: Mask, what: str, cure: str) -> None:
+    if has_tree(mask):
+        raise ValueError(f"{what} along the sequence, not along a tree's paths; {cure}")
 
 
 def is_regular(mask: Mask) -> bool:
@@ -92,13 +153,18 @@ def reach(mask: Mask) -> tuple[int, int]:
 
 
 def check_batch(mask: Mask, batch: int) -> None:
-    per_row = arrays_of(mask).per_row
-    if per_row is not None and len(per_row) != batch:
-        raise ValueError(f"the mask's documents are for {len(per_row)} batch rows, but the batch has {batch}")
+    if batch_of(mask) not in (None, batch):
+        what = "mask is" if is_derived(mask) else "mask's documents are"
+        raise ValueError(f"the {what} for {batch_of(mask)} batch rows, but the batch has {batch}")
 
 
 def likely_keys(mask: Mask, q_len: int) -> int:
     """The number of keys, as far as the mask tells before the keys are seen."""
+    if (combination := combination_of(mask)) is not None:
+        stated = [regions.kv_len for regions in map(regions_of, leaves(mask)) if regions is not None]
+        return stated[0] if stated else max(likely_keys(each, q_len) for each in combination.operands)
+    if (regions := regions_of(mask)) is not None:
+        return regions.kv_len
     given = _given(mask, keys=True)
     length = q_len
     if given is not None and given.argument.endswith("_kv"):
@@ -114,6 +180,13 @@ def _diagonals(mask: Mask, queries: Documents, keys: Documents) -> Ints:
 @cached(8)
 def diagonal_keys(mask: Mask, q_len: int, kv_len: int, device: torch.device) -> Tensor | None:
     """The key on each query's diagonal, `[batch or 1, q_len]`, or `None` where that is the query's own position."""
+    refuse_tree(mask, "ALiBi measures distances", "pass them as bias=, computed from the mask's positions")
+    if is_derived(mask):
+        if any(diagonal_keys(leaf, q_len, kv_len, device) is not None for leaf in leaves(mask) if not is_derived(leaf)):
+            raise ValueError(
+                "with ALiBi, combined masks must have each query's diagonal at its own position; use bias="
+            )
+        return None
     queries = documents(mask, q_len)
     diagonals = _diagonals(mask, queries, documents(mask, kv_len, keys=True))
     if not diagonals.any():
@@ -148,6 +221,44 @@ def _in_chunks(documents: _Boxes, size: int) -> _Boxes:
 
 @cached(32)
 def bands(mask: Mask, q_len: int, kv_len: int) -> Bands:
+    if (combination := combination_of(mask)) is not None:
+        return _combined_bands(combination, batch_of(mask), q_len, kv_len)
+    if (tree := tree_of(mask)) is not None:
+        documents(mask, min(q_len, kv_len))  # for its checks
+        return algebra.in_order(tree.bands(reach(mask)[0]))
+    if (regions := regions_of(mask)) is None:
+        return _plain_bands(mask, q_len, kv_len)
+    if (regions.q_len, regions.kv_len) != (q_len, kv_len):
+        raise ValueError(
+            f"the mask was made for {regions.q_len} queries and {regions.kv_len} keys, but there are {q_len} and "
+            f"{kv_len}. Make it for the whole sequence; local tensors need their sharding passed too."
+        )
+    return regions.bands
+
+
+def _combined_bands(combination: Combination, batch: int | None, q_len: int, kv_len: int) -> Bands:
+    combine = algebra.intersection if combination.operator == "&" else algebra.union
+    tables = [bands(each, q_len, kv_len) for each in combination.operands]
+    if batch is not None:
+        tables = [algebra.for_each_row(table, batch) for table in tables]
+    while len(tables) > 1:
+        tables = [*tables[2:], combine(*tables[:2])]
+    return tables[0]
+
+
+def visible_rows(mask: Mask, queries: Tensor, q_len: int, kv_len: int) -> Tensor:
+    """What these queries see, as a boolean `[batch or 1, 1, queries, kv_len]`. `queries` ascend, on the CPU."""
+    table, held = bands(mask, q_len, kv_len), queries.numpy()
+    band, row = expand(held.searchsorted(table.q0), held.searchsorted(table.q1))
+    first = np.maximum(table.k0[band], held[row] + table.lo[band])
+    stop = np.minimum(table.k1[band], held[row] + table.hi[band] + 1)
+    steps = np.zeros((batch_of(mask) or 1, len(held), kv_len + 1), dtype=np.int8)
+    steps[table.b0[band], row, first] += 1
+    steps[table.b0[band], row, stop] -= 1
+    return torch.from_numpy(steps.cumsum(axis=2, dtype=np.int8)[:, None, :, :kv_len] > 0)
+
+
+def _plain_bands(mask: Mask, q_len: int, kv_len: int) -> Bands:
     """A band for each box, and with a prefix a second one:
 
     # # # . .     Queries whose diagonal lies in the prefix see the prefix.

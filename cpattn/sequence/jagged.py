@@ -16,7 +16,7 @@ from cpattn_kernels.uploads import upload
 from ..utils import host_copies
 from ..utils.torch_state import untraced
 from . import geometry
-from .mask import Mask, with_documents
+from .mask import Mask, is_derived, with_documents
 
 
 def is_jagged(x: object) -> TypeGuard[Tensor]:
@@ -111,7 +111,10 @@ def unwrap_all(named: dict[str, Tensor], ndim: int | None = None) -> tuple[list[
 def _check_documents(mask: Mask, ragged: Ragged, keys: bool) -> None:
     given = geometry.documents(mask, ragged.tokens, keys=keys)
     if given.batch_size or not np.array_equal(np.stack([given.start, given.stop], axis=1), ragged.spans):
-        raise ValueError("the mask's documents differ from the jagged tensors' rows; leave them out of the mask")
+        cure = "leave them out of the mask"
+        if is_derived(mask):
+            cure = "it counts through the packed tokens, so give it those rows with & Mask(cu_seqlens=offsets)"
+        raise ValueError(f"the mask's documents differ from the jagged tensors' rows; {cure}")
 
 
 def as_documents(mask: Mask | None, queries: Ragged, keys: Ragged | None = None) -> Mask:

@@ -78,14 +78,27 @@ def _token_counts(seq_len: int, ranks: int) -> Ints:
     return (seq_len + np.arange(ranks - 1, -1, -1)) // ranks
 
 
+def _checked_ranges(rank: int, given: Any) -> Ints:
+    """`[runs, 2]`, without the empty ones."""
+    is_empty = isinstance(given, Sequence) and not len(given)
+    pairs = ints([]).reshape(0, 2) if is_empty else checks.integers("each rank's ranges", given, ndim=2)
+    if pairs.shape[1] != 2 or (np.diff(pairs.ravel(), prepend=0) < 0).any():
+        raise ValueError(
+            f"the ranges of rank {rank} must be (start, stop) pairs that ascend without overlap, since a rank holds "
+            f"its tokens in the sequence's order; got {pairs[:8].tolist()}"
+        )
+    return pairs[pairs[:, 0] < pairs[:, 1]]
+
+
 class Layout(Encoded):
     """The positions that each rank holds, in ascending order.
 
-    Any length works, without padding: the first `seq_len % ranks` ranks hold one token more than the rest.
+    Any length works, without padding. In the built-in layouts, the first `seq_len % ranks` ranks hold one token more
+    than the rest.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        raise TypeError("make a Layout with Layout.contiguous, Layout.zigzag or Layout.balanced")
+        raise TypeError("make a Layout with Layout.contiguous, Layout.zigzag, Layout.balanced or Layout.from_ranges")
 
     @staticmethod
     def contiguous(seq_len: int, ranks: int) -> Layout:
@@ -112,6 +125,32 @@ class Layout(Encoded):
         if len(numbers) != ranks:
             raise ValueError(f"nodes must have a node number for each of the {ranks} ranks, got {len(numbers)}")
         return _balanced(int(seq_len), int(ranks), mask, numbers)
+
+    @staticmethod
+    def from_ranges(ranges: Sequence[Sequence[Sequence[int]]]) -> Layout:
+        """A layout of your own. Ranks may hold any number of tokens, or none.
+
+        Args:
+            ranges: For each rank, the `(start, stop)` of the runs that it holds, in ascending order.
+
+        Raises:
+            ValueError: Unless every position from 0 to the last is held exactly once.
+        """
+        if not isinstance(ranges, Sequence) or not len(ranges):
+            raise TypeError("ranges must have a list of (start, stop) pairs for each rank")
+        limits.check("ranges", len(ranges), "ranks")
+        held = [_checked_ranges(rank, own) for rank, own in enumerate(ranges)]
+        owners = np.arange(len(held)).repeat([len(own) for own in held])
+        starts, stops = np.concatenate(held).T
+        order = starts.argsort()
+        starts, stops, owners = starts[order], stops[order], owners[order]
+        expected = np.append(0, stops)[:-1]
+        if len(wrong := np.flatnonzero(starts != expected)):
+            start, stop = starts[wrong[0]], expected[wrong[0]]
+            fault = f"no rank holds position {stop}" if start > stop else f"two ranks hold position {start}"
+            raise ValueError(f"ranges must hold every position once, but {fault}")
+        limits.check("ranges", int(stops.max(initial=0)), "tokens")
+        return of_runs(stops - starts, owners, len(held))
 
     @property
     def seq_len(self) -> int:

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
@@ -16,6 +17,9 @@ from cpattn_kernels.ranges import Ints, expand, ints, offsets
 from ..utils import checks, encoding, limits
 from ..utils.encoding import Encoded
 from ..utils.torch_state import untraced
+from . import scan
+from .algebra import in_order
+from .tree import Tree
 
 Integers = Sequence[int] | Tensor
 Documents = Sequence[Sequence[int]] | Sequence[Sequence[Sequence[int]]] | Tensor
@@ -35,9 +39,29 @@ class MaskArrays(NamedTuple):
     chunk: Ints | None
     bands: Ints | None  # six numbers for each
     per_row: Ints | None  # the number of documents in each batch row, where rows differ
+    # A *derived* mask has one of these. A plain one leaves them out of its content, as format 1 does.
+    tree: Ints | None = None  # the lengths, and then the parents
+    regions: Ints | None = None  # `q_len`, `kv_len`, the batch size or 0, and then the table of a `Bands`
+    operands: Ints | None = None  # the operator's place in `_OPERATORS`, their number, their sizes, their contents
 
 
-_ARGUMENTS = MaskArrays._fields[:-1]
+_PLAIN_FIELDS = MaskArrays._fields.index("tree")
+_ARGUMENTS = MaskArrays._fields[: _PLAIN_FIELDS - 1]
+_OPERATORS = "&|"
+
+
+class Regions(NamedTuple):
+    """What a mask function showed."""
+
+    q_len: int
+    kv_len: int
+    batch: int | None
+    bands: Bands
+
+
+class Combination(NamedTuple):
+    operator: str
+    operands: list[Mask]
 
 
 class _Spans(NamedTuple):
@@ -164,6 +188,9 @@ class Mask(Encoded):
 
     Positions outside every document are padding: they see nothing, and nothing sees them.
 
+    `a & b` shows the pairs that both masks show, and `a | b` those that either shows. `Mask.tree`,
+    `Mask.from_function` and `Mask.from_block_mask` make other kinds of mask, and `draw_mask` draws any.
+
     Args:
         causal: A query sees no key after its diagonal.
         window: `(left, right)` keys on either side of the diagonal, inclusive. `-1` is unbounded.
@@ -220,7 +247,98 @@ class Mask(Encoded):
             bands=_band_table(bands),
             per_row=None if spans.per_row is None else ints(spans.per_row),
         )
-        encoding.store(self, arrays)
+        encoding.store(self, arrays[:_PLAIN_FIELDS])
+
+    @staticmethod
+    @untraced
+    def tree(lengths: Integers, parents: Integers, *, window: int | None = None) -> Mask:
+        """Segments that share prefixes. A token sees its segment up to itself, and all its segment's ancestors.
+
+            lengths=[2, 2, 1]      # . . . .
+            parents=[-1, 0, 0]     # # . . .
+                                   # # # . .
+                                   # # # # .
+                                   # # . . #
+
+        Args:
+            lengths: The number of tokens in each segment, in the order of the sequence. What follows is padding.
+            parents: For each segment, the index of an earlier one, or -1 for a root.
+            window: A token sees only so many tokens before it, counted along its path from the root.
+
+        Returns:
+            The mask. Its `positions` continue from each segment's parent.
+
+        Raises:
+            ValueError: If a length is negative, or a parent is not an earlier segment.
+        """
+        edges = None if window is None else (checks.integer("window", window, least=0), 0)
+        return _derived(Mask(causal=True, window=edges), tree=np.concatenate(Tree.checked(lengths, parents)))
+
+    @staticmethod
+    @untraced
+    def from_function(
+        fn: scan.MaskFunction, q_len: int, kv_len: int, *, batch: int | None = None, device: torch.device | str = "cpu"
+    ) -> Mask:
+        """The mask that a FlexAttention `mask_mod` describes.
+
+        It evaluates every pair, a few queries at a time. The time grows with `q_len * kv_len`, the memory does not.
+
+        Args:
+            fn: `fn(b, h, q, kv)` takes four scalar tensors, and returns whether that pair is visible.
+            q_len: The number of queries in the whole sequence.
+            kv_len: The number of keys.
+            batch: The number of batch rows, if `fn` depends on `b`.
+            device: Where to evaluate `fn`: the device of the tensors that it reads.
+
+        Returns:
+            A mask for exactly these lengths. It has no documents; add them with `&`.
+
+        Raises:
+            ValueError: If `fn` depends on the head, or on the row without `batch`; or if a query sees more than 256
+                separate runs of keys.
+        """
+        if not callable(fn):
+            raise TypeError(f"fn must be a function of (b, h, q, kv), got {type(fn).__name__}")
+        q_len = limits.check("q_len", checks.integer("q_len", q_len, least=0), "tokens")
+        kv_len = limits.check("kv_len", checks.integer("kv_len", kv_len, least=0), "tokens")
+        batch = None if batch is None else checks.integer("batch", batch, least=1)
+        return of_regions(Regions(q_len, kv_len, batch, scan.bands_of(fn, q_len, kv_len, batch, device)))
+
+    @staticmethod
+    @untraced
+    def from_block_mask(block_mask: Any) -> Mask:
+        """The mask that a FlexAttention `BlockMask` describes, pair by pair.
+
+        Args:
+            block_mask: The `BlockMask` of the whole sequence.
+
+        Returns:
+            A mask for its lengths, and for its batch size if it depends on the batch row.
+
+        Raises:
+            ValueError: As `from_function` does.
+        """
+        from torch.nn.attention.flex_attention import BlockMask  # importing it takes a second
+
+        checks.instance("block_mask", block_mask, BlockMask)
+        function, device = scan.function_of(block_mask), block_mask.kv_indices.device
+        reads_row, _ = scan.axes_read(function, device)
+        batch = len(block_mask.kv_indices) if reads_row else None
+        return Mask.from_function(function, *block_mask.seq_lengths, batch=batch, device=device)
+
+    @untraced
+    def __and__(self, other: Mask) -> Mask:
+        return _combine("&", self, other) if isinstance(other, Mask) else NotImplemented
+
+    @untraced
+    def __or__(self, other: Mask) -> Mask:
+        return _combine("|", self, other) if isinstance(other, Mask) else NotImplemented
+
+    @property
+    def positions(self) -> Tensor | None:
+        """For a tree, each token's place on its path from the root, as int64 `[tokens]`. Otherwise `None`."""
+        tree = tree_of(self)
+        return None if tree is None else torch.from_numpy(tree.positions())
 
     def _as_documents(self, flat: Ints | None) -> Any:
         spans, per_row = _as_tuples(flat, 2), arrays_of(self).per_row
@@ -271,13 +389,94 @@ class Mask(Encoded):
         return _as_tuples(arrays_of(self).bands, 6)
 
     def __repr__(self) -> str:
+        if (combination := combination_of(self)) is not None:
+            return "(" + f" {combination.operator} ".join(map(repr, combination.operands)) + ")"
+        if (tree := tree_of(self)) is not None:
+            window = "" if self.window is None else f", window={self.window[0]}"
+            return f"Mask.tree(lengths={tree.lengths.tolist()}, parents={tree.parents.tolist()}{window})"
+        if (regions := regions_of(self)) is not None:
+            batch = "" if regions.batch is None else f", batch={regions.batch}"
+            shown = f"<{regions.bands.pairs().sum():,} pairs in {len(regions.bands):,} bands>"
+            return f"Mask.from_function({shown}, q_len={regions.q_len}, kv_len={regions.kv_len}{batch})"
         arguments = _arguments(self).items()
         given = [f"{name}={value}" for name, value in arguments if value is not None and value is not False]
         return f"Mask({', '.join(given)})"
 
 
 def arrays_of(mask: Mask) -> MaskArrays:
-    return MaskArrays._make(encoding.arrays_of(mask))
+    return MaskArrays(*encoding.arrays_of(mask))
+
+
+def _derived(plain: Mask, **field: Ints) -> Mask:
+    mask = object.__new__(Mask)
+    encoding.store(mask, arrays_of(plain)._replace(**field))
+    return mask
+
+
+def is_derived(mask: Mask) -> bool:
+    return len(encoding.arrays_of(mask)) > _PLAIN_FIELDS
+
+
+def tree_of(mask: Mask) -> Tree | None:
+    numbers = arrays_of(mask).tree
+    return None if numbers is None else Tree(*np.split(numbers, 2))
+
+
+def of_regions(regions: Regions) -> Mask:
+    sizes = [regions.q_len, regions.kv_len, regions.batch or 0]
+    return _derived(Mask(), regions=np.concatenate([sizes, in_order(regions.bands).table.ravel()]))
+
+
+def regions_of(mask: Mask) -> Regions | None:
+    numbers = arrays_of(mask).regions
+    if numbers is None:
+        return None
+    q_len, kv_len, batch = numbers[:3].tolist()
+    return Regions(q_len, kv_len, batch or None, Bands(numbers[3:].reshape(8, -1)))
+
+
+def combination_of(mask: Mask) -> Combination | None:
+    numbers = arrays_of(mask).operands
+    if numbers is None:
+        return None
+    operator, count = numbers[:2]
+    sizes, contents = numbers[2 : 2 + count], numbers[2 + count :]
+    operands = [encoding.from_numbers(Mask, content) for content in np.split(contents, sizes.cumsum()[:-1])]
+    return Combination(_OPERATORS[operator], operands)
+
+
+def _combine(operator: str, first: Mask, second: Mask) -> Mask:
+    if len({batch_of(first), batch_of(second)} - {None}) > 1:
+        raise ValueError(f"one mask is for {batch_of(first)} batch rows, and the other for {batch_of(second)}")
+    operands = []
+    for mask in (first, second):
+        inner = combination_of(mask)
+        operands += inner.operands if inner is not None and inner.operator == operator else [mask]
+    contents = [encoding.numbers_of(mask) for mask in operands]
+    header = [_OPERATORS.index(operator), len(contents), *map(len, contents)]
+    return _derived(Mask(), operands=np.concatenate([header, *contents]))
+
+
+def leaves(mask: Mask) -> list[Mask]:
+    """The masks that it combines, at any depth; or itself."""
+    combination = combination_of(mask)
+    return [mask] if combination is None else [leaf for each in combination.operands for leaf in leaves(each)]
+
+
+def has_tree(mask: Mask) -> bool:
+    return any(arrays_of(leaf).tree is not None for leaf in leaves(mask))
+
+
+@cached(32)
+def batch_of(mask: Mask) -> int | None:
+    """The number of batch rows that it is for, or `None` if it holds for any."""
+    for leaf in leaves(mask):
+        per_row, regions = arrays_of(leaf).per_row, regions_of(leaf)
+        if per_row is not None:
+            return len(per_row)
+        if regions is not None and regions.batch is not None:
+            return regions.batch
+    return None
 
 
 def _arguments(mask: Mask) -> dict[str, Any]:

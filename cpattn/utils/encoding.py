@@ -82,5 +82,14 @@ def _restore(kind: Any, content: bytes) -> Any:
     return value
 
 
+def numbers_of(value: Encoded) -> Ints:
+    """Its content, for keeping one value inside another."""
+    return np.frombuffer(value._content, dtype=np.int64)
+
+
+def from_numbers(kind: type[E], numbers: Ints) -> E:
+    return _restore(kind, numbers.tobytes())
+
+
 def decode(kind: type[E], tensor: Tensor) -> E:
     return _restore(kind, tensor.__dict__.get(_CONTENT) or tensor.numpy().tobytes())

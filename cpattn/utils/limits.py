@@ -1,9 +1,10 @@
 """The largest problems that cpattn takes. docs/performance.md says what planning costs at these sizes."""
 
-_MOST = {"tokens": 2**27, "documents": 2**20, "ranks": 4096}
+_MOST = {"tokens": 2**27, "documents": 2**20, "bands": 2**20, "ranks": 4096}
 _CURES = {
     "tokens": "split the batch into shorter rows",
     "documents": "split the batch into several calls",
+    "bands": "order the tokens so that neighbouring queries see neighbouring keys",
     "ranks": "use the others for data or tensor parallelism",
 }
 
