@@ -17,6 +17,8 @@ os.environ["CPATTN_CACHE_DIR"] = _EMPTY_CACHE.name
 torch.set_num_threads(1)
 STACKS = {
     "test_huggingface.py": "transformers.models.llama.modeling_llama",
+    "test_parallelize.py": "transformers.models.llama.modeling_llama",
+    "test_trainers.py": "trl.trainer.sft_trainer",
     "test_megatron.py": "megatron.core.models.gpt",
 }
 

@@ -103,11 +103,11 @@ class PrefixTree:
         places = torch.from_numpy(np.concatenate(self._paths)).to(x.device)
         return list(x[0].index_select(0, places).split([len(path) for path in self._paths]))
 
-    def _labels(self, labels: Sequence[Sequence[int] | Tensor] | None) -> list[Ints]:
+    def _next_labels(self, labels: Sequence[Sequence[int] | Tensor] | None) -> tuple[Ints, Ints]:
         given = self._sequences if labels is None else [checks.integers("each of labels", each) for each in labels]
         if list(map(len, given)) != list(map(len, self._sequences)):
             raise ValueError("labels must have one entry for each token of each sequence, not yet shifted")
-        return given
+        return np.concatenate([path[:-1] for path in self._paths]), np.concatenate([each[1:] for each in given])
 
     def shard(
         self, sharding: Sharding, labels: Sequence[Sequence[int] | Tensor] | None = None, *, ignore_index: int = -100
@@ -130,8 +130,7 @@ class PrefixTree:
         """
         checks.instance("sharding", sharding, Sharding)
         tokens, positions = sharding.shard(self.tokens, 1), sharding.shard(self.positions, 1)
-        predicting = np.concatenate([path[:-1] for path in self._paths])
-        predicted = np.concatenate([each[1:] for each in self._labels(labels)])
+        predicting, predicted = self._next_labels(labels)
         is_counted = predicted != ignore_index
         held = sharding.positions.numpy()
         is_own = is_counted & np.isin(predicting, held)
@@ -139,6 +138,11 @@ class PrefixTree:
         weights = counts * sharding.layout.ranks / max(is_counted.sum(), 1)
         columns = held.searchsorted(pairs[0]), pairs[1], weights
         return TreeBatch(tokens, positions, *(torch.from_numpy(x.copy()).to(tokens.device) for x in columns))
+
+
+def next_labels_of(tree: PrefixTree, labels: Any) -> tuple[Ints, Ints]:
+    """For each label of each sequence but its first: the place of the token that predicts it, and the label."""
+    return tree._next_labels(labels)
 
 
 def paths_of(tree: PrefixTree) -> list[Ints]:

@@ -270,6 +270,14 @@ def checksum_of(sharding: Sharding) -> Tensor:
     return sharding._checksum
 
 
+def add_to_checksum(sharding: Sharding, x: Tensor) -> None:
+    """Have the next call check that all ranks hold the same `x`, which is not sharded."""
+    if sharding._is_split:
+        bits = x.detach().sum(-1, dtype=torch.float32).view(torch.int32) if x.is_floating_point() else x
+        with torch.inference_mode(False):
+            sharding._checksum = agreement.add_to_checksum(sharding._checksum, bits)
+
+
 def note_refusal(sharding: object, error: Exception) -> None:
     """`Team.note_refusal`, for a `sharding` argument that has not been checked."""
     if isinstance(sharding, Sharding):

@@ -13,6 +13,8 @@ from torch.autograd import forward_ad
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 # For planning on the host: `torch.compile` breaks its graph there. `torch.compiler.disable` would import the compiler.
 untraced = torch._disable_dynamo
+# For a wrapper that `torch.compile` should pass over, while it still compiles what the wrapper calls.
+unguarded = torch._disable_dynamo(recursive=False)
 
 
 def mark_length_dynamic(x: Tensor) -> None:

@@ -78,7 +78,9 @@ class LargestTensor(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
         result = function(*arguments, **keywords or {})
         if function is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default:
-            self.pairs += arguments[0].shape[2] * arguments[1].shape[2]
+            queries, keys = arguments[0].shape[2], arguments[1].shape[2]
+            is_causal = len(arguments) > 4 and arguments[4]  # then it stops at the next multiple of 512 keys
+            self.pairs += sum(min(query // 512 * 512 + 512, keys) if is_causal else keys for query in range(queries))
         for x in result if isinstance(result, tuple) else [result]:
             self.elements = max(self.elements, x.numel() if isinstance(x, torch.Tensor) else 0)
         return result

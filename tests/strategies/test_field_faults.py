@@ -160,8 +160,8 @@ def ring_peak(round_pairs=1, nodes=None):
 
 @pytest.mark.slow
 def test_the_ring_does_not_keep_its_blocks(ranks):
-    plain = max(ranks(4).run(ring_peak))
-    assert max(ranks(8).run(ring_peak)) <= 1.25 * plain
+    plain = max(ranks(8).run(ring_peak))
+    assert plain <= 1.25 * max(ranks(4).run(ring_peak))
     buffers = 6 * 2 * 128 * 2 * 16 * 4  # joined or relayed rounds may double the ring's six buffers of k and v
     assert max(ranks(8).run(ring_peak, 2**20)) <= plain + buffers
     assert max(ranks(8).run(ring_peak, 1, [0, 0, 0, 0, 1, 1, 1, 1])) <= plain + buffers

@@ -1,6 +1,9 @@
-"""Context parallelism for Hugging Face decoders. See docs/huggingface.md."""
+"""Context parallelism for the models and trainers of Hugging Face. See docs/huggingface.md."""
 
 from .batch import count_labels, shard_batch
 from .model import enable
+from .parallel import parallelize
+from .scores import token_log_probs
+from .trainer import with_context_parallel
 
-__all__ = ["count_labels", "enable", "shard_batch"]
+__all__ = ["count_labels", "enable", "parallelize", "shard_batch", "token_log_probs", "with_context_parallel"]

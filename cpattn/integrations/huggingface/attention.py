@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ...functional import attention
+from ...sequence.mask import Mask
 from .masks import LazyMask
 from .shard import KEYWORD, current_shard
+from .whole import WholeCall
+from .wrapping import Forward
 
 NAME = "cpattn"
 _HARMLESS = (
@@ -34,13 +38,28 @@ class Implementation(str):
     unsharded = "sdpa"
 
 
-def switch(config: Any, supports_sdpa: bool) -> None:
+def _switch(config: Any, supports_sdpa: bool) -> None:
     """Other implementations than these two load their kernel by the config's name, so SDPA stands in for them."""
     former = config._attn_implementation
     if former != NAME:
         name = Implementation(NAME)
         name.unsharded = "sdpa" if supports_sdpa and former != "eager" else "eager"
         config._attn_implementation_internal = name
+
+
+@contextmanager
+def switching(*models: Any) -> Iterator[None]:
+    """Switch the models' text attention to cpattn. An error in the block switches it back."""
+    configs = [(config, model) for model in models for config in (model.config, model.config.get_text_config())]
+    before = [config._attn_implementation for config, _ in configs]
+    try:
+        for config, model in configs:
+            _switch(config, model._supports_sdpa)
+        yield
+    except BaseException:
+        for (config, _), implementation in zip(configs, before, strict=True):
+            config._attn_implementation_internal = implementation
+        raise
 
 
 def _is_eager(config: Any) -> bool:
@@ -50,7 +69,7 @@ def _is_eager(config: Any) -> bool:
 def _make_mask(**request: Any) -> Any:
     shard = current_shard()
     if shard is not None:
-        return LazyMask(shard, request["mask_function"])
+        return LazyMask(shard, request["mask_function"], request.get("attention_mask"))
     return (eager_mask if _is_eager(request.get("config")) else sdpa_mask)(**request)
 
 
@@ -93,7 +112,10 @@ def _attend(
     if isinstance(attention_mask, LazyMask):
         options = _options(*arguments, **keywords)
         return attention_mask.shard.attend(q, k, v, attention_mask.resolve(), **options), None
-    if current_shard() is not None or KEYWORD in keywords:
+    shard = keywords.get(KEYWORD) or current_shard()
+    if shard is not None and isinstance(vars(module).get("prepare_dynamic_mask"), Forward):  # it has made a bias
+        return shard.attend(q, k, v, Mask(), bias=attention_mask, **_options(*arguments, **keywords)), None
+    if shard is not None and not isinstance(shard, WholeCall):
         if attention_mask is None and keywords.get("is_causal"):
             raise NotImplementedError(
                 "a hook has removed the attention mask, as accelerate's own context parallelism does; "

@@ -48,7 +48,10 @@ def _check_is_per_token(name: str, x: Any, structure: Structure) -> None:
         return
     is_per_token = x.shape[:2] == structure.shape
     if name.startswith(_MEDIA) and not (is_per_token and x.ndim == 2):
-        raise ValueError(f"shard_batch splits text only: the model would not find the tokens of {name} on one rank")
+        raise ValueError(
+            f"shard_batch splits text only: the model would not find the tokens of {name} on one rank; "
+            "use huggingface.parallelize"
+        )
     if not is_per_token:
         raise ValueError(f"{name} has shape {tuple(x.shape)}, so shard_batch cannot split it by tokens")
 

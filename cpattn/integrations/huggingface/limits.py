@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from .shard import Shard
 
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+
+
+def refusal(model: Any, reason: str) -> ValueError:
+    return ValueError(f"cpattn cannot shard {type(model).__name__}: {reason}")
 
 
 def reasons(model: Any) -> Iterator[str]:
@@ -18,12 +22,16 @@ def reasons(model: Any) -> Iterator[str]:
         yield f"its {others[0]} layers need the whole sequence"
     if getattr(model, "_is_stateful", False):
         yield "its recurrent layers need the whole sequence"
+    if getattr(config, "token_dropout", False):
+        yield "its token_dropout counts the masked tokens of the whole sequence; unset it in the config"
     if not model._can_set_attn_implementation():
         yield "it computes attention itself, not through transformers' AttentionInterface"
 
 
-def check_call(model: Any, shard: Shard, keywords: Mapping[str, Any]) -> None:
-    """Refuse what goes wrong only at some lengths or settings."""
+def check_lengths(model: Any, shard: Shard) -> None:
+    """Refuse what goes wrong only at some lengths."""
+    if shard.sharding.layout.ranks == 1:
+        return
     config = model.config.get_text_config()
     least, most = min(shard.highest_positions), max(shard.highest_positions)
     rope = getattr(config, "rope_parameters", None) or {}
@@ -38,5 +46,3 @@ def check_call(model: Any, shard: Shard, keywords: Mapping[str, Any]) -> None:
             )
     if getattr(config, "attn_temperature_tuning", False) and shard.sharding.layout.seq_len >= config.floor_scale:
         raise ValueError("attn_temperature_tuning counts a rank's own tokens, not positions; unset it in the config")
-    if keywords.get("output_router_logits", getattr(config, "output_router_logits", False)):
-        raise ValueError("the router's balancing loss would see only this rank's tokens; unset output_router_logits")

@@ -3,28 +3,57 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable
-from typing import Any, NoReturn
+from functools import reduce
+from typing import Any, NamedTuple, NoReturn, Protocol
 
+import numpy as np
+from torch import Tensor
+
+from cpattn_kernels.ranges import runs
+
+from ...sequence.mask import Mask
 from ...utils.torch_state import untraced
-from .shard import Attends, Edges
+
+Function = Callable[..., Any]
 
 
-def _edges(function: Callable[..., Any]) -> dict[str, Any]:
-    """The fields of `Edges` that a mask function stands for. Some models state their window nowhere else."""
-    maker = function.__qualname__.split(".")[0]
-    held = inspect.getclosurevars(function).nonlocals
-    parts = [_edges(part) for part in held.get("mask_functions", ())]
+class Edges(NamedTuple):
+    """A layer's mask, without the batch's documents."""
+
+    causal: bool = False
+    window: tuple[int, int] | None = None
+    chunk: int | None = None
+    blocks: Tensor | None = None  # `[batch, tokens]`: tokens with the same number from 0 up also see each other
+
+
+class Attends(Protocol):
+    def mask(self, function: Function) -> Any: ...
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor: ...
+
+
+def _opened(function: Function) -> tuple[str, dict[str, Any]]:
+    """The function of transformers that made it, and what it holds."""
+    return function.__qualname__.split(".")[0], dict(inspect.getclosurevars(function).nonlocals)
+
+
+def _fields(function: Function) -> dict[str, Any]:
+    maker, held = _opened(function)
+    parts = [_fields(part) for part in held.get("mask_functions", ())]
     merged = {name: value for part in parts for name, value in part.items()}
     has_each_field_once = len(merged) == sum(map(len, parts))
     if maker == "and_masks" and has_each_field_once:
         return merged
     if maker == "or_masks" and has_each_field_once and sum(part.keys() != {"blocks"} for part in parts) == 1:
         return merged
+    if maker == "remap_positions_for_packed_sequence":  # the batch's documents stand for this and the next
+        return _fields(held["mask_function"])
+    if maker in ("packed_sequence_mask_function", "bidirectional_mask_function"):
+        return {}
     if maker == "causal_mask_function":
         return {"causal": True}
-    if maker == "bidirectional_mask_function":
-        return {}
     if maker == "sliding_window_overlay":
         return {"window": (held["sliding_window"] - 1, -1)}
     if maker == "sliding_window_bidirectional_overlay":
@@ -34,6 +63,50 @@ def _edges(function: Callable[..., Any]) -> dict[str, Any]:
     if maker == "blockwise_overlay":
         return {"blocks": held["block_sequence_ids"]}
     raise NotImplementedError(f"the model's mask uses {maker}, which cpattn cannot read in global positions")
+
+
+def edges_of(function: Function) -> Edges:
+    """What a mask function stands for. Some models state their window nowhere else."""
+    return Edges(**_fields(function))
+
+
+def _of_blocks(numbers: Tensor) -> Mask:
+    rows = []
+    for row in numbers.cpu().numpy():
+        first, last = runs(row[1:] == row[:-1])
+        first, last = first[row[first] >= 0], last[row[first] >= 0]
+        if len(np.unique(row[first])) < len(first):  # a block in several parts
+            length, device = numbers.shape[1], numbers.device
+
+            def function(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+                return (numbers[b, q] == numbers[b, kv]) & (numbers[b, q] >= 0)
+
+            return Mask.from_function(function, length, length, batch=len(numbers), device=device)
+        rows.append(np.stack([first, last + 1], axis=1).tolist())
+    return Mask(documents=rows)
+
+
+def of_whole_function(function: Function, of_edges: Callable[[Edges], Mask]) -> Mask:
+    """For a function whose tensors cover the whole batch, such as one with the blocks of its images."""
+    maker, held = _opened(function)
+    if maker == "blockwise_overlay":
+        return _of_blocks(held["block_sequence_ids"]) & of_edges(Edges())
+    edges = edges_of(function)
+    if edges.blocks is None or not (edges.blocks >= 0).any():
+        return of_edges(edges._replace(blocks=None))
+    if maker == "remap_positions_for_packed_sequence":
+        return of_whole_function(held["mask_function"], of_edges)
+    parts = [of_whole_function(part, of_edges) for part in held["mask_functions"]]
+    return reduce(operator.and_ if maker == "and_masks" else operator.or_, parts)
+
+
+def of_tensor(dense: Tensor, batch: int) -> Mask:
+    """From `[batch, 1, queries, keys]`: boolean, or 0 where visible and very negative where hidden."""
+    is_visible = dense == 0 if dense.is_floating_point() else dense.bool()
+    if dense.shape[1] != 1 or (dense.is_floating_point() and not (is_visible | (dense <= -1e4)).all()):
+        raise ValueError("a 4-D attention_mask must be alike for all heads, and only show or hide: it cannot be a bias")
+    table = is_visible[:, 0].expand(batch, -1, -1)
+    return Mask.from_function(lambda b, h, q, kv: table[b, q, kv], *table.shape[1:], batch=batch, device=table.device)
 
 
 class _TouchedMaskError(NotImplementedError, AttributeError):
@@ -46,15 +119,16 @@ class _TouchedMaskError(NotImplementedError, AttributeError):
 class LazyMask:
     """What the model asked for, in place of a mask of this rank's tokens. A layer may never use it."""
 
-    def __init__(self, shard: Attends, function: Callable[..., Any]) -> None:
+    def __init__(self, shard: Attends, function: Function, padding: Tensor | None = None, mask: Any = None) -> None:
         self.shard = shard
-        self._function = function
-        self._mask: Any = None
+        self.function = function
+        self.padding = padding  # the model's 2-D `attention_mask`
+        self._mask = mask
 
     @untraced
     def resolve(self) -> Any:
         if self._mask is None:
-            self._mask = self.shard.mask(Edges(**_edges(self._function)))
+            self._mask = self.shard.mask(self.function)
         return self._mask
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -12,17 +12,15 @@ from transformers import PreTrainedModel
 from ...utils.torch_state import untraced
 from . import attention, limits
 from .batch import Sealed
+from .positions import by_place
 from .shard import KEYWORD, Shard, running
-from .trial import Trial
+from .trial import Trial, can_run_alone
 from .wrapping import Forward, pretrained_in
 
 # The keywords that a trial makes up for itself.
 _TRIALS_OWN = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "use_cache", KEYWORD)
 _TRIALS_LOSS = ("labels", "shift_labels", "num_items_in_batch")
-
-
-def _refusal(model: Any, reason: str) -> ValueError:
-    return ValueError(f"cpattn cannot shard {type(model).__name__}: {reason}")
+_LOSS_CURE = "use huggingface.parallelize, or pass no labels and compute the loss from this rank's logits"
 
 
 def _calling_model(backbone: nn.Module) -> tuple[Any, dict[str, Any]] | None:
@@ -61,17 +59,29 @@ class _OpensBatch(Forward):
             model, keywords = caller[0], keywords | caller[1]
             forward = model.forward
         if shard.sharding.layout.ranks > 1:
-            limits.check_call(model, shard, keywords)
+            limits.check_lengths(model, shard)
+            if keywords.get("output_router_logits", getattr(model.config.get_text_config(), "output_router_logits", 0)):
+                raise ValueError(
+                    "the router's balancing loss would see only this rank's tokens; "
+                    "unset output_router_logits, or use huggingface.parallelize"
+                )
             kept = keywords.get("logits_to_keep")
             if isinstance(kept, int) and 0 < kept < shard.sharding.layout.seq_len:
-                raise ValueError("logits_to_keep would keep each rank's last tokens, not the sequence's; drop it")
+                raise ValueError(
+                    "logits_to_keep would keep each rank's last tokens, not the sequence's; "
+                    "drop it, or use huggingface.parallelize"
+                )
         self.try_once(model, forward, keywords, shard.has_shifted_labels)
+        if shard.numbers_padding and (type(model), by_place) not in self.tried:
+            if Trial(model, forward).why_not_numbered_by(by_place) is not None:
+                raise limits.refusal(model, "it does not count padding in its positions; pass position_ids")
+            self.tried.append((type(model), by_place))
 
     def try_once(self, model: Any, forward: Callable[..., Any], keywords: Mapping[str, Any], is_shifted: bool) -> None:
         if (type(model),) not in self.tried:
             reason = Trial(model, forward).why_not_per_token()
             if reason is not None:
-                raise _refusal(model, reason)
+                raise limits.refusal(model, reason)
             self.tried.append((type(model),))
         if keywords.get("labels") is None:
             return
@@ -82,12 +92,8 @@ class _OpensBatch(Forward):
         if kind not in self.tried:
             reason = Trial(model, forward).why_not_its_loss(others, is_shifted)
             if reason is not None:
-                raise _refusal(model, f"{reason}; pass no labels, and compute the loss from this rank's logits")
+                raise limits.refusal(model, f"{reason}; {_LOSS_CURE}")
             self.tried.append(kind)
-
-
-def _can_run_alone(model: nn.Module) -> bool:
-    return all(type(weight.data) is Tensor and not weight.is_meta for weight in model.parameters())
 
 
 def enable(model: nn.Module) -> None:
@@ -99,24 +105,16 @@ def enable(model: nn.Module) -> None:
     inner = pretrained_in(model)
     reason = next(limits.reasons(inner), None)
     if any(getattr(each, "is_prompt_learning", False) for each in getattr(model, "peft_config", {}).values()):
-        reason = "PEFT's prompt learning would put its tokens in front of each rank's part"
+        reason = "PEFT's prompt learning would put its tokens in front of each rank's part; use huggingface.parallelize"
     if reason is not None:
-        raise _refusal(inner, reason)
+        raise limits.refusal(inner, reason)
 
-    configs = inner.config, inner.config.get_text_config()
-    before = [config._attn_implementation for config in configs]
-    try:
-        for config in configs:
-            attention.switch(config, inner._supports_sdpa)
-        reason = Trial(inner, inner.forward).why_not_per_token() if _can_run_alone(inner) else None
+    with attention.switching(inner):
+        reason = Trial(inner, inner.forward).why_not_per_token() if can_run_alone(inner) else None
         if reason is not None:
-            raise _refusal(inner, reason)
-    except BaseException:
-        for config, implementation in zip(configs, before, strict=True):
-            config._attn_implementation_internal = implementation
-        raise
+            raise limits.refusal(inner, reason)
     for module in {inner, inner.base_model}:
         if not isinstance(module.forward, _OpensBatch):
             _OpensBatch(module)
-    if _can_run_alone(inner):
+    if can_run_alone(inner):
         inner.forward.tried.append((type(inner),))

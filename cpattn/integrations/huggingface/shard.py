@@ -5,32 +5,18 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 from torch import Tensor
 
 from ...distributed.context import ContextParallel
 from ...functional import attention
 from ...sequence.mask import Mask
+from .masks import Attends, Edges, Function, edges_of
 from .structure import Structure
 
 KEYWORD = "cpattn_batch"
 _THREAD = threading.local()
-
-
-class Edges(NamedTuple):
-    """A layer's mask, without the batch's documents."""
-
-    causal: bool = False
-    window: tuple[int, int] | None = None
-    chunk: int | None = None
-    blocks: Tensor | None = None  # `[batch, local_len]`: tokens with the same number from 0 up also see each other
-
-
-class Attends(Protocol):
-    def mask(self, edges: Edges) -> Any: ...
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor: ...
 
 
 class Shard:
@@ -41,24 +27,32 @@ class Shard:
         if length < cp.size:
             raise ValueError(f"the batch has {length} tokens per row for {cp.size} ranks; pad it to at least that many")
         self.has_shifted_labels = structure.has_shifted_labels
+        self.numbers_padding = structure.numbers_padding
         self._documents = structure.documents()
         self._masks: dict[Edges, Mask] = {}
-        self.sharding = cp.sharding(length, layout=layout, mask=self.mask(Edges(causal=True)))
+        self.lay_out(structure, cp, layout, self.plain(Edges(causal=True)))
+
+    def lay_out(self, structure: Structure, cp: ContextParallel, layout: str, mask: Mask) -> None:
+        self.sharding = cp.sharding(structure.shape[1], layout=layout, mask=mask)
         highest = structure.positions.max(axis=0)
         self.highest_positions = [int(highest[self.sharding.layout.positions(rank)].max()) for rank in range(cp.size)]
 
-    def mask(self, edges: Edges) -> Mask:
-        if edges.blocks is not None and (self.sharding.unshard(edges.blocks, 1) >= 0).any():
-            raise NotImplementedError(
-                "the model lets the tokens of an image or a prefix see each other, which cpattn does not split; "
-                "pass text alone, with token_type_ids that mark no such block"
-            )
-        edges = edges._replace(blocks=None)
+    def plain(self, edges: Edges) -> Mask:
         if edges not in self._masks:
             self._masks[edges] = Mask(
                 documents=self._documents, causal=edges.causal, window=edges.window, chunk=edges.chunk
             )
         return self._masks[edges]
+
+    def mask(self, function: Function) -> Mask:
+        """For a function that was made from this rank's tokens."""
+        edges = edges_of(function)
+        if edges.blocks is not None and (self.sharding.unshard(edges.blocks, 1) >= 0).any():
+            raise NotImplementedError(
+                "the model lets the tokens of an image or a prefix see each other, which it cannot work out from one "
+                "rank's tokens; pass the whole batch to the outer model, under huggingface.parallelize"
+            )
+        return self.plain(edges._replace(blocks=None))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         return attention(q, k, v, mask, self.sharding, **options)
@@ -77,3 +71,18 @@ def running(shard: Attends | None) -> Iterator[None]:
         yield
     finally:
         _THREAD.shard = outer
+
+
+def is_suspended() -> bool:
+    return getattr(_THREAD, "is_suspended", False)
+
+
+@contextmanager
+def suspended() -> Iterator[None]:
+    """Models that take the whole batch run unsharded."""
+    outer = is_suspended()
+    _THREAD.is_suspended = True
+    try:
+        yield
+    finally:
+        _THREAD.is_suspended = outer

@@ -20,7 +20,7 @@ BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 class Structure:
     """Its arrays are `[batch, seq]`, on the host."""
 
-    def __init__(self, batch: Mapping[str, Any]) -> None:
+    def __init__(self, batch: Mapping[str, Any], allows_holes: bool = False) -> None:
         checks.instance("batch", batch, Mapping, "Pass what the collator gives.")
         tokens = batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
         if not isinstance(tokens, Tensor) or tokens.ndim < 2:
@@ -34,8 +34,15 @@ class Structure:
         self.positions = self._read(batch, "position_ids", np.arange(self.shape[1]))
         follows_real = np.pad(self.real[:, :-1], ((0, 0), (1, 0)))
         is_first = self.real & ~follows_real
-        if (is_first.sum(axis=1) > 1).any():
-            raise ValueError("attention_mask has padding between real tokens; pad only on the left or the right")
+        self.has_holes = bool((is_first.sum(axis=1) > 1).any())
+        if self.has_holes and not allows_holes:
+            raise ValueError(
+                "attention_mask has padding between real tokens; pad only on the left or the right, "
+                "or use huggingface.parallelize"
+            )
+        is_first &= self.real.cumsum(axis=1) == 1
+        # Whether `positions` count leading padding, which some models would not.
+        self.numbers_padding = batch.get("position_ids") is None and bool(is_first[:, 1:].any())
 
         step = np.diff(self.positions, prepend=0)
         lowest = np.where(self.real, self.positions, self.positions.max(initial=0)).min(axis=1, keepdims=True)
@@ -68,12 +75,24 @@ class Structure:
         starts.flat[counted[[offset for offset in offsets if offset < len(counted)]]] = True
         return starts
 
-    def documents(self) -> Any:
+    def _documents_by_row(self) -> list[list[tuple[int, int]]]:
         rows = []
         for real, starts in zip(self.real, self.starts, strict=True):
             begins = starts.nonzero()[0].tolist()
-            bounds = [*begins, begins[0] + int(real.sum())] if begins else []
+            bounds = [*begins, int(real.nonzero()[0][-1]) + 1] if begins else []
             rows.append(list(pairwise(bounds)))
+        return rows
+
+    def documents_over_padding(self, leading: bool) -> list[list[tuple[int, int]]]:
+        """Each row's last document takes in the padding after it, and with `leading` the first that before it."""
+        rows = self._documents_by_row()
+        for row in filter(None, rows):
+            row[-1] = row[-1][0], self.shape[1]
+            row[0] = 0 if leading else row[0][0], row[0][1]
+        return rows
+
+    def documents(self) -> Any:
+        rows = self._documents_by_row()
         if any(row != rows[0] for row in rows) or not rows[0]:
             return rows
         return None if rows[0] == [(0, self.shape[1])] else rows[0]

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .shard import Edges, running
+from . import positions
+from .masks import Function, edges_of
+from .positions import Numbering
+from .shard import running
 from .structure import IGNORED, Structure
 
 _LENGTH = 8
@@ -17,11 +20,15 @@ _PARTS = ([5, 2, 7, 0, 3], [1, 4, 6])  # of unlike lengths, and with unlike numb
 _LABELS = ([3, 9, IGNORED, 4, 12, IGNORED, 1, 7], [5, 2, 8, 6, IGNORED, 11, 3, IGNORED])
 
 
+def can_run_alone(model: nn.Module) -> bool:
+    return all(type(weight.data) is Tensor and not weight.is_meta for weight in model.parameters())
+
+
 class _OwnValue:
     """Stands in for attention: each token's result depends on its own query, key and value alone."""
 
-    def mask(self, edges: Edges) -> None:
-        pass
+    def mask(self, function: Function) -> None:
+        edges_of(function)  # for its refusals
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
@@ -36,13 +43,14 @@ class Trial:
         self._forward = forward
         weight = model.get_input_embeddings().weight
         self._device = weight.device
-        self._tokens = (torch.arange(_LENGTH, device=weight.device)[None] + 11) % len(weight)
+        self.tokens = (torch.arange(_LENGTH, device=weight.device)[None] + 11) % len(weight)
+        self.numbering: Numbering = positions.by_place
         self._rows = list(range(_LENGTH))  # those of the running call
         self._is_half = weight.element_size() <= 2 or torch.is_autocast_enabled(weight.device.type)
 
     @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        modes = {module: module.training for module in self._model.modules()}
+    def evaluating(self, but: nn.Module | None = None) -> Iterator[None]:
+        modes = {module: module.training for module in self._model.modules() if module is not but}
         try:
             for module in modes:
                 module.training = False
@@ -55,34 +63,56 @@ class Trial:
             for module, mode in modes.items():
                 module.training = mode
 
-    def _run(self, rows: list[int] | None, keywords: Mapping[str, Any]) -> Any:
+    def run(self, rows: list[int] | None, keywords: Mapping[str, Any]) -> Any:
         """On some of the tokens at their positions, or on all with the model's own positions."""
         self._rows = rows or list(range(_LENGTH))
-        whole = {"input_ids": self._tokens, "attention_mask": torch.ones_like(self._tokens), **keywords}
+        whole = {"input_ids": self.tokens, "attention_mask": torch.ones_like(self.tokens), **keywords}
         if rows is not None:
-            whole["position_ids"] = torch.arange(_LENGTH, device=self._device)[None]
+            whole["position_ids"] = self.numbering(self._model, self.tokens, whole["attention_mask"])
         part = {name: x[:, self._rows] if isinstance(x, Tensor) else x for name, x in whole.items()}
         return self._forward(**part, use_cache=False)
 
-    def _per_token(self, rows: list[int] | None) -> Tensor:
-        results = self._run(rows, {})
+    def _per_token(self, rows: list[int] | None, **keywords: Any) -> Tensor:
+        results = self.run(rows, keywords)
         results = results.values() if isinstance(results, Mapping) else results
         results = [results] if isinstance(results, Tensor) else results
         return next(x for x in results if isinstance(x, Tensor) and x.ndim)[0].float()  # a router's loss comes first
 
-    def why_not_per_token(self) -> str | None:
+    def _are_apart(self, first: Tensor, second: Tensor) -> bool:
+        return bool((first - second).norm() > (2e-2 if self._is_half else 1e-4) * first.norm())
+
+    def why_not_numbered_by(self, numbering: Numbering) -> str | None:
+        """On a row that begins with padding."""
+        real = (torch.arange(_LENGTH, device=self._device) >= 3)[None].long()
+        given = numbering(self._model, self.tokens, real)
+        with self.evaluating():
+            own = self._per_token(None, attention_mask=real)
+            numbered = self._per_token(None, attention_mask=real, position_ids=given)
+        return (
+            "it numbers its tokens in a way that cpattn does not know"
+            if self._are_apart(own[3:], numbered[3:])
+            else None
+        )
+
+    def why_not_per_token(self, with_any_numbering: bool = False) -> str | None:
         """Apart from attention, a token's result must depend only on the token and its position."""
         rows = _PARTS[0]
         try:
-            with self._evaluating():
+            for numbering in positions.candidates(self._model) if with_any_numbering else ():
+                if (reason := self.why_not_numbered_by(numbering)) is None:
+                    self.numbering = numbering
+                    break
+            if with_any_numbering and reason is not None:
+                return reason
+            with self.evaluating():
                 whole, part = self._per_token(None), self._per_token(rows)
         except NotImplementedError as error:
             return str(error)
         except (AttributeError, TypeError, IndexError, ValueError) as error:
             return f"a trial call on eight tokens of text failed with {type(error).__name__}: {error}"
         if whole.ndim < 2 or (len(whole), len(part)) != (_LENGTH, len(rows)):
-            return "its head pools the sequence, of which a rank has only a part"
-        if (whole[rows] - part).norm() > (2e-2 if self._is_half else 1e-4) * whole.norm():
+            return "its head pools the sequence, of which a rank has only a part; use huggingface.parallelize"
+        if self._are_apart(whole[rows], part):
             return "it mixes tokens outside attention, or its positions are not position_ids that count from 0"
         return None
 
@@ -95,12 +125,12 @@ class Trial:
 
     def _has_exact_loss(self, labels: Tensor, others: Mapping[str, Any], is_shifted: bool) -> bool:
         given = {"labels": labels, "shift_labels": labels} if is_shifted else {"labels": labels}
-        whole = self._run(None, {**others, **given})
-        shifted = Structure({"input_ids": self._tokens, **given}).shifted_labels(given)
+        whole = self.run(None, {**others, **given})
+        shifted = Structure({"input_ids": self.tokens, **given}).shifted_labels(given)
         assert shifted is not None
         count = float((shifted != IGNORED).sum())
         sharded = {**others, "labels": shifted, "shift_labels": shifted, "num_items_in_batch": count}
-        whole, *parts = (_loss_of(result) for result in (whole, *(self._run(rows, sharded) for rows in _PARTS)))
+        whole, *parts = (_loss_of(result) for result in (whole, *(self.run(rows, sharded) for rows in _PARTS)))
         if whole is None:  # the caller computes it
             return True
         tolerance = 5e-3 if self._is_half else 1e-5
@@ -114,8 +144,8 @@ class Trial:
         first_tokens = torch.arange(_LENGTH)
         others = {name: x[:1, first_tokens % x.shape[1]] if isinstance(x, Tensor) else x for name, x in others.items()}
         head = self._model.get_output_embeddings()
-        classes = getattr(self._model.config, "num_labels", 2) if head is None else self._tokens.max() + 1
-        with self._evaluating(), ExitStack() as stack:
+        classes = getattr(self._model.config, "num_labels", 2) if head is None else self.tokens.max() + 1
+        with self.evaluating(), ExitStack() as stack:
             if head is not None:
                 stack.enter_context(head.register_forward_hook(self._telling_logits))
             for row in _LABELS:

@@ -22,19 +22,38 @@ def pretrained_in(model: nn.Module) -> Any:
     return inner
 
 
-class Forward:
-    """Replaces a module's `forward`. Hooks would not do: wrappers such as PEFT's call `forward` past them."""
+def replaced(results: Any, **changes: Any) -> Any:
+    """A `ModelOutput` with other values. A field that becomes `None` is left out."""
+    return type(results)(**{name: x for name, x in {**results, **changes}.items() if x is not None})
 
-    def __init__(self, module: Any) -> None:
+
+class Forward:
+    """Replaces a module's `forward`, or another method. Hooks would not do: PEFT calls `forward` past them."""
+
+    _method = "forward"
+
+    def __init__(self, module: Any, method: str = "forward") -> None:
         self.module = module
-        self._replaced = vars(module).get("forward")
-        module.forward = self
+        self._method = method
+        self._replaced = vars(module).get(method)
+        setattr(module, method, self)
+
+    def remove(self) -> None:
+        delattr(self.module, self._method)
+        if self._replaced is not None:
+            setattr(self.module, self._method, self._replaced)
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
-        return self._replaced or MethodType(type(self.module).forward, self.module)
+        return self._replaced or MethodType(getattr(type(self.module), self._method), self.module)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """`Trainer` and `generate` read it."""
         return inspect.signature(self.__wrapped__)
+
+    def takes_any_keyword(self) -> bool:
+        return any(each.kind is each.VAR_KEYWORD for each in self.__signature__.parameters.values())
+
+    def by_name(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+        return dict(**self.__signature__.bind_partial(*arguments).arguments, **keywords) if arguments else keywords

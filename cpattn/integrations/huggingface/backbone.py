@@ -1,0 +1,154 @@
+"""The backbone under `parallelize`: it shards what comes in, and gathers what goes out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from ...sequence import geometry
+from ...utils.torch_state import unguarded, untraced
+from . import experts, limits
+from .masks import LazyMask
+from .positions import Numbering
+from .shard import KEYWORD, current_shard, running
+from .structure import BOUNDARY_KEYS
+from .trial import Trial
+from .whole import WholeCall, WholeShard
+from .wrapping import Forward, replaced
+
+# These speak of the whole sequence. The head acts on them, or the shard has read them.
+_WITHHELD = (*BOUNDARY_KEYS, "labels", "shift_labels", "logits_to_keep", "attention_mask", "position_ids")
+
+
+def backbone_of(model: Any) -> Any:
+    """The stack of text layers, without heads or towers for images: the innermost model that holds the embedding."""
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:
+        raise limits.refusal(model, "it has no get_input_embeddings, by which cpattn finds its text layers") from None
+    holders = [each for each in model.modules() if isinstance(each, PreTrainedModel) and embedding in each.modules()]
+    backbone = holders[-1] if holders else model
+    if "labels" in inspect.signature(backbone.forward).parameters:
+        raise limits.refusal(model, "its layers and its loss lie in one model, with no backbone; use huggingface.enable")
+    return backbone
+
+
+def _own_deepstack(keywords: Mapping[str, Any], shard: WholeShard) -> list[Tensor]:
+    """Qwen3-VL adds features to its first layers, with a row for each image token of the batch."""
+    is_image = keywords["visual_pos_masks"]
+    rows = shard.sharding.shard(is_image.flatten().cumsum(0).view_as(is_image) - 1, 1)
+    rows = rows[shard.sharding.shard(is_image, 1)]
+    return [features[rows.to(features.device)] for features in keywords["deepstack_visual_embeds"]]
+
+
+class ShardsTokens(Forward):
+    """Takes the whole batch, and runs the layers on this rank's tokens."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.numbering: Numbering | None = None  # known once the trial has passed
+
+    @unguarded
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        call = current_shard()
+        if not isinstance(call, WholeCall):
+            return self.__wrapped__(*arguments, **keywords)
+        shard, own = self._shard(call, self.by_name(arguments, keywords))
+        with running(shard):
+            results = self.__wrapped__(**own)
+        return _gathered(results, call, shard)
+
+    def try_once(self) -> Numbering:
+        if self.numbering is None:
+            trial = Trial(self.module, self.__wrapped__)
+            reason = trial.why_not_per_token(with_any_numbering=True)
+            if reason is not None:
+                raise limits.refusal(self.module, reason)
+            self.numbering = trial.numbering
+        return self.numbering
+
+    @untraced
+    def _shard(self, call: WholeCall, keywords: dict[str, Any]) -> tuple[WholeShard, dict[str, Any]]:
+        numbering = self.try_once()
+        if keywords.get("encoder_hidden_states") is not None:
+            raise NotImplementedError("cpattn splits a single sequence, so it takes no encoder_hidden_states")
+        shard = call.lay_out(keywords)
+        sharding, (batch, length) = shard.sharding, shard.structure.shape
+        tokens = keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
+        real = torch.from_numpy(shard.structure.real).to(tokens.device, torch.int64)
+        positions = keywords.get("position_ids")
+        if positions is None and call.given is not None:
+            geometry.refuse_tree(
+                call.given, "the model numbers its tokens", "pass the tree's positions as position_ids"
+            )
+        if positions is None:
+            positions = numbering(self.module, tokens, real)
+        limits.check_lengths(self.module, shard)
+
+        def own_part(x: Any) -> Any:
+            is_per_token = isinstance(x, Tensor) and x.shape[:2] in ((batch, length), (1, length))
+            return sharding.shard(x, 1) if is_per_token else x
+
+        own = {name: own_part(x) for name, x in keywords.items() if name not in _WITHHELD}
+        if keywords.get("deepstack_visual_embeds") is not None:
+            own["deepstack_visual_embeds"] = _own_deepstack(keywords, shard)
+        # With an attention mask, transformers does not take the jumps in this rank's positions for documents.
+        made = keywords.get("attention_mask")
+        own["attention_mask"] = shard.handed_on(made) if isinstance(made, dict) else sharding.shard(real, 1)
+        own |= {"position_ids": sharding.shard(positions, -1), "use_cache": False}
+        return shard, own | ({KEYWORD: shard} if self.takes_any_keyword() else {})
+
+
+@untraced
+def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
+    batch, rows = shard.structure.shape[0], len(shard.sharding.positions)
+
+    def whole(x: Any, name: str) -> Any:
+        if x is None or name == "pooler_output":
+            return x
+        if isinstance(x, tuple | list):
+            return tuple(whole(each, name) for each in x)
+        if name == "router_logits" and x.ndim == 2:
+            return whole(x.unflatten(0, (batch, rows)), name).flatten(0, 1)
+        if not isinstance(x, Tensor) or x.shape[:2] != (batch, rows):
+            raise NotImplementedError(f"the backbone returns {name}, which cpattn cannot gather by tokens")
+        return shard.sharding.unshard(x, 1)
+
+    if not isinstance(results, Mapping):
+        if call.targets is not None:
+            raise NotImplementedError("the backbone must return a ModelOutput; drop return_dict=False")
+        return whole(results, "a tuple")
+    kept = {} if call.targets is None else {"last_hidden_state": results["last_hidden_state"]}
+    if call.sums_router_logits and results.get("router_logits"):
+        kept["router_logits"] = experts.OwnRouterLogits.of(results["router_logits"], call)
+    return replaced(results, **{name: kept[name] if name in kept else whole(x, name) for name, x in results.items()})
+
+
+class GathersInput(Forward):
+    """For the pooler of BERT and its kin, which lies inside the backbone and reads the first token."""
+
+    def __call__(self, hidden_states: Tensor) -> Any:
+        shard = current_shard()
+        if isinstance(shard, WholeShard):
+            hidden_states = shard.sharding.unshard(hidden_states, 1)
+        return self.__wrapped__(hidden_states)
+
+
+class GathersKeyBias(Forward):
+    """For Doge's `prepare_dynamic_mask`, which makes a dense bias from a number for each key."""
+
+    @untraced
+    def __call__(self, hidden_states: Tensor, dt_states: Tensor, attention_mask: Any = None, **keywords: Any) -> Any:
+        if isinstance(attention_mask, LazyMask):
+            shard, mask, attention_mask = attention_mask.shard, attention_mask.resolve(), None
+            if not isinstance(shard, WholeShard):  # a trial
+                return dt_states[:, :, None]
+            sharding, length = shard.sharding, shard.structure.shape[1]
+            attention_mask = geometry.visible_rows(mask, sharding.positions, length, length).to(dt_states.device)
+            dt_states = sharding.unshard(dt_states, 2)
+        return self.__wrapped__(hidden_states, dt_states, attention_mask=attention_mask, **keywords)

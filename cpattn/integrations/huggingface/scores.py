@@ -1,0 +1,95 @@
+"""`token_log_probs`: per-token log-probabilities, for DPO and reinforcement learning."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cpattn_kernels.ranges import expand
+
+from ...distributed.prefixes import PrefixTree, next_labels_of, paths_of
+from ...sequence import geometry
+from ...sequence.mask import Mask
+from ...utils import checks
+from . import head
+from .parallel import SCORING, is_parallelized
+from .structure import IGNORED
+from .wrapping import pretrained_in
+
+
+def _scores(model: nn.Module, targets: Tensor, temperature: float, inputs: dict[str, Any]) -> Tensor:
+    inner = pretrained_in(model)
+    if not is_parallelized(inner):
+        raise ValueError("token_log_probs needs a model that huggingface.parallelize has prepared")
+    if not inner.can_generate():
+        raise TypeError(f"token_log_probs needs a causal language model, got {type(inner).__name__}")
+    if not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
+        raise ValueError(f"temperature must be a positive number, got {temperature!r}")
+    if unfit := sorted(inputs.keys() & {"logits_to_keep", "shift_labels", "skip_logits"}):
+        raise TypeError(f"token_log_probs takes no {unfit[0]}; mark the tokens to leave out with -100 in labels")
+    return model(**inputs, **{SCORING: (targets, float(temperature))})["scores"]
+
+
+def _tree_log_probs(
+    model: nn.Module, tree: PrefixTree, labels: Any, temperature: float, inputs: dict[str, Any]
+) -> list[Tensor]:
+    """A token at a fork has several targets, which lie along a third axis."""
+    paths = paths_of(tree)
+    predicting, predicted = next_labels_of(tree, labels)
+    is_counted = predicted != IGNORED
+    pairs, pair_of = np.unique(np.stack([predicting, predicted])[:, is_counted], axis=1, return_inverse=True)
+    counts = np.bincount(pairs[0], minlength=tree.tokens.shape[1])
+    _, slot = expand(np.zeros_like(counts), counts)
+    table = np.full((1, len(counts), counts.max(initial=0) + 1), IGNORED)  # the last slot is for ignored labels
+    table[0, pairs[0], slot] = pairs[1]
+    slots = np.full(len(predicted), -1)
+    slots[is_counted] = slot[pair_of.ravel()]
+
+    device = pretrained_in(model).device
+    given = {
+        "input_ids": tree.tokens.to(device),
+        "position_ids": tree.positions.to(device),
+        "attention_mask": tree.mask,
+    }
+    scores = _scores(model, torch.from_numpy(table).to(device), temperature, dict(**given, **inputs))
+    return list(scores[0, predicting, slots].split([max(len(path) - 1, 0) for path in paths]))
+
+
+def token_log_probs(
+    model: nn.Module, input_ids: Tensor | PrefixTree, labels: Any = None, *, temperature: float = 1.0, **inputs: Any
+) -> Any:
+    """The log-probability of each next token, without building the logits. All ranks must call it with the same batch.
+
+    It is differentiable. Averaged over the ranks, gradients are those of the unsharded model.
+
+    Args:
+        model: A causal LM that `parallelize` has prepared, inside any wrappers such as DDP.
+        input_ids: The whole batch, `[batch, seq]`; or a `PrefixTree`.
+        labels: Unshifted, like `input_ids`, with -100 at tokens to leave out; for a tree, a list for each sequence.
+            The default is the tokens themselves, without padding.
+        temperature: What the logits are divided by.
+        **inputs: Further keywords for the model, such as `attention_mask`.
+
+    Returns:
+        `[batch, seq - 1]` in fp32, for `labels[:, 1:]`, with 0 at those left out. For a tree, a list with one such
+        row for each sequence.
+
+    Raises:
+        ValueError: If the model was not prepared, or the ranks' batches differ.
+    """
+    if isinstance(input_ids, PrefixTree):
+        return _tree_log_probs(model, input_ids, labels, temperature, inputs)
+    checks.instance("input_ids", input_ids, Tensor)
+    real = inputs.get("attention_mask")
+    if isinstance(real, Mask):
+        geometry.refuse_tree(real, "each token's label is found", "pass a PrefixTree in place of input_ids")
+    if labels is None:
+        labels = input_ids.where(real.bool(), IGNORED) if isinstance(real, Tensor) and real.ndim == 2 else input_ids
+    if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.shape != input_ids.shape:
+        raise ValueError("input_ids and labels must be tensors of the same shape, [batch, seq], and not yet shifted")
+    return _scores(model, head.next_labels(labels), temperature, {"input_ids": input_ids, **inputs})[:, :-1]

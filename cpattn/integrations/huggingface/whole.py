@@ -1,0 +1,148 @@
+"""The state of one call of a model that takes the whole batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from torch import Tensor
+
+from cpattn_kernels.bands import Bands
+
+from ...distributed.context import ContextParallel
+from ...distributed.sharding import add_to_checksum
+from ...sequence.mask import Mask, Regions, has_tree, of_regions, tree_of
+from . import masks
+from .masks import Edges, Function, LazyMask
+from .shard import Shard
+from .structure import IGNORED, Structure
+
+
+def _real_keys(real: np.ndarray) -> Mask:
+    """Every query sees every key that is not padding."""
+    row, edge = np.diff(real, prepend=False, append=False).nonzero()
+    batch, length = real.shape
+    bands = Bands.of(0, length, edge[::2], edge[1::2], b0=row[::2], b1=row[::2] + 1)
+    return of_regions(Regions(length, length, batch, bands))
+
+
+def _narrowed(given: Mask, edges: Edges) -> Mask:
+    """A mask that the user gave stands for causality. The layer's window or chunks still apply."""
+    if edges.window is None and edges.chunk is None:
+        return given
+    if not has_tree(given):
+        return given & Mask(window=edges.window, chunk=edges.chunk)
+    tree = tree_of(given)
+    if tree is None or edges.window is None or edges.chunk is not None:
+        raise ValueError(
+            "a model's chunks do not follow a tree's paths, and its window follows only those of a plain Mask.tree; "
+            "pass the sequences as separate rows or packed documents"
+        )
+    window = min(each[0] for each in (edges.window, given.window) if each is not None)
+    return Mask.tree(tree.lengths.tolist(), tree.parents.tolist(), window=window)
+
+
+class WholeShard(Shard):
+    """This rank's part of a batch, with masks under which every token gets the result of the unsharded model.
+
+    Attributes:
+        given: The `Mask` that the user passed as `attention_mask`.
+        fixed: The mask of every layer, where the backbone was handed one ready-made.
+    """
+
+    def __init__(self, structure: Structure, call: WholeCall, made: Any) -> None:
+        self.structure = structure
+        self.given = call.given
+        # In transformers padding sees the real tokens. That is wasted work unless its results are used.
+        uses_padding = not structure.real.all() and call.uses_results_at(~structure.real)
+        self._keys = _real_keys(structure.real) if uses_padding or structure.has_holes else None
+        self._masks = {}
+        self._documents = structure.documents()
+        self._handed = {name: self._translated(each) for name, each in made.items()} if isinstance(made, dict) else {}
+        self.fixed = None if isinstance(made, dict) else self._translated(made)
+        heaviest = self.fixed or self._handed.get("full_attention") or self.plain(Edges(causal=call.is_causal))
+        self.lay_out(structure, call.cp, call.layout, heaviest)
+        for x in call.inputs:
+            add_to_checksum(self.sharding, x)
+
+    def _translated(self, made: Any) -> Mask | None:
+        if isinstance(made, LazyMask):
+            return masks.of_whole_function(made.function, self.plain)
+        return masks.of_tensor(made, self.structure.shape[0]) if isinstance(made, Tensor) and made.ndim == 4 else None
+
+    def handed_on(self, made: dict[str, Any]) -> dict[str, Any]:
+        """The masks by kind of layer, which the model around the backbone made for the whole batch."""
+        found = {name: self._handed.get(name) or self._translated(each) for name, each in made.items()}
+        return {name: mask and LazyMask(self, lambda: None, mask=mask) for name, mask in found.items()}
+
+    def hand_over(self, made: Any) -> None:
+        self.fixed = None if isinstance(made, dict) else self._translated(made)
+
+    def plain(self, edges: Edges) -> Mask:
+        if self.given is not None:
+            return _narrowed(self.given, edges)
+        if self._keys is None:
+            return super().plain(edges)
+        documents = self.structure.documents_over_padding(leading=not edges.causal and edges.chunk is None)
+        return Mask(documents=documents, causal=edges.causal, window=edges.window, chunk=edges.chunk) & self._keys
+
+    def mask(self, function: Function) -> Mask:
+        return self.fixed or super().mask(function)
+
+
+class WholeCall:
+    """It stands for the running shard outside the backbone, so that masks made there stay lazy.
+
+    Attributes:
+        inputs: The tensors that all ranks must have alike.
+        targets: `[batch, seq, ...]`, the labels that each token predicts. If set, the backbone's result stays sharded.
+        scorer: What takes the place of the output layer.
+        sums_router_logits: Whether the balancing loss takes sums over the ranks, in place of gathered logits.
+        shard: That of the backbone's latest call.
+    """
+
+    def __init__(self, cp: ContextParallel, layout: str, is_causal: bool, keywords: Mapping[str, Any]) -> None:
+        self.cp = cp
+        self.layout = layout
+        self.is_causal = is_causal
+        given = keywords.get("attention_mask")
+        self.given = given if isinstance(given, Mask) else None
+        self.inputs = [x for _, x in sorted(keywords.items()) if isinstance(x, Tensor) and x.ndim]
+        self.targets: Tensor | None = None
+        self.scorer: Any = None
+        self.sums_router_logits = False
+        self.shard: Any = None
+        self._is_laid_out = False
+        self._returns_states = bool(keywords.get("output_hidden_states"))
+
+    def uses_results_at(self, tokens: np.ndarray) -> bool:
+        if self.targets is None or self._returns_states:
+            return True
+        predicts = (self.targets != IGNORED).reshape(*self.targets.shape[:2], -1).any(2).cpu().numpy()
+        return predicts.shape != tokens.shape or bool((predicts & tokens).any())
+
+    def lay_out(self, keywords: Mapping[str, Any], *, for_good: bool = False) -> WholeShard:
+        """`keywords` are the backbone's; or with `for_good` the model's own, which settles the layout early."""
+        made = keywords.get("attention_mask")
+        if self._is_laid_out:
+            self.shard.hand_over(made)
+            return self.shard
+        first = next(iter(made.values())) if isinstance(made, dict) else made
+        padding = first.padding if isinstance(first, LazyMask) else first
+        positions = keywords.get("position_ids")
+        if positions is not None and positions.ndim == 3:  # those of the text come before the three of images
+            positions = positions[0] if len(positions) == 4 else None
+        described = {
+            "attention_mask": padding if isinstance(padding, Tensor) and padding.ndim == 2 else None,
+            "position_ids": positions,
+        }
+        self.shard = WholeShard(Structure({**keywords, **described}, allows_holes=True), self, made)
+        self._is_laid_out = for_good
+        return self.shard
+
+    def mask(self, function: Function) -> NoReturn:
+        raise NotImplementedError("the model attends to the sequence outside its backbone, which cpattn does not split")
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> NoReturn:
+        raise AssertionError("a mask outside the backbone never resolves")
