@@ -16,6 +16,7 @@ from .modules.te.fused_softmax import (
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
+from .recurrences import causal_conv1d, gated_delta_rule, mamba2_scan
 from .reference import reference_attention
 from .sequence.drawing import draw_mask
 from .sequence.layout import Layout
@@ -43,9 +44,12 @@ __all__ = [
     "Sharding",
     "attention",
     "autocast",
+    "causal_conv1d",
     "clear_caches",
     "draw_mask",
     "explain_backends",
     "fp8_autocast",
+    "gated_delta_rule",
+    "mamba2_scan",
     "reference_attention",
 ]

@@ -261,6 +261,10 @@ def seat_of(sharding: Sharding) -> Seat:
     return sharding._seat
 
 
+def mask_of(sharding: Sharding) -> Mask | None:
+    return sharding._mask
+
+
 def ahead_of(sharding: Sharding) -> Ahead:
     return sharding._ahead
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -38,6 +39,29 @@ def next_node_number() -> int:
 def running_node_number() -> int | None:
     node = torch._C._current_autograd_node()
     return None if node is None else node._sequence_nr()
+
+
+@contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside an operator PyTorch has switched autograd off altogether, whatever the grad mode."""
+    keys, excluded = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    is_off = torch.is_inference_mode_enabled()
+    with excluded(keys.AutogradFunctionality, is_off), excluded(keys.ADInplaceOrView, False):
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Products of fp32 matrices keep their precision, whatever the process has chosen."""
+    settings: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    lowered = {each: each.fp32_precision for each in settings if each.fp32_precision not in ("ieee", "none")}
+    for each in lowered:
+        each.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        for each, precision in lowered.items():
+            each.fp32_precision = precision
 
 
 def is_profiling() -> bool:

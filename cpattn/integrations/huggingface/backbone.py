@@ -34,7 +34,9 @@ def backbone_of(model: Any) -> Any:
     holders = [each for each in model.modules() if isinstance(each, PreTrainedModel) and embedding in each.modules()]
     backbone = holders[-1] if holders else model
     if "labels" in inspect.signature(backbone.forward).parameters:
-        raise limits.refusal(model, "its layers and its loss lie in one model, with no backbone; use huggingface.enable")
+        raise limits.refusal(
+            model, "its layers and its loss lie in one model, with no backbone; use huggingface.enable"
+        )
     return backbone
 
 

@@ -1,0 +1,93 @@
+"""A scan across ranks. No rank waits for the one before it.
+
+    1. Each rank reduces every piece whose document goes on to a summary and a transition.
+    2. It sends them to the later holders of that document.
+    3. Each rank chains what it has received, `S = transition @ S + summary`, up to the start of each of its pieces.
+    4. It scans its pieces from those states.
+
+Backward takes the same steps in reverse.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpattn_kernels.caches import cached
+from cpattn_kernels.merge import accum_dtype
+from cpattn_kernels.ranges import Bools, Ints
+from cpattn_kernels.scans.interface import Pieces, Scan, Selection, Tokens, Walk
+from cpattn_kernels.uploads import upload
+
+from ..planning.pieces import Cut, Messages
+from .exchange import Exchange, Place, Routes
+
+
+class _Post:
+    """The summaries, or the transitions, that this rank makes and sends."""
+
+    def __init__(self, messages: Messages, is_sent: Bools, own: Ints, pieces: Pieces, place: Place) -> None:
+        item, holder, target = (column[is_sent] for column in messages)
+        made, rows = np.unique(item[holder == place.rank], return_inverse=True)
+        self.selection = Selection(pieces, own.searchsorted(made))
+        self.rows = upload(rows, place.device)
+        self.routes = Routes.of(place, holder, target)
+
+
+class _Plan:
+    def __init__(self, cut: Cut, place: Place) -> None:
+        own = np.flatnonzero(cut.owner == place.rank)
+        self.pieces = Pieces(cut.length[own], place.device)
+        messages = cut.summary_messages()
+        is_first = cut.offset[messages.item] == 0
+        self.summaries = _Post(messages, np.ones_like(is_first), own, self.pieces, place)
+        self.transitions = _Post(messages, ~is_first, own, self.pieces, place)
+
+        # What arrives is a run of pieces for each document, from its first. The chain walks these side by side.
+        arrives = messages.target == place.rank
+        arrived, begins = messages.item[arrives], is_first[arrives]
+        starts = np.flatnonzero(begins)
+        walk = Walk(starts, np.diff(starts, append=len(arrived)))
+        self.widths = walk.widths
+        self.summary_order = upload(walk.items, place.device)
+        self.transition_order = upload((~begins).cumsum()[walk.items[len(starts) :]] - 1, place.device)
+        # Among the chain's states, after one of zeros for the pieces that begin a document.
+        state_of = np.zeros(len(own), dtype=np.int64)
+        continues = cut.offset[own] > 0
+        state_of[continues] = 1 + walk.items.argsort()[arrived.searchsorted(own[continues] - 1)]
+        self.initial = upload(state_of, place.device)
+
+
+@cached(8)
+def _plan(cut: Cut, place: Place) -> _Plan:
+    return _Plan(cut, place)
+
+
+def _initial_states(plan: _Plan, summaries: Tensor, transitions: Tensor) -> Tensor:
+    states = [summaries.new_zeros(1, *summaries.shape[1:])]
+    if plan.widths:
+        first, *later = summaries.index_select(0, plan.summary_order).split(plan.widths)
+        states.append(first)
+        steps = transitions.index_select(0, plan.transition_order).split(plan.widths[1:]) if later else ()
+        for transition, summary in zip(steps, later, strict=True):
+            state = states[-1][: len(summary)]
+            states.append(summary + (transition * state if transition.shape[3] == 1 else transition @ state))
+    return torch.cat(states).index_select(0, plan.initial)
+
+
+def scan(tokens: Tokens, scan_class: type[Scan], cut: Cut, place: Place, exchange: Exchange) -> Tensor:
+    plan = _plan(cut, place)
+    (rows, heads, value_dim), key_dim = tokens.v.shape, tokens.k.shape[2]
+    local = scan_class(tokens, plan.pieces) if rows else None
+
+    def exchanged(post: _Post, method: str, *shape: int) -> Tensor:
+        made = tokens.v.new_empty(0, heads, *shape, dtype=accum_dtype(tokens.v.dtype))
+        if len(post.selection.which):
+            made = getattr(local, method)(post.selection).index_select(0, post.rows)
+        return exchange.move(post.routes, made)
+
+    side = 1 if tokens.beta is None else key_dim
+    summaries = exchanged(plan.summaries, "summaries", key_dim, value_dim)
+    transitions = exchanged(plan.transitions, "transitions", side, side)
+    return tokens.v if local is None else local.outputs(_initial_states(plan, summaries, transitions))

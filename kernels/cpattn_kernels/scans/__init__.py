@@ -1,0 +1,1 @@
+"""Linear recurrences over the pieces of documents that one rank holds."""

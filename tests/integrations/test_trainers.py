@@ -1,0 +1,181 @@
+"""`with_context_parallel` on 2 data by 2 context ranks, against one process on the same samples."""
+
+import contextlib
+import os
+import random
+import shutil
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from support.hf_models import EXPERTS, build
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
+LOGGED = ("loss", "grad_norm", "num_tokens", "num_input_tokens_seen", "total_flos", "eval_loss", "eval_checksum")
+
+
+@contextlib.contextmanager
+def launched():
+    """As under torchrun, for a rank of a pool; or as one plain process."""
+    from accelerate.state import AcceleratorState, GradientState
+
+    size, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
+    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": 1}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
+    with mock.patch.dict(os.environ, {name: str(x) for name, x in variables.items()} if size > 1 else {}):
+        try:
+            yield
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+            GradientState._reset_state()
+
+
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({str(number): number for number in range(64)}, unk_token="3"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
+
+
+def samples(kind, count):
+    from datasets import Dataset
+
+    rng = random.Random(count)
+
+    def text():
+        return "".join(f" {rng.randint(4, 9)}" for _ in range(rng.randint(4, 12)))
+
+    if kind == "plain":
+        return Dataset.from_list([dict(tokenizer()(text())) for _ in range(count)])
+    fields = ["prompt", "completion"] if kind.startswith("sft") else ["prompt", "chosen", "rejected"]
+    return Dataset.from_list([{name: text() for name in fields} for _ in range(count)])
+
+
+def make_trainer(kind, folder, ranks_per_group=None, **changes):
+    import datasets
+    import transformers
+    import trl
+
+    from cpattn.integrations.huggingface import with_context_parallel
+
+    groups = dist.get_world_size() // ranks_per_group if ranks_per_group else 1
+    settings = {
+        "output_dir": folder, "use_cpu": True, "bf16": False, "optim": "sgd", "learning_rate": 0.1, "max_steps": 2,
+        "per_device_train_batch_size": 4 // groups, "gradient_accumulation_steps": 2, "logging_steps": 1,
+        "per_device_eval_batch_size": 1, "save_strategy": "no", "report_to": [], "disable_tqdm": True,
+        "include_num_input_tokens_seen": "non_padding", "max_grad_norm": 1e9,
+    } | changes  # fmt: skip
+    model, more = build("llama"), {}
+    if kind == "plain":
+        cls, arguments = transformers.Trainer, transformers.TrainingArguments(**settings)
+        more["data_collator"] = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)
+    elif kind.startswith("sft"):
+        extra = {"router_aux_loss_coef": 1.0} if "experts" in kind else {"padding_free": True, "max_length": None}
+        extra |= {"packing": True, "max_length": 40} if "packed" in kind else {}
+        model = build("mixtral", **EXPERTS) if "experts" in kind else model
+        if kind != "sft, padding-free":
+            # The balancing loss and the count of padded tokens are per call, so one process must make the same calls.
+            settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 // groups}
+        cls, arguments = trl.SFTTrainer, trl.SFTConfig(**settings, **extra)
+    elif kind.startswith("dpo"):
+        more["ref_model"] = build("llama", initializer_range=0.1)
+        cls, arguments = trl.DPOTrainer, trl.DPOConfig(**settings, precompute_ref_log_probs=kind != "dpo")
+    else:
+        model = build("llama", "SequenceClassification", num_labels=1)
+        cls, arguments = trl.RewardTrainer, trl.RewardConfig(**settings)
+    if ranks_per_group:
+        cls, more = with_context_parallel(cls), more | {"cp_size": ranks_per_group}
+    data = {"train_dataset": samples(kind, 48), "eval_dataset": samples(kind, 6)}
+    if kind == "dpo, precomputed":  # TRL shares the results through the data set's folder
+        if not ranks_per_group:
+            datasets.DatasetDict(data).save_to_disk(f"{folder}/data")
+            shutil.copytree(f"{folder}/data", f"{folder}/copy")
+        data = datasets.load_from_disk(f"{folder}/copy" if ranks_per_group else f"{folder}/data")
+    return cls(model=model, args=arguments, processing_class=tokenizer(), **data, **more)
+
+
+def outcome(trainer):
+    logs = [{name: log[name] for name in LOGGED if name in log} for log in trainer.state.log_history]
+    return {name: x.detach() for name, x in trainer.model.named_parameters()}, logs
+
+
+def train(kind, folder, ranks_per_group=None):
+    with launched():
+        trainer = make_trainer(kind, folder, ranks_per_group)
+        trainer.train()
+        if kind != "plain":  # its loss is a mean over a step's tokens, which depends on the number of groups
+            trainer.evaluate()
+        return outcome(trainer)
+
+
+def without_flops(logs):
+    """They count the padding, which depends on how a step's samples are split."""
+    return [{name: float(x) for name, x in log.items() if name != "total_flos"} for log in logs]
+
+
+@pytest.mark.parametrize(
+    "kind", ["plain", "sft, experts", "sft, packed", "sft, padding-free", "dpo", "dpo, precomputed", "reward"]
+)
+def test_a_step_equals_one_processs(ranks, tmp_path, kind):
+    weights, logs = train(kind, tmp_path)
+    assert not torch.equal(weights["model.norm.weight"], torch.ones(32))
+    for got_weights, got_logs in ranks(4).run(train, kind, tmp_path, 2):
+        torch.testing.assert_close(got_weights, weights, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(without_flops(got_logs), without_flops(logs), rtol=1e-4, atol=1e-5)
+
+
+def evaluate_and_resume(folder, ranks_per_group=None):
+    with launched():
+        trainer = make_trainer("plain", folder, ranks_per_group, save_strategy="steps", save_steps=1)
+        trainer.train()
+        trainer.evaluate()
+        trainer.compute_metrics = lambda results: {"checksum": results.predictions[:, :4, 0].cumsum(0).sum()}
+        trainer.evaluate(samples("plain", 5))
+        resumed = make_trainer("plain", folder, ranks_per_group)
+        resumed.train(resume_from_checkpoint=f"{folder}/checkpoint-1")
+        torch.testing.assert_close(outcome(resumed)[0], outcome(trainer)[0])
+        assert trainer.accelerator.gather_for_metrics(["one"]) == ["one"] * (2 if ranks_per_group == 2 else 1)
+        return outcome(trainer)[1]
+
+
+def test_evaluation_counts_and_resuming(ranks, tmp_path):
+    want = evaluate_and_resume(tmp_path / "one")
+    torch.testing.assert_close(ranks(4).run(evaluate_and_resume, tmp_path / "shared", 4)[0], want, rtol=1e-4, atol=1e-5)
+    in_groups = ranks(4).run(evaluate_and_resume, tmp_path / "groups", 2)[0]
+    assert in_groups[-1]["eval_checksum"] == pytest.approx(want[-1]["eval_checksum"], rel=1e-4)
+
+
+def check_scoring_and_refusals(folder):
+    import trl
+    from accelerate import ParallelismConfig
+
+    from cpattn.integrations.huggingface import with_context_parallel
+
+    with launched():
+        trainer = make_trainer("sft, experts", folder, 4)
+        batch, scored = next(iter(trainer.get_train_dataloader())), []
+        function = trl.trainer.utils._ChunkedLogProbFunction
+        apply = function.apply
+        with mock.patch.object(function, "apply", lambda x, *rest: scored.append(len(x)) or apply(x, *rest)):
+            trainer.compute_loss(trainer.model, batch)
+        assert sum(trainer.cp.sharding(4).unshard(torch.tensor(scored), 0)) == batch["input_ids"].numel()
+
+        with pytest.raises(ValueError, match="cp_size=3 must divide"):
+            make_trainer("plain", folder, 3)
+        with pytest.raises(ValueError, match="dispatch_batches"):
+            make_trainer("plain", folder, 2, accelerator_config={"dispatch_batches": True})
+        trainer.accelerator.state.parallelism_config = ParallelismConfig(cp_size=2, dp_shard_size=2)
+        own = mock.patch.object(trl.SFTTrainer, "create_accelerator_and_postprocess")  # which refuses it on CPUs
+        with pytest.raises(ValueError, match="accelerate's own parallelism; set cp_size=1"), own:
+            trainer.create_accelerator_and_postprocess()
+    with pytest.raises(NotImplementedError, match="not GRPOTrainer"):
+        with_context_parallel(trl.GRPOTrainer)
+
+
+def test_no_rank_scores_anothers_tokens_and_clashes_are_refused(ranks, tmp_path):
+    ranks(4).run(check_scoring_and_refusals, tmp_path)
