@@ -47,7 +47,9 @@ def load(folder: Path, device: torch.device) -> tuple[Llama, Shape, dict[str, An
     if found is None:
         sys.exit(f"there is no checkpoint in {folder}; make one with train.py --checkpoint-dir {folder}")
     settings = found.manifest["settings"]
-    shape = Shape(**{field.name: settings[field.name] for field in fields(Shape)})
+    shape = Shape(**{field.name: settings.get(field.name, field.default) for field in fields(Shape)})
+    if shape.attention_every > 1:
+        sys.exit(f"{folder} holds a hybrid model, and cpattn's cache keeps no recurrent state; train another --model")
     with torch.device("meta"):
         model = Llama(shape)
     model.to_empty(device=device).requires_grad_(False)

@@ -53,6 +53,8 @@ class Run:
         self.step = self._saved.get("step", 0)
         self.rows = self._saved.get("rows", 0)  # the sequences that it has read
         saved = self._saved.get("settings", {})
+        if saved:
+            saved.setdefault("attention_every", 1)  # older checkpoints lack it
         args.batch_size = args.batch_size or saved.get("batch_size", replicas)
         self._settings = asdict(args.shape) | {name: getattr(args, name) for name in _SETTINGS}
         self._settings["data"] = corpus.digest() if self._folder else None

@@ -27,7 +27,7 @@ import cpattn
 import parallel
 import ranks
 from corpus import START, Corpus, DataError, read_documents
-from model import SHAPES, Llama, Shape
+from model import SHAPES, Llama, Recurrences, Shape
 from ranks import at_least
 from resume import Run, cut_log
 
@@ -68,6 +68,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error(f"--dim must be a multiple of twice --heads, and --heads of --kv-heads; got {shape}")
     if shape.kv_heads % args.tp_size or shape.ffn_dim % args.tp_size:
         parser.error(f"--tp-size {args.tp_size} must divide --kv-heads and --ffn-dim; got {shape}")
+    if shape.attention_every > 1 and args.tp_size > 1:
+        parser.error("the recurrent layers of a hybrid model have no tensor parallelism; drop --tp-size")
     args.lr = 0.4 / shape.dim if args.lr is None else args.lr
     if not (0 < args.lr < math.inf and 0 <= args.dropout < 1):
         parser.error(f"--lr must be positive and --dropout from 0 to below 1, got {args.lr} and {args.dropout}")
@@ -86,8 +88,12 @@ def summed_loss(
     sharding = cp.sharding(tokens.shape[1], layout=args.layout, mask=mask)
     batch = sharding.shard_batch(tokens)
     attend = partial(cpattn.attention, mask=mask, sharding=sharding, dropout_p=args.dropout)
+    recur = Recurrences(
+        partial(cpattn.causal_conv1d, sharding=sharding), partial(cpattn.gated_delta_rule, sharding=sharding)
+    )
+    mixers = [attend if args.shape.has_attention(layer) else recur for layer in range(args.shape.layers)]
     with torch.autocast(tokens.device.type, torch.bfloat16, args.dtype == "bfloat16"), cpattn.fp8_autocast(args.fp8):
-        logits = model(batch.tokens, batch.positions, [attend] * args.shape.layers)
+        logits = model(batch.tokens, batch.positions, mixers)
     return cross_entropy(logits[0].float(), batch.labels[0], reduction="sum"), (batch.labels >= 0).sum()
 
 

@@ -18,6 +18,8 @@ torch.set_num_threads(1)
 STACKS = {
     "test_huggingface.py": "transformers.models.llama.modeling_llama",
     "test_parallelize.py": "transformers.models.llama.modeling_llama",
+    "test_hybrid_models.py": "transformers.models.qwen3_5.modeling_qwen3_5",
+    "test_vision_models.py": "transformers.models.qwen3_vl.modeling_qwen3_vl",
     "test_trainers.py": "trl.trainer.sft_trainer",
     "test_megatron.py": "megatron.core.models.gpt",
 }

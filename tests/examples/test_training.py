@@ -35,6 +35,14 @@ def test_any_split_gives_one_processs_losses(ranks, tmp_path, alone, size, flags
 
 
 @pytest.mark.slow
+def test_a_hybrid_model_gives_one_processs_losses(ranks, tmp_path):
+    flags = ["--layers", "2", "--attention-every", "2", "--steps", "6"]
+    want = train_on(ranks(1), tmp_path, *flags)
+    assert want[-1] < want[0]
+    assert train_on(ranks(3), tmp_path, *flags, "--recompute", "selective") == pytest.approx(want, abs=1e-4)
+
+
+@pytest.mark.slow
 def test_training_in_fp8_stays_close(ranks, tmp_path, alone):
     curve = train_on(ranks(2), tmp_path, "--fp8", "--recompute")
     assert curve == pytest.approx(alone, rel=0.02) and curve != pytest.approx(alone, abs=1e-4)

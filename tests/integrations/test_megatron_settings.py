@@ -6,6 +6,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -111,3 +112,17 @@ def test_another_kind_of_attention_is_refused_only_if_it_is_built():
         with pytest.raises(ValueError, match="SimpleNamespace as core_attention"):
             attempt()
     assert import_module(("cpattn.integrations.megatron", "gpt_layer_spec")) is megatron.gpt_layer_spec
+
+
+def test_a_recurrent_layer_is_refused_without_a_gpu():
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+    from megatron.core.ssm.mamba_mixer import MambaMixer
+    from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+
+    from cpattn.integrations import megatron
+
+    specs = [get_gpt_layer_local_spec(), ModuleSpec(MambaMixer)]
+    with mock.patch("torch.cuda.is_available", lambda: True):
+        assert megatron.convert_spec(specs)[1].module is MambaMixer
+    with mock.patch("torch.cuda.is_available", lambda: False), pytest.raises(NotImplementedError, match="MambaMixer"):
+        build_module(megatron.convert_spec(specs)[1])

@@ -15,23 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 import cpattn
 from support import cases
-from support.hf_models import EXPERTS, MODELS, assert_mean_is, build, collate, loss_and_gradients
+from support.hf_models import EXPERTS, MODELS, assert_equal, assert_mean_is, build, collate, loss_and_gradients, pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")]
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-
-
-def pair(plain, strategy="p2p"):
-    from cpattn.integrations import huggingface
-
-    model = copy.deepcopy(plain)
-    huggingface.parallelize(model, cases.context(strategy))
-    return plain, model
-
-
-def assert_equal(plain, model, batch, **changes):
-    """`changes` are for the sharded call alone."""
-    assert_mean_is(loss_and_gradients(model, batch | changes), loss_and_gradients(plain, batch))
 
 
 def check_causal_models():

@@ -1,7 +1,11 @@
 """Small transformers models, and batches for them."""
 
+import copy
+
 import torch
 import torch.distributed as dist
+
+from . import cases
 
 SMALL = {
     "vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -60,3 +64,16 @@ def loss_and_gradients(model, batch):
 
 def assert_mean_is(got, want):
     torch.testing.assert_close({name: mean(x) for name, x in got.items()}, want, rtol=1e-4, atol=1e-5)
+
+
+def pair(plain, strategy="p2p"):
+    from cpattn.integrations import huggingface
+
+    model = copy.deepcopy(plain)
+    huggingface.parallelize(model, cases.context(strategy))
+    return plain, model
+
+
+def assert_equal(plain, model, batch, **changes):
+    """`changes` are for the sharded call alone."""
+    assert_mean_is(loss_and_gradients(model, batch | changes), loss_and_gradients(plain, batch))

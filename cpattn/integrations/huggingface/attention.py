@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -83,6 +83,12 @@ def _unsharded_attention(module: nn.Module, mask: Tensor | None) -> Callable[...
     return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
 
 
+def refuse_unknown_tensors(keywords: Mapping[str, Any], receiver: str) -> None:
+    unknown = [name for name, x in keywords.items() if isinstance(x, Tensor) and name not in _HARMLESS]
+    if unknown:
+        raise NotImplementedError(f"the model passes {unknown[0]} to {receiver}, which cpattn does not know")
+
+
 def _options(
     dropout: float = 0.0,
     scaling: float | None = None,
@@ -90,9 +96,7 @@ def _options(
     s_aux: Tensor | None = None,
     **keywords: Any,
 ) -> dict[str, Any]:
-    unknown = [name for name, x in keywords.items() if isinstance(x, Tensor) and name not in _HARMLESS]
-    if unknown:
-        raise NotImplementedError(f"the model passes {unknown[0]} to its attention, which cpattn does not know")
+    refuse_unknown_tensors(keywords, "its attention")
     if keywords.get("output_attentions"):
         raise NotImplementedError("cpattn never builds the attention weights; unset output_attentions")
     return {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "sinks": s_aux}

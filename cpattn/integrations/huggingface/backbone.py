@@ -17,7 +17,7 @@ from .masks import LazyMask
 from .positions import Numbering
 from .shard import KEYWORD, current_shard, running
 from .structure import BOUNDARY_KEYS
-from .trial import Trial
+from .trial import OwnValue, Trial
 from .whole import WholeCall, WholeShard
 from .wrapping import Forward, replaced
 
@@ -51,13 +51,16 @@ def _own_deepstack(keywords: Mapping[str, Any], shard: WholeShard) -> list[Tenso
 class ShardsTokens(Forward):
     """Takes the whole batch, and runs the layers on this rank's tokens."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, is_hybrid: bool) -> None:
         super().__init__(module)
         self.numbering: Numbering | None = None  # known once the trial has passed
+        self._is_hybrid = is_hybrid
 
     @unguarded
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         call = current_shard()
+        if isinstance(call, OwnValue) and isinstance(keywords.get("attention_mask"), LazyMask):
+            keywords["attention_mask"] = None  # in a trial of the model around it, which has made the mask already
         if not isinstance(call, WholeCall):
             return self.__wrapped__(*arguments, **keywords)
         shard, own = self._shard(call, self.by_name(arguments, keywords))
@@ -69,6 +72,8 @@ class ShardsTokens(Forward):
         if self.numbering is None:
             trial = Trial(self.module, self.__wrapped__)
             reason = trial.why_not_per_token(with_any_numbering=True)
+            if reason is None and self._is_hybrid and trial.spreads_nan():
+                reason = "it has a recurrent layer other than causal convolutions, the gated delta rule and Mamba-2"
             if reason is not None:
                 raise limits.refusal(self.module, reason)
             self.numbering = trial.numbering

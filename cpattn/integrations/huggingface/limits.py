@@ -8,20 +8,26 @@ from typing import Any
 from .shard import Shard
 
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
+_HYBRID_LAYERS = ("linear_attention", "conv", "hybrid", "hybrid_sliding", "mlp", "moe")
 
 
 def refusal(model: Any, reason: str) -> ValueError:
     return ValueError(f"cpattn cannot shard {type(model).__name__}: {reason}")
 
 
-def reasons(model: Any) -> Iterator[str]:
+def reasons(model: Any, with_recurrences: bool = False) -> Iterator[str]:
+    """`with_recurrences` tells that its recurrent layers have stand-ins. A trial then shows whether they all do."""
     config = model.config.get_text_config()
     if getattr(model.config, "is_encoder_decoder", False):
         yield "it has an encoder, and cpattn splits a single sequence"
-    if others := sorted(set(getattr(config, "layer_types", None) or ()) - set(_PLAIN_LAYERS)):
+    kinds = set(getattr(config, "layer_types", None) or ()) - set(_PLAIN_LAYERS)
+    if others := sorted(kinds - set(_HYBRID_LAYERS)):
         yield f"its {others[0]} layers need the whole sequence"
-    if getattr(model, "_is_stateful", False):
-        yield "its recurrent layers need the whole sequence"
+    if not with_recurrences and (kinds or getattr(model, "_is_stateful", False)):
+        yield (
+            f"its {min(kinds, default='recurrent')} layers need the whole sequence; only huggingface.parallelize "
+            "splits such layers, and only causal convolutions, the gated delta rule and Mamba-2"
+        )
     if getattr(config, "token_dropout", False):
         yield "its token_dropout counts the masked tokens of the whole sequence; unset it in the config"
     if not model._can_set_attn_implementation():

@@ -15,11 +15,11 @@ from ...sequence.layout import NAMES
 from ...sequence.mask import Mask
 from ...utils import checks
 from ...utils.torch_state import unguarded, untraced
-from . import attention, experts, head, limits, trl_head
+from . import attention, experts, head, limits, recurrent, trl_head
 from .backbone import GathersInput, GathersKeyBias, ShardsTokens, backbone_of
 from .batch import Sealed
 from .shard import current_shard, is_suspended, running, suspended
-from .structure import IGNORED
+from .structure import BOUNDARY_KEYS, IGNORED
 from .trial import can_run_alone
 from .whole import WholeCall
 from .wrapping import Forward, pretrained_in, replaced
@@ -37,6 +37,7 @@ class _Setup:
     layout: str
     backbone: Any
     is_causal: bool
+    recurrent_files: list[str]
     forms: dict[Any, head.Form | None] = field(default_factory=dict)
 
 
@@ -98,6 +99,7 @@ class _TakesWholeBatch(Forward):
         setup, given = self.setup, keywords.get("attention_mask")
         if setup.backbone.config._attn_implementation != attention.NAME:
             raise ValueError("the model's attention was changed after huggingface.parallelize; call that again")
+        recurrent.stand_in(setup.recurrent_files)
         tokens = keywords.get("inputs_embeds") if keywords.get("input_ids") is None else keywords["input_ids"]
         uses_cache = keywords.get("use_cache") or any(keywords.get(name) is not None for name in _CACHES)
         if tokens is not None and tokens.ndim > 1 and tokens.shape[1] >= setup.cp.size and not uses_cache:
@@ -107,6 +109,9 @@ class _TakesWholeBatch(Forward):
             return call
         if isinstance(given, Mask):
             raise ValueError("a Mask as attention_mask needs a call without a cache, and a token for every rank")
+        may_be_packed = any(keywords.get(name) is not None for name in ("position_ids", *BOUNDARY_KEYS))
+        if setup.recurrent_files and may_be_packed and not uses_cache:  # unsharded, the documents would mix
+            raise ValueError(f"a hybrid model needs a token for each of the {setup.cp.size} ranks; pad the batch")
         return None
 
     @untraced
@@ -148,7 +153,8 @@ def _scores_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
 
 def _wrap(model: Any, setup: _Setup) -> None:
     backbone = setup.backbone
-    shards = ShardsTokens(backbone)
+    recurrent.stand_in(setup.recurrent_files)
+    shards = ShardsTokens(backbone, is_hybrid=bool(setup.recurrent_files))
     wrappers: list[Forward] = [shards]
     if isinstance(getattr(backbone, "pooler", None), nn.Module):
         wrappers.append(GathersInput(backbone.pooler))
@@ -192,11 +198,12 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
     setup = vars(inner).get(_SETUP)
     if setup is None:
         backbone = backbone_of(inner)
-        reason = next(limits.reasons(inner), None) or next(limits.reasons(backbone), None)
+        files = recurrent.files_with_recurrences(backbone)
+        reason = next((each for part in (inner, backbone) for each in limits.reasons(part, bool(files))), None)
         if reason is not None:
             raise limits.refusal(inner, reason)
         is_causal = any(getattr(module, "is_causal", False) for module in backbone.modules())
-        setup = _Setup(cp, layout, backbone, is_causal)
+        setup = _Setup(cp, layout, backbone, is_causal or bool(files), files)
         _wrap(inner, setup)
     else:
         with attention.switching(inner, setup.backbone):

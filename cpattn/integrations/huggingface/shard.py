@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -56,6 +56,9 @@ class Shard:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         return attention(q, k, v, mask, self.sharding, **options)
+
+    def recur(self, layer: Callable[..., Tensor], per_token: Mapping[str, Tensor], **others: Any) -> Tensor:
+        raise NotImplementedError("shard_batch does not split recurrent layers; use huggingface.parallelize")
 
 
 def current_shard() -> Attends | None:

@@ -24,8 +24,8 @@ def can_run_alone(model: nn.Module) -> bool:
     return all(type(weight.data) is Tensor and not weight.is_meta for weight in model.parameters())
 
 
-class _OwnValue:
-    """Stands in for attention: each token's result depends on its own query, key and value alone."""
+class OwnValue:
+    """Stands in for attention and recurrent layers: each token's result depends on its own inputs alone."""
 
     def mask(self, function: Function) -> None:
         edges_of(function)  # for its refusals
@@ -33,6 +33,11 @@ class _OwnValue:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: None, **options: Any) -> Tensor:
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         return (v * (1 + (q + k).mean(3, keepdim=True).tanh())).contiguous()
+
+    def recur(self, layer: Callable[..., Tensor], per_token: Mapping[str, Tensor], **others: Any) -> Tensor:
+        first = next(iter(per_token.values()))  # the result is like it
+        total = torch.stack([x.flatten(2).mean(2) for x in per_token.values()]).sum(0)
+        return (first.movedim((0, 1), (-2, -1)) * (1 + torch.tanh(total))).movedim((-2, -1), (0, 1)).to(first.dtype)
 
 
 class Trial:
@@ -57,7 +62,7 @@ class Trial:
             # Casts that autocast keeps from a call without gradients would have none later.
             is_cast = torch.is_autocast_enabled(self._device.type)
             casts = torch.autocast(self._device.type, enabled=is_cast, cache_enabled=False)
-            with torch.no_grad(), casts, running(_OwnValue()):
+            with torch.no_grad(), casts, running(OwnValue()):
                 yield
         finally:
             for module, mode in modes.items():
@@ -115,6 +120,15 @@ class Trial:
         if self._are_apart(whole[rows], part):
             return "it mixes tokens outside attention, or its positions are not position_ids that count from 0"
         return None
+
+    def spreads_nan(self) -> bool:
+        """Whether a NaN in the first token reaches another. It shows a recurrence, however weak it is untrained."""
+
+        def poison(module: nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
+            return embedded.index_fill(1, self.tokens.new_zeros(1), torch.nan)
+
+        with self.evaluating(), self._model.get_input_embeddings().register_forward_hook(poison):
+            return bool(self._per_token(None)[1:].isnan().any())
 
     def _telling_logits(self, module: nn.Module, inputs: Any, logits: Tensor) -> Tensor:
         """An untrained model's loss hardly depends on its labels. That of these logits does."""

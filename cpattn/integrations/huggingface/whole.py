@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -61,6 +61,8 @@ class WholeShard(Shard):
         self._documents = structure.documents()
         self._handed = {name: self._translated(each) for name, each in made.items()} if isinstance(made, dict) else {}
         self.fixed = None if isinstance(made, dict) else self._translated(made)
+        spans = self._documents if self._keys is None else structure.documents_over_padding(leading=True)
+        self._recurrences = call.given or Mask(causal=True, documents=spans)
         heaviest = self.fixed or self._handed.get("full_attention") or self.plain(Edges(causal=call.is_causal))
         self.lay_out(structure, call.cp, call.layout, heaviest)
         for x in call.inputs:
@@ -74,7 +76,9 @@ class WholeShard(Shard):
     def handed_on(self, made: dict[str, Any]) -> dict[str, Any]:
         """The masks by kind of layer, which the model around the backbone made for the whole batch."""
         found = {name: self._handed.get(name) or self._translated(each) for name, each in made.items()}
-        return {name: mask and LazyMask(self, lambda: None, mask=mask) for name, mask in found.items()}
+        handed: dict[str, Any] = {name: x and LazyMask(self, lambda: None, mask=x) for name, x in found.items()}
+        paddings = {name: x for name, x in made.items() if isinstance(x, Tensor) and x.ndim == 2}  # of recurrent layers
+        return handed | {name: self.sharding.shard(x, 1) for name, x in paddings.items()}
 
     def hand_over(self, made: Any) -> None:
         self.fixed = None if isinstance(made, dict) else self._translated(made)
@@ -89,6 +93,9 @@ class WholeShard(Shard):
 
     def mask(self, function: Function) -> Mask:
         return self.fixed or super().mask(function)
+
+    def recur(self, layer: Callable[..., Tensor], per_token: Mapping[str, Tensor], **others: Any) -> Tensor:
+        return layer(**per_token, **others, mask=self._recurrences, sharding=self.sharding)
 
 
 class WholeCall:
@@ -128,7 +135,7 @@ class WholeCall:
         if self._is_laid_out:
             self.shard.hand_over(made)
             return self.shard
-        first = next(iter(made.values())) if isinstance(made, dict) else made
+        first = made.get("full_attention", next(iter(made.values()))) if isinstance(made, dict) else made
         padding = first.padding if isinstance(first, LazyMask) else first
         positions = keywords.get("position_ids")
         if positions is not None and positions.ndim == 3:  # those of the text come before the three of images

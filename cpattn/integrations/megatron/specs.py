@@ -8,12 +8,15 @@ import warnings
 from functools import partial
 from typing import Any
 
+import torch
 from megatron.core.extensions import transformer_engine as te_layers
 from megatron.core.models.gpt import gpt_layer_specs
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from .attention import CoreAttention
+
+_RECURRENT_LAYERS = ("MambaMixer", "GatedDeltaNet")
 
 
 class _OtherAttention:
@@ -23,6 +26,17 @@ class _OtherAttention:
         raise ValueError(
             f"this model has a layer with {type(self).__name__} as core_attention, which is not plain dot-product "
             "attention; leave that layer's spec out of convert_spec"
+        )
+
+
+class _RecurrentLayer:
+    """Stands in for one of Megatron's recurrent layers where there is no GPU."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        raise NotImplementedError(
+            f"cpattn does not replace Megatron's {type(self).__name__}, which runs only on a GPU and splits the "
+            "sequence by itself; build the layer from cpattn.mamba2_scan or cpattn.gated_delta_rule, or use "
+            "huggingface.parallelize"
         )
 
 
@@ -47,6 +61,9 @@ def convert_spec(spec: Any) -> Any:
     replacements = []
 
     def field(name: str, value: Any) -> Any:
+        is_recurrent = isinstance(value, type) and value.__module__.startswith("megatron.core.ssm.")
+        if is_recurrent and value.__name__ in _RECURRENT_LAYERS and not torch.cuda.is_available():
+            return type(value.__name__, (_RecurrentLayer,), {})
         if name != "core_attention":
             return convert(value)
         builder = getattr(value, "module", value) if isinstance(value, ModuleSpec) else value

@@ -1,0 +1,54 @@
+"""Fine-tune a pretrained model with TRL's `SFTTrainer`, with each sequence split across all ranks.
+
+torchrun --nproc-per-node 2 examples/finetune_trl.py --max_steps 10
+
+It also takes every flag of `SFTConfig`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import HfArgumentParser
+from trl import SFTConfig, SFTTrainer
+
+from corpus import DataError, read_documents
+from cpattn.integrations import huggingface
+
+
+@dataclass
+class Arguments:
+    model: str = field(
+        default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"help": "a name on the Hub, or a folder"}
+    )
+    data: Path | None = field(default=None, metadata={"help": "a file or a folder (default: Python's own library)"})
+    cp_size: int | None = field(default=None, metadata={"help": "ranks that share a sequence (default: all)"})
+
+
+def main() -> None:
+    has_gpu = torch.cuda.is_available()
+    parser = HfArgumentParser([Arguments, SFTConfig], description=__doc__)
+    parser.set_defaults(use_cpu=not has_gpu, bf16=has_gpu, per_device_train_batch_size=1, logging_steps=1)
+    args, config = parser.parse_args_into_dataclasses()
+    try:
+        documents = read_documents(args.data, config.dataset_text_field)
+    except DataError as error:
+        sys.exit(f"--data: {error}")
+
+    trainer = huggingface.with_context_parallel(SFTTrainer)(
+        model=args.model,
+        args=config,
+        train_dataset=Dataset.from_dict({config.dataset_text_field: documents}),
+        cp_size=int(os.environ.get("WORLD_SIZE", 1)) if args.cp_size is None else args.cp_size,
+    )
+    trainer.train()
+    trainer.accelerator.end_training()
+
+
+if __name__ == "__main__":
+    main()
