@@ -48,7 +48,9 @@ class DelayedScaling(_Recipe):
     """Forward's tensors are scaled by the largest values of earlier calls, which `DotProductAttention` keeps.
 
     Args:
-        fp8_dpa, fp8_format, fp8_mha: As for `Float8CurrentScaling`.
+        fp8_dpa: As for `Float8CurrentScaling`.
+        fp8_format: Likewise.
+        fp8_mha: Likewise.
         margin: Leave room for values `2 ** margin` times as large.
         amax_history_len: How many calls to remember.
         amax_compute_algo: Scale by their `"max"`, or by the `"most_recent"`.
@@ -102,6 +104,10 @@ def fp8_autocast(
         calibrating: Must be False.
         fp8_group: A process group over which `DelayedScaling`'s history is the maximum, besides the
             context-parallel one. All its ranks must then run the same layers.
+
+    Raises:
+        NotImplementedError: If `calibrating` is set.
+        TypeError: If the recipe is not one of cpattn's.
     """
     if checks.flag("calibrating", calibrating):
         raise NotImplementedError("cpattn does not calibrate: a call without a history uses its own scales; drop it")
@@ -127,7 +133,14 @@ def fp8_autocast(
 def autocast(
     enabled: bool = True, calibrating: bool = False, recipe: _Recipe | None = None, amax_reduction_group: Any = None
 ) -> AbstractContextManager[None]:
-    """`fp8_autocast`, under TransformerEngine's newer names."""
+    """`fp8_autocast`, under TransformerEngine's newer names.
+
+    Args:
+        enabled: False suspends an enclosing context.
+        calibrating: Must be False.
+        recipe: As `fp8_recipe`.
+        amax_reduction_group: As `fp8_group`.
+    """
     return fp8_autocast(enabled, recipe, calibrating=calibrating, fp8_group=amax_reduction_group)
 
 

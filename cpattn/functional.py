@@ -72,6 +72,12 @@ def attention(
     Returns:
         `out`, in the form of `q`, or a tuple of it and the other results asked for, in the order above.
         A query that sees no key gives 0, and an `lse` of `-inf` or its sink.
+
+    Raises:
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If shapes, devices or the mask do not fit, the named backend cannot run, or the ranks disagree on
+            the call. No rows have travelled then, and the group stays usable.
+        RuntimeError: If a rank died or never made the call.
     """
     sides = None
     try:
@@ -117,9 +123,21 @@ def attention(
 def explain_backends(
     q: Tensor, k: Tensor, v: Tensor, mask: Mask | None = None, sharding: Sharding | None = None, **options: Any
 ) -> dict[str, str | None]:
-    """For each backend, in order of preference, why it would be passed over, or `None` if it can run.
+    """Tell which backends can run a call of `attention`. It communicates nothing.
 
-    It takes the arguments of `attention`, and communicates nothing.
+    Args:
+        q: As for `attention`.
+        k: Likewise.
+        v: Likewise.
+        mask: Likewise.
+        sharding: Likewise.
+        **options: The keywords of `attention`.
+
+    Returns:
+        For each backend, in order of preference, why it would be passed over, or `None` if it can run.
+
+    Raises:
+        ValueError: If `attention` would refuse the arguments.
     """
     options["seed"] = 0  # asking must not advance the generator
     kv_sharding = options.pop("kv_sharding", None)

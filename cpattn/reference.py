@@ -166,13 +166,23 @@ def reference_attention(
 ) -> Any:
     """Attention as textbooks write it, on whole sequences, in quadratic memory and the inputs' precision.
 
-    The arguments are those of `attention`. `mask` may also be a boolean tensor that broadcasts to
-    `[batch, heads, queries, keys]`, or a function of such broadcast indices `(batch, head, query, key)`;
-    True is visible. Ragged lengths are a `Mask` with `cu_seqlens` or `documents`.
+    It shares no code with the planner or the backends. The arguments that are not listed are those of `attention`.
 
-    In place of `k` and `v` it takes a cache whose layer `layer_number` (by default 1) has run in this step. `q`
-    then has the step's new tokens, padded on the right or packed, and each sequence is a document whose
-    diagonal ends at the bottom right. All ranks of a sharded cache must make the call.
+    Args:
+        q: `[batch, seq, heads, dim]` or `[tokens, heads, dim]`.
+        k: The keys, or an `InferenceParams` whose layer has run in this step. `q` then has the step's new tokens,
+            padded on the right or packed, and each sequence is a document whose diagonal ends at the bottom right.
+            All ranks of a sharded cache must make the call.
+        v: The values; `None` with a cache.
+        mask: A `Mask`, a boolean tensor that broadcasts to `[batch, heads, queries, keys]`, or a function of such
+            broadcast indices `(batch, head, query, key)`. True is visible.
+        layer_number: Which layer of a cache; by default 1.
+
+    Returns:
+        What `attention` returns.
+
+    Raises:
+        ValueError: If the shapes or the mask do not fit.
     """
     if isinstance(k, InferenceParams) and (v is None or v is k):
         k, v, mask = _from_cache(q, k, 1 if layer_number is None else layer_number, mask)

@@ -48,7 +48,9 @@ class InferenceParams:
         max_batch_size: The most sequences at one time.
         max_sequence_length: The most tokens of one sequence.
         num_heads_kv: The key heads of this tensor-parallel rank.
-        head_dim_k, dtype, head_dim_v: Those of the keys and values. `head_dim_v` defaults to `head_dim_k`.
+        head_dim_k: The head size of the keys.
+        dtype: That of the keys and values.
+        head_dim_v: The head size of the values; by default `head_dim_k`.
         is_paged: Sequences take pages from one pool as they grow, instead of each reserving the most.
         total_num_pages: The pool. By default every sequence can reach the most.
         page_size: The tokens of a page.
@@ -110,7 +112,11 @@ class InferenceParams:
         return CacheManager(MappingProxyType(self._store.layers))
 
     def allocate_memory(self, layer_number: int) -> None:
-        """Reserve a layer's memory. Before the first attention call the device is unknown, and this waits for it."""
+        """Reserve a layer's memory. Before the first attention call the device is unknown, and this waits for it.
+
+        Args:
+            layer_number: That of a `DotProductAttention`.
+        """
         self._store.allocate(checks.integer("layer_number", layer_number, least=0))
 
     def reset(self) -> None:
@@ -118,9 +124,14 @@ class InferenceParams:
         self._store.reset()
 
     def pre_step(self, step_dict: Mapping[Any, int]) -> None:
-        """Announce the next call of the model as `{sequence id: its new tokens}`, in the order of the batch.
+        """Announce the next call of the model. If this raises, nothing changed.
 
-        A sequence that is left out leaves the cache; one with 0 new tokens stays. If this raises, nothing changed.
+        Args:
+            step_dict: `{sequence id: its new tokens}`, in the order of the batch. A sequence that is left out leaves
+                the cache; one with 0 new tokens stays.
+
+        Raises:
+            RuntimeError: If the cache is full.
         """
         checks.instance("step_dict", step_dict, Mapping, "Pass {sequence id: number of new tokens}.")
         new: dict[Hashable, int] = {}
@@ -148,7 +159,14 @@ class InferenceParams:
         return torch.from_numpy(self._store.step.past.astype(np.int32))
 
     def gather(self, layer_number: int) -> list[tuple[Tensor, Tensor]]:
-        """A copy of each sequence's keys and values, `[length, kv_heads, dim]`. All ranks must call it."""
+        """Copy a layer out of the cache. All ranks must call it.
+
+        Args:
+            layer_number: That of a `DotProductAttention`.
+
+        Returns:
+            Each sequence's keys and values, `[length, kv_heads, dim]`.
+        """
         step = self._store.step
         layer = self._store.layers.get(layer_number)
         if layer is None or (layer.step != step.number and not layer.is_captured):

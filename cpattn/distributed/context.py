@@ -40,6 +40,9 @@ class ContextParallel:
             `None` leaves it to the process group.
         keep_exchanged: Where heads are exchanged, also save `q`, `k`, `v` and `out` in that form for backward.
             That doubles what attention saves, and spares a third of the exchange's bytes.
+
+    Raises:
+        ValueError: If the strategy is unknown, `a2a_size` does not fit it or the group, or this rank is not a member.
     """
 
     # Of each rank, as far as torchrun's variables tell; and of each rank of the last group. Older pickles lack them.
@@ -106,10 +109,12 @@ class ContextParallel:
 
     @property
     def size(self) -> int:
+        """The number of ranks that share a sequence."""
         return self._size
 
     @property
     def strategy(self) -> str:
+        """The name of the strategy, which may be `"auto"`."""
         return self._team.strategy
 
     @untraced
@@ -122,6 +127,12 @@ class ContextParallel:
                 `mask`, whose order may change between releases.
             mask: The mask to lay the tokens out for. Its documents also guide `Sharding.shard_batch`.
                 Attention is right under any other mask too.
+
+        Returns:
+            A `Sharding`, for `attention` and for cutting tensors.
+
+        Raises:
+            ValueError: If the mask or the layout does not fit this length and these ranks, or a limit is exceeded.
         """
         if mask is not None:
             checks.instance("mask", mask, Mask)
@@ -156,7 +167,21 @@ class ContextParallel:
         """Plan a later call of `attention` now. It touches no device and communicates nothing.
 
         Call it in a thread, or in a data loader's worker: the plan lives and is pickled with `sharding`.
-        The other arguments describe that call, with this rank's heads. One that differs just plans anew.
+        The arguments describe the later call. One that differs just plans anew.
+
+        Args:
+            sharding: Its sharding.
+            mask: Its mask.
+            heads: This rank's query heads.
+            dim: The head size of `q` and `k`.
+            kv_heads: This rank's key heads; by default `heads`.
+            v_dim: The head size of `v`; by default `dim`.
+            batch: The batch size.
+            dtype: That of the inputs.
+            device: That of the inputs. Only its type counts.
+
+        Raises:
+            ValueError: If the sizes or the mask do not fit together.
         """
         checks.instance("sharding", sharding, Sharding)
         mask = Mask() if mask is None else mask

@@ -30,12 +30,19 @@ _CACHED_TABLES = 8
 
 
 class Batch(NamedTuple):
-    """This rank's part of a batch for next-token training."""
+    """This rank's part of a batch for next-token training.
+
+    Attributes:
+        tokens: `[batch, local tokens]`, or `[local tokens]`.
+        labels: Like `tokens`: each token's successor, or `ignore_index`.
+        positions: Within each document, for RoPE: `[local tokens]`, or `[batch, local tokens]` where rows differ.
+        loss_weight: The factor on this rank's summed loss. Averaged over the ranks, that gives the batch's mean loss.
+    """
 
     tokens: Tensor
-    labels: Tensor  # each token's successor, or `ignore_index`
-    positions: Tensor  # within the document, for RoPE: `[local tokens]`, or `[batch, ...]` where rows differ
-    loss_weight: Tensor  # times this rank's summed loss; the mean of that over the ranks is the batch's mean loss
+    labels: Tensor
+    positions: Tensor
+    loss_weight: Tensor
 
 
 class Seat(NamedTuple):
@@ -83,10 +90,19 @@ class Sharding:
         return f"<Sharding with {len(self.positions)} of {self.layout.seq_len} tokens>"
 
     def shard(self, x: Tensor, dim: int) -> Tensor:
-        """This rank's part of `x`, whose axis `dim` is the whole sequence. It communicates nothing.
+        """Take this rank's part of a tensor. It communicates nothing, and is differentiable.
 
         Integer tensors, such as tokens, must be the same on every rank. The next call of attention checks that.
-        The part of a jagged `x` is jagged too, with this rank's tokens of each row.
+
+        Args:
+            x: A tensor of the whole sequence, dense or jagged.
+            dim: Its sequence axis.
+
+        Returns:
+            `x` at `positions` along `dim`. The part of a jagged `x` is jagged too, with this rank's tokens of each row.
+
+        Raises:
+            ValueError: If that axis is not as long as the sequence.
         """
         if jagged.is_jagged(x):
             return self._shard_jagged(x, dim)
@@ -106,10 +122,20 @@ class Sharding:
 
     @untraced
     def unshard(self, x: Tensor, dim: int, *, grad: str = "sum") -> Tensor:
-        """Gather every rank's `x` along `dim`, in natural order. All ranks must call it.
+        """Gather every rank's part of a tensor. All ranks must call it.
 
-        Its backward sums the ranks' gradients. With `grad="slice"` it takes this rank's part of this
-        rank's gradient instead, which suits a loss that every rank repeats.
+        Args:
+            x: This rank's part, dense or jagged.
+            dim: Its sequence axis.
+            grad: With `"sum"`, backward sums the ranks' gradients. With `"slice"` it takes this rank's part of this
+                rank's gradient, which suits a loss that every rank repeats.
+
+        Returns:
+            The whole tensor, in natural order.
+
+        Raises:
+            ValueError: If that axis does not have this rank's tokens, or the ranks disagree on the call.
+            RuntimeError: If a rank died or never made the call.
         """
         try:
             return self._unshard(x, dim, grad)
@@ -185,6 +211,12 @@ class Sharding:
             labels: Unshifted, like `tokens`, with `ignore_index` at tokens that are not to be predicted.
                 The default is `tokens`.
             ignore_index: The label that counts for nothing.
+
+        Returns:
+            This rank's `Batch`.
+
+        Raises:
+            ValueError: If the shapes do not fit the sequence, or the mask is a tree, which needs `PrefixTree.shard`.
         """
         if not jagged.is_jagged(tokens):
             return self._shard_batch(tokens, labels, ignore_index, self._mask or Mask())

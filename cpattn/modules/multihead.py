@@ -142,9 +142,22 @@ class MultiheadAttention(nn.MultiheadAttention):
         sharding: Sharding | None = None,
         kv_sharding: Sharding | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """As torch's, but `need_weights` defaults to False on jagged or sharded input, where True is refused.
+        """Project, attend and project back. The arguments that are not listed are those of torch's module.
 
-        With `sharding`, the masks have this rank's queries and all keys, in natural order.
+        Args:
+            query: `[seq, batch, embed_dim]`, or with `batch_first` `[batch, seq, embed_dim]`, dense or jagged.
+            key: Likewise, with `kdim`.
+            value: Likewise, with `vdim`.
+            need_weights: It defaults to False on jagged or sharded input, where True is refused.
+            is_causal: It needs no `attn_mask`.
+            sharding: How the queries are split. The masks then have this rank's queries and all keys, in natural order.
+            kv_sharding: How the keys are split, in cross attention.
+
+        Returns:
+            The result, like `query`, and the weights or `None`.
+
+        Raises:
+            ValueError: If the shapes do not fit, or jagged input comes with masks or without `batch_first`.
         """
         inputs = {"query": query, "key": key, "value": value}
         shardings = {"sharding": sharding, "kv_sharding": kv_sharding}

@@ -102,12 +102,26 @@ class Layout(Encoded):
 
     @staticmethod
     def contiguous(seq_len: int, ranks: int) -> Layout:
-        """One run of tokens per rank: `0 0 1 1 2 2`."""
+        """One run of tokens per rank: `0 0 1 1 2 2`.
+
+        Args:
+            seq_len: The length of the whole sequence.
+            ranks: How many ranks share it.
+        """
         return of_runs(_token_counts(seq_len, ranks), np.arange(ranks), ranks)
 
     @staticmethod
     def zigzag(seq_len: int, ranks: int, mask: Mask | None = None) -> Layout:
-        """Megatron's order, `0 1 2 2 1 0`, within each document of `mask`. It evens out causal work."""
+        """Megatron's order, `0 1 2 2 1 0`, within each document of `mask`. It evens out causal work.
+
+        Args:
+            seq_len: The length of the whole sequence.
+            ranks: How many ranks share it.
+            mask: It gives the documents. By default the sequence is one.
+
+        Raises:
+            ValueError: If the mask does not fit the length.
+        """
         _token_counts(seq_len, ranks)
         if mask is not None:
             checks.instance("mask", mask, Mask)
@@ -115,9 +129,16 @@ class Layout(Encoded):
 
     @staticmethod
     def balanced(seq_len: int, ranks: int, mask: Mask, *, nodes: Sequence[int] | None = None) -> Layout:
-        """Equal attention work per rank under `mask`. A document lies on one rank if it can, and else on one node.
+        """Equal attention work per rank. A document lies on one rank if it can, and else on one node.
 
-        `nodes` has each rank's node number. By default all are on one.
+        Args:
+            seq_len: The length of the whole sequence.
+            ranks: How many ranks share it.
+            mask: The mask whose work is dealt.
+            nodes: Each rank's node number. By default all are on one.
+
+        Raises:
+            ValueError: If the mask does not fit the length.
         """
         _token_counts(seq_len, ranks)
         checks.instance("mask", mask, Mask)
@@ -154,14 +175,20 @@ class Layout(Encoded):
 
     @property
     def seq_len(self) -> int:
+        """The length of the whole sequence."""
         return int(self._runs.bounds[-1])
 
     @property
     def ranks(self) -> int:
+        """How many ranks share it."""
         return self._runs.ranks
 
     def positions(self, rank: int) -> Tensor:
-        """The positions that `rank` holds, as an int64 tensor on the CPU."""
+        """The positions that `rank` holds, as an int64 tensor on the CPU.
+
+        Args:
+            rank: Its index in the group.
+        """
         if checks.integer("rank", rank, least=0) >= self.ranks:
             raise ValueError(f"rank must be below the layout's {self.ranks} ranks, got {rank}")
         return torch.from_numpy(self._runs.held_by(rank).positions())

@@ -206,6 +206,10 @@ class Mask(Encoded):
         chunk: Each document's keys are cut into chunks of this length. A query sees only its diagonal's chunk.
         bands: Show only these disjoint regions, each `(q_start, q_stop, k_start, k_stop)`, or that and
             `(lo, hi)` for the part of it where `lo <= key - query <= hi`.
+
+    Raises:
+        TypeError: If an argument has the wrong type.
+        ValueError: If the arguments contradict each other, boundaries do not rise, or a limit is exceeded.
     """
 
     @untraced

@@ -28,7 +28,9 @@ def check_causal_models():
         "minicpm3": {"num_key_value_heads": 4},
     }
     for number, name in enumerate([*MODELS, *scaled]):
-        plain, model = pair(build(name, **scaled.get(name, {})), cases.STRATEGIES[number % 4])
+        # MiniCPM scales its embedding by 12, and with it the rounding of fp32.
+        plain = build(name, attention="sdpa", **scaled[name]).double() if name in scaled else build(name)
+        plain, model = pair(plain, cases.STRATEGIES[number % 4])
         kind = ("plain", "padded", "packed")[number % 3]
         if number % 2:
             model.gradient_checkpointing_enable({"use_reentrant": number % 4 == 1})

@@ -18,7 +18,7 @@ from cpattn_kernels.backends.torch_flash import TorchFlash
 from cpattn_kernels.bands import Bands
 from cpattn_kernels.kernel import Block
 from cpattn_kernels.ranges import Ranges
-from support import cases, flash_models
+from support import any_masks, cases, flash_models
 from support.cases import Case
 from support.flash_models import modelled
 
@@ -68,7 +68,8 @@ def test_edge_cases(backend, device, dtype):
 
 def test_random_problems(backend, device):
     for seed in range(60):
-        case = cases.random_case(seed, dtype=torch.float16, backend=backend, device=device)
+        make = cases.random_case if seed < 52 or seed % 2 else any_masks.random_case
+        case = make(seed, dtype=torch.float16, backend=backend, device=device)
         cases.assert_matches(case, cases.local(case))
 
 

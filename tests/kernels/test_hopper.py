@@ -14,7 +14,7 @@ from cpattn import Mask
 from cpattn_kernels import dispatch, selfcheck
 from cpattn_kernels.backends.hopper import Hopper
 from cpattn_kernels.kernel import Request
-from support import cases, gluon_model
+from support import any_masks, cases, gluon_model
 from support.cases import Case
 
 PACKED = Mask(causal=True, window=(290, 0), documents=[(0, 400), (400, 401), (410, 520)])
@@ -64,7 +64,11 @@ def check_random_problems(device):
             dim, v_dim = rng.choice([(64, 64), (8, 24), (72, 64), (136, 128)])
             fixed = {"dim": dim, "v_dim": v_dim, "heads": 2, "kv_heads": rng.choice([1, 2]), "scale": None}
             fixed |= {"sinks": rng.random() < 0.3, "options": rng.choice([{}, {}, {"softcap": 2.0}])}
-            case = cases.random_case(seed, 300, dtype=torch.bfloat16, backend="hopper", device=device, **fixed)
+            fixed |= {"dtype": torch.bfloat16, "backend": "hopper", "device": device}
+            if seed < 20:
+                case = cases.random_case(seed, 300, **fixed)
+            else:  # trees, functions and their combinations
+                case = any_masks.random_case(2 * seed, longest=80, **fixed)
             cases.assert_matches(case, cases.local(case))
 
 

@@ -13,7 +13,7 @@ from cpattn import Mask
 from cpattn.sequence.geometry import bands
 from cpattn_kernels.backends.triton import Triton
 from cpattn_kernels.triton import tables
-from support import cases
+from support import any_masks, cases
 from support.cases import Case
 from support.dense import draw
 
@@ -53,6 +53,8 @@ def small_case(seed, device, **fixed):
     """The interpreter is slow, and a GPU compiles for every head size."""
     rng = random.Random(seed)
     shape = {"kv_heads": 1 + seed % 2, "heads": 2, "dim": 13, "v_dim": rng.choice([None, 20])}
+    if seed % 6 == 5:  # trees, functions and their combinations
+        return any_masks.random_case(seed, longest=12, **shape | fixed, backend="triton", device=device)
     return cases.random_case(seed, 70, with_options=True, **shape | fixed, backend="triton", device=device)
 
 

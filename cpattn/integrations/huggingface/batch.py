@@ -62,6 +62,9 @@ def count_labels(batches: Iterable[Mapping[str, Any]], group: Any = None) -> flo
     Args:
         batches: This rank's whole, unsharded batches of the step.
         group: The ranks over which gradients are averaged, all of which must call this. By default the world.
+
+    Returns:
+        The count, for `shard_batch`.
     """
     if isinstance(batches, Mapping):
         batches = [batches]
@@ -87,6 +90,12 @@ def shard_batch(
         num_items_in_batch: What the summed loss is divided by; by default the batch's own number of labels.
             With data parallelism or gradient accumulation, pass `count_labels` of the step.
         layout: As in `ContextParallel.sharding`.
+
+    Returns:
+        The keywords, with tensors of `[batch, local tokens]`.
+
+    Raises:
+        ValueError: If the batch has an input that cannot be split, or fewer tokens per row than there are ranks.
     """
     checks.instance("cp", cp, ContextParallel)
     structure = Structure(batch)

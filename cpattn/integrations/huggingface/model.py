@@ -97,10 +97,16 @@ class _OpensBatch(Forward):
 
 
 def enable(model: nn.Module) -> None:
-    """Make a model of transformers use cpattn, or raise with the reason why it would come out wrong.
+    """Make a model of transformers take the batches of `shard_batch`, in place.
 
     It runs the model on eight tokens. For a model that is sharded or on `meta`, and for the loss, that trial
-    waits for the first sharded call. `model` may be a wrapper, such as PEFT's.
+    waits for the first sharded call.
+
+    Args:
+        model: A `PreTrainedModel`, or a wrapper around one, such as PEFT's.
+
+    Raises:
+        ValueError: If the model would come out wrong, with the reason.
     """
     inner = pretrained_in(model)
     reason = next(limits.reasons(inner), None)

@@ -169,6 +169,9 @@ def with_context_parallel(trainer_class: type[T]) -> type[T]:
     Args:
         trainer_class: `Trainer`, TRL's `SFTTrainer`, `DPOTrainer` or `RewardTrainer`, or a subclass of one of them.
 
+    Returns:
+        The subclass. Its constructor raises `ValueError` for a setting that clashes with context parallelism.
+
     Raises:
         TypeError: If it is no `Trainer`.
         NotImplementedError: For TRL's other trainers.

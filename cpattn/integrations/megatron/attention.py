@@ -35,7 +35,11 @@ def _cp_group(strategy: str, pg_collection: Any) -> Any:
 
 
 class CoreAttention(DotProductAttention):
-    """Goes into a layer spec as `core_attention`. Megatron builds and calls it."""
+    """Goes into a layer spec as `core_attention`. Megatron builds and calls it.
+
+    It takes the constructor of Megatron's own `DotProductAttention`, and raises for a setting in `config` that it
+    cannot honour. docs/megatron.md lists the settings.
+    """
 
     def __init__(
         self,
@@ -149,6 +153,25 @@ class CoreAttention(DotProductAttention):
         num_splits: int | None = None,
         bf16_backward: bool | None = None,
     ) -> Tensor:
+        """Attend on this rank's tokens.
+
+        Args:
+            query: `[local seq, batch, heads, dim]`, or packed `[local tokens, heads, dim]`.
+            key: Likewise, with the key heads.
+            value: Likewise.
+            attention_mask: Boolean; True hides. It replaces the layer's causal mask.
+            attn_mask_type: Megatron's `AttnMaskType`; by default the layer's.
+            attention_bias: Added to the scaled scores.
+            packed_seq_params: The documents of a packed batch.
+            num_splits: A hint that the result never depends on.
+            bf16_backward: Keep the backward pass out of FP8.
+
+        Returns:
+            Like `query`, with the heads joined.
+
+        Raises:
+            ValueError: If the arguments do not fit together, or the ranks disagree on the call.
+        """
         kind = self.attn_mask_type if attn_mask_type is None else attn_mask_type.name
         form = getattr(packed_seq_params, "qkv_format", None) or ("thd" if query.ndim == 3 else "sbhd")
         self.v_dim = value.shape[-1]  # MLA may pad the values

@@ -38,6 +38,12 @@ def shard_batch(
         cp_group: By default Megatron's, or the one that `packed_seq_params` brings.
         packed_seq_params: For a packed batch, which is split per padded document. Pass it to the model unchanged.
         layout: `"zigzag"`, or `"contiguous"` for a `HybridModel` with that `linear_cp_layout`.
+
+    Returns:
+        A dict with the same keys, and tensors of `[batch, local tokens, ...]`.
+
+    Raises:
+        ValueError: If a length does not divide as Megatron needs, or the ranks' batches differ.
     """
     checks.one_of("layout", layout, ("zigzag", "contiguous"))
     group = group_of_batch(packed_seq_params, cp_group or parallel_state.get_context_parallel_group(False))

@@ -54,9 +54,19 @@ def _replacement(builder: Any) -> type:
 
 
 def convert_spec(spec: Any) -> Any:
-    """A copy of a layer or block spec, with `CoreAttention` as every `core_attention`.
+    """Copy a spec, with `CoreAttention` as every `core_attention`.
 
-    An entry of another kind of attention raises an error if the model builds it.
+    An entry of another kind of attention raises an error if the model builds it. So does one of Megatron's
+    recurrent layers where there is no GPU.
+
+    Args:
+        spec: A layer, block or `HybridModel` spec.
+
+    Returns:
+        The copy.
+
+    Raises:
+        ValueError: If the spec has no plain dot-product attention.
     """
     replacements = []
 
@@ -119,6 +129,5 @@ class _GPTLayer(TransformerLayer):
         super().__init__(config=config, submodules=convert_spec(spec).submodules, **keywords)
 
 
-gpt_layer_spec = ModuleSpec(
-    module=_GPTLayer
-)  # for `pretrain_gpt.py --spec cpattn.integrations.megatron gpt_layer_spec`
+gpt_layer_spec = ModuleSpec(module=_GPTLayer)
+"""A ready spec, for `pretrain_gpt.py --spec cpattn.integrations.megatron gpt_layer_spec`."""

@@ -73,8 +73,36 @@ def _alibi_slopes(heads: int, device: torch.device) -> Tensor:
 class DotProductAttention(amax_history.AmaxHistory, OnGroups):
     """Attention with the constructor, `forward` and token order of TransformerEngine's module.
 
-    Every mask type and option works under every `cp_comm_type`. docs/transformer-engine.md lists the
-    arguments and the differences.
+    Every mask type and option works under every `cp_comm_type`. docs/transformer-engine.md lists the differences.
+
+    Args:
+        num_attention_heads: The model's query heads, over all tensor-parallel ranks.
+        kv_channels: The head size, or a pair for the keys and the values.
+        num_gqa_groups: The model's key heads; by default as many as query heads.
+        attention_dropout: The probability of dropping a weight in training.
+        qkv_format: `"sbhd"`, `"bshd"` or `"thd"`: the order of sequence, batch, heads and dim; `t` is packed tokens.
+        attn_mask_type: `"no_mask"`, `"padding"`, `"causal"`, `"padding_causal"`, `"causal_bottom_right"`,
+            `"padding_causal_bottom_right"` or `"arbitrary"`.
+        window_size: `(left, right)` keys around the diagonal, inclusive; -1 is unbounded.
+        bottom_right_diagonal: Whether the diagonal ends at the last key. By default the mask type decides.
+        sequence_parallel: If set, dropout does not use `get_rng_state_tracker`.
+        tp_size: The tensor-parallel ranks, among which the heads are split.
+        get_rng_state_tracker: Returns the tracker under which dropout draws its seed.
+        tp_group: The tensor-parallel process group.
+        layer_number: Names this layer in a KV cache.
+        attention_type: `"self"` or `"cross"`.
+        cp_group: As in `set_context_parallel_group`.
+        cp_global_ranks: Likewise.
+        cp_stream: Likewise.
+        cp_comm_type: Likewise.
+        softmax_scale: The factor on the scores; by default `dim ** -0.5`.
+        softmax_type: `"vanilla"`, `"off-by-one"` for a sink of 0, or `"learnable"` for the parameter `softmax_offset`.
+        return_max_logit: Also return each head's largest score.
+        name: A label for the module.
+        softcap: Scores become `softcap * tanh(score / softcap)`; 0 turns that off.
+
+    Raises:
+        ValueError: If a name is unknown, or the head counts and `tp_size` do not divide each other.
     """
 
     softcap = 0.0  # for modules that were pickled in format 1
@@ -336,12 +364,42 @@ class DotProductAttention(amax_history.AmaxHistory, OnGroups):
         bf16_backward: bool | None = None,
         **unsupported: Any,
     ) -> Any:
-        """`[s, b, h * d_v]`, `[b, s, h * d_v]` or `[t, h * d_v]`; with `return_max_logit`, that and `[h]`.
+        """Attend on this rank's tokens. An argument that is named like one of the constructor overrides it.
 
-        Jagged input is `[b, j, h, d]` whatever the format, and gives `[b, j, h * d_v]`.
-        `sharding` and `kv_sharding` replace the module's group and Megatron's order for this call.
-        `max_seqlen_*`, `pad_between_seqs`, `fast_zero_fill` and `num_splits` are hints that the result never
-        depends on: lengths and gaps are read from the offsets, and padding always gives zero.
+        Args:
+            query_layer: `[s, b, h, d]`, `[b, s, h, d]` or `[t, h, d]`. Jagged input is `[b, j, h, d]` in any format.
+            key_layer: Likewise, with the key heads.
+            value_layer: Likewise.
+            attention_mask: Boolean; True hides. For padding `[b, 1, 1, whole s]`, or a pair in cross attention. For
+                `"arbitrary"` it broadcasts to `[b, h, queries, all keys]`.
+            cu_seqlens_q: `[b + 1]`, the running sum of the whole sequences' lengths.
+            cu_seqlens_kv: The same for the keys.
+            cu_seqlens_q_padded: Where each sequence starts, if padding lies between them.
+            cu_seqlens_kv_padded: The same for the keys.
+            max_seqlen_q: A hint that the result never depends on. Lengths and gaps are read from the offsets.
+            max_seqlen_kv: Likewise.
+            checkpoint_core_attention: Recompute the result in backward.
+            core_attention_bias_type: `"no_bias"`, `"pre_scale_bias"`, `"post_scale_bias"` or `"alibi"`.
+            core_attention_bias: It broadcasts to `[b, h, local queries, all keys]`.
+            alibi_slopes: `[h]` or `[b, h]`; by default ALiBi's own.
+            fast_zero_fill: A hint. Padding always gives zero.
+            inference_params: A KV cache.
+            pad_between_seqs: A hint.
+            fp8_output: The result is an ordinary tensor either way.
+            qkv_layer: Queries, keys and values in one tensor, in place of the first three arguments.
+            kv_layer: Keys and values in one tensor.
+            qkv_interleave_dim: The axis along which those are stacked.
+            sharding: Replaces the module's group and Megatron's order for this call.
+            kv_sharding: The same for the keys, in cross attention.
+            bf16_backward: Keep the backward pass out of FP8.
+            **unsupported: TransformerEngine's other keywords. `num_splits` is a hint; the rest are refused when set.
+
+        Returns:
+            `[s, b, h * d_v]`, `[b, s, h * d_v]`, `[t, h * d_v]` or `[b, j, h * d_v]`; with `return_max_logit`, that
+            and `[h]`.
+
+        Raises:
+            ValueError: If the arguments do not fit together, or the ranks disagree on the call.
         """
         try:
             _check_other_arguments(fp8_output, unsupported)

@@ -56,7 +56,7 @@ class _Softmax(torch.autograd.Function):
 
 
 class ScaledSoftmax(_Softmax):
-    """`apply(inputs, scale)`."""
+    """`apply(inputs, scale)` gives the softmax of `scale * inputs`, both `[batch, heads, queries, keys]`."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
@@ -64,7 +64,7 @@ class ScaledSoftmax(_Softmax):
 
 
 class ScaledMaskedSoftmax(_Softmax):
-    """`apply(inputs, mask, scale)`."""
+    """`apply(inputs, mask, scale)`: as `ScaledSoftmax`, with a boolean `mask` that broadcasts. True hides."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, mask: Tensor, scale: float) -> Tensor:
@@ -72,7 +72,7 @@ class ScaledMaskedSoftmax(_Softmax):
 
 
 class ScaledUpperTriangMaskedSoftmax(_Softmax):
-    """`apply(inputs, scale)`: causal from the top left. Batch and heads may be one axis."""
+    """`apply(inputs, scale)`: as `ScaledSoftmax`, and causal from the top left. Batch and heads may be one axis."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
@@ -81,7 +81,7 @@ class ScaledUpperTriangMaskedSoftmax(_Softmax):
 
 
 class ScaledAlignedCausalMaskedSoftmax(_Softmax):
-    """`apply(inputs, scale)`: causal from the bottom right."""
+    """`apply(inputs, scale)`: as `ScaledSoftmax`, and causal from the bottom right."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, scale: float) -> Tensor:
@@ -132,7 +132,20 @@ class FusedScaleMaskSoftmax(nn.Module):
         self._input = torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float32
 
     def forward(self, inp: Tensor, mask: Tensor | None, attn_mask_type: str, scale: float | None = None) -> Tensor:
-        """The weights, like `inp`. The causal types apply `mask` too; `no_mask` does not use it."""
+        """The softmax over the keys. A fully hidden row gives zeros.
+
+        Args:
+            inp: The scores, `[batch, heads, queries, keys]`.
+            mask: Boolean, broadcasting to `inp`; True hides. The causal types apply it too; `no_mask` does not use it.
+            attn_mask_type: As in `DotProductAttention`.
+            scale: The factor on the scores; by default 1.
+
+        Returns:
+            The weights, like `inp`.
+
+        Raises:
+            ValueError: If the shapes do not fit, or the mask type is unknown.
+        """
         _check(inp)
         self.attn_mask_type = masks.mask_type(attn_mask_type)
         self._input = inp.device, inp.dtype
@@ -148,9 +161,11 @@ class FusedScaleMaskSoftmax(nn.Module):
         return masks.mask_type(self.attn_mask_type or ("no_mask" if mask is None else "arbitrary"))
 
     def forward_fused_softmax(self, inp: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
+        """`forward` through the kernel, with the mask type of the last `forward`."""
         return _MaskedCausal.apply(inp, 1.0 if scale is None else scale, *_hidden(inp, mask, self._kind(mask)))
 
     def forward_torch_softmax(self, inp: Tensor, mask: Tensor | None, scale: float | None = None) -> Tensor:
+        """`forward` in PyTorch, with the mask type of the last `forward`."""
         hidden, diagonal = _hidden(inp, mask, self._kind(mask))
         scores = inp.to(accum_dtype(inp.dtype)) if self.softmax_in_fp32 else inp
         scores = scores * (1.0 if scale is None else scale)  # also a copy, which `mask_func` may change in place

@@ -45,11 +45,18 @@ class OnGroups(nn.Module):
         cp_comm_type: str = "p2p",
         load_balancing_strategy: Any = "dual_chunk_swap",
     ) -> None:
-        """`cp_group` is a group, `[a2a_group, p2p_group]`, or `None` to turn context parallelism off.
+        """Split the sequence over a group of ranks.
 
-        Transfers overlap compute on NCCL's own stream, so nothing is queued on `cp_stream`.
-        `load_balancing_strategy` is a `CPLoadBalancingStrategy` or its value: `"dual_chunk_swap"` is the zigzag
-        order, and `"no_load_balance"` gives each rank one run of tokens.
+        Args:
+            cp_group: A process group, `[a2a_group, p2p_group]`, or `None` to turn context parallelism off.
+            cp_global_ranks: The group's global ranks, or `None`.
+            cp_stream: Nothing is queued on it, since transfers overlap compute on NCCL's own stream.
+            cp_comm_type: The name of a strategy.
+            load_balancing_strategy: A `CPLoadBalancingStrategy` or its value. `"dual_chunk_swap"` is the zigzag order,
+                and `"no_load_balance"` gives each rank one run of tokens.
+
+        Raises:
+            ValueError: If a name is unknown, or the strategy does not fit the groups.
         """
         checks.one_of("cp_comm_type", cp_comm_type, STRATEGIES)
         order = getattr(load_balancing_strategy, "value", load_balancing_strategy)
