@@ -1,6 +1,7 @@
 """The memory and the step time of a small Llama under `huggingface.parallelize`, on CPU ranks.
 
-torchrun --nproc-per-node 8 benchmarks/whole_batch.py memory
+torchrun --nproc-per-node 2 benchmarks/whole_batch.py loss
+torchrun --nproc-per-node 8 benchmarks/whole_batch.py ranks
 torchrun --nproc-per-node 2 benchmarks/whole_batch.py time
 """
 
@@ -24,7 +25,9 @@ from cpattn.integrations import huggingface
 from small_models import CPU, Step, against_one_rank, build, parallel, random_tokens, say, training_step
 
 LOCAL_TOKENS = 2048
+LOSS_TOKENS = (4096, 6144)  # local tokens, both more than a chunk of logits
 VOCABS = (16_384, 32_768)
+SMALL_VOCAB = 4096  # so that eight ranks fit on one machine
 
 
 def peak(step: Step) -> float:
@@ -32,14 +35,14 @@ def peak(step: Step) -> float:
     return timing.over_ranks([peak_bytes(step, CPU)], CPU)[0]
 
 
-def plain_step(ranks: int, tokens: int, vocab: int = VOCABS[1]) -> Step:
+def plain_step(ranks: int, tokens: int, vocab: int) -> Step:
     model = build(vocab_size=vocab)
     group, _ = dist.new_subgroups(ranks)
     huggingface.parallelize(model, cpattn.ContextParallel(group))
     return training_step(model, ranks * tokens)
 
 
-def sft_step(ranks: int, tokens: int, vocab: int = VOCABS[1]) -> Step:
+def sft_step(ranks: int, tokens: int, vocab: int) -> Step:
     words: Any = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, unk_token="pad"))
     samples = [{"input_ids": random_tokens(ranks * tokens)[0].tolist()}] * dist.get_world_size()
     with tempfile.TemporaryDirectory() as folder:
@@ -59,17 +62,16 @@ def sft_step(ranks: int, tokens: int, vocab: int = VOCABS[1]) -> Step:
     return step
 
 
-def report_memory(name: str, make_step: Callable[..., Step]) -> None:
+def report_loss(name: str, make_step: Callable[..., Step]) -> None:
     """What grows with the tokens alone, or with the vocabulary alone, cancels in the double difference."""
-    peaks = {
-        (tokens, vocab): peak(make_step(2, tokens, vocab))
-        for tokens in (LOCAL_TOKENS, 2 * LOCAL_TOKENS)
-        for vocab in VOCABS
-    }
-    small, large = (peaks[2 * LOCAL_TOKENS, vocab] - peaks[LOCAL_TOKENS, vocab] for vocab in VOCABS)
-    per_entry = (large - small) / LOCAL_TOKENS / (VOCABS[1] - VOCABS[0])
+    peaks = {(tokens, vocab): peak(make_step(2, tokens, vocab)) for tokens in LOSS_TOKENS for vocab in VOCABS}
+    small, large = (peaks[LOSS_TOKENS[1], vocab] - peaks[LOSS_TOKENS[0], vocab] for vocab in VOCABS)
+    per_entry = (large - small) / (LOSS_TOKENS[1] - LOSS_TOKENS[0]) / (VOCABS[1] - VOCABS[0])
     say(f"{name}: {per_entry:.3f} bytes per added local token and vocabulary entry")
-    on_two, on_all = peaks[LOCAL_TOKENS, VOCABS[1]], peak(make_step(dist.get_world_size(), LOCAL_TOKENS))
+
+
+def report_ranks(name: str, make_step: Callable[..., Step]) -> None:
+    on_two, on_all = (peak(make_step(ranks, LOCAL_TOKENS, SMALL_VOCAB)) for ranks in (2, dist.get_world_size()))
     say(
         f"{name}: a peak of {on_two / 2**20:.0f} MiB on 2 ranks and {on_all / 2**20:.0f} MiB on "
         f"{dist.get_world_size()}, {on_all / on_two - 1:+.1%}"
@@ -78,12 +80,13 @@ def report_memory(name: str, make_step: Callable[..., Step]) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["memory", "time"])
+    parser.add_argument("what", choices=["loss", "ranks", "time"])
     what = parser.parse_args().what
     disable_progress_bars()
     with launch.joined("cpu"):
-        if what == "memory":
-            report_memory("parallelize", plain_step)
-            report_memory("SFTTrainer", sft_step)
+        if what != "time":
+            report = report_loss if what == "loss" else report_ranks
+            report("parallelize", plain_step)
+            report("SFTTrainer", sft_step)
         else:
             against_one_rank("Llama at 16K", lambda group: training_step(parallel(build(), group), 16_384))

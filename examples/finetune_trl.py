@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -48,6 +49,7 @@ def main() -> None:
     )
     trainer.train()
     trainer.accelerator.end_training()
+    time.sleep(0.1)  # a thread of gloo that frees its last tensor while Python shuts down would abort the process
 
 
 if __name__ == "__main__":

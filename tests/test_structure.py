@@ -32,7 +32,11 @@ def private_names(path):
 
 def test_no_module_uses_anothers_private_name():
     names = {path: private_names(path) for path in SOURCES}
-    ours = set().union(*(defined for defined, _ in names.values())) - {"_replace", "_make", "_fields"}  # a named tuple's
+    ours = set().union(*(defined for defined, _ in names.values())) - {
+        "_replace",
+        "_make",
+        "_fields",
+    }  # a named tuple's
     borrowed = {str(path): (used - defined) & ours for path, (defined, used) in names.items()}
     assert {path: found for path, found in borrowed.items() if found} == {}
 

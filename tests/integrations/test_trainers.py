@@ -129,6 +129,28 @@ def test_a_step_equals_one_processs(ranks, tmp_path, kind):
         torch.testing.assert_close(without_flops(got_logs), without_flops(logs), rtol=1e-4, atol=1e-5)
 
 
+def train_under_fsdp(folder):
+    """accelerate turns FSDP on only where there are accelerators, so the test does it."""
+    from accelerate import Accelerator, DistributedType
+
+    start = Accelerator.__init__
+
+    def start_with_fsdp(accelerator, **keywords):
+        start(accelerator, **keywords)
+        accelerator.state.distributed_type = DistributedType.FSDP
+        accelerator.state.fsdp_plugin = keywords["fsdp_plugin"]
+
+    with launched(), mock.patch.object(Accelerator, "__init__", start_with_fsdp):
+        trainer = make_trainer("sft, padding-free", folder, 2, fsdp=True)
+        trainer.train()
+        return {name: x.full_tensor() for name, x in outcome(trainer)[0].items()}
+
+
+def test_a_step_under_fsdp2_equals_one_processs(ranks, tmp_path):
+    want, _ = train("sft, padding-free", tmp_path)
+    torch.testing.assert_close(ranks(4).run(train_under_fsdp, tmp_path)[0], want, rtol=1e-4, atol=1e-5)
+
+
 def evaluate_and_resume(folder, ranks_per_group=None):
     with launched():
         trainer = make_trainer("plain", folder, ranks_per_group, save_strategy="steps", save_steps=1)

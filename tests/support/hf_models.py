@@ -59,7 +59,9 @@ def mean(x):
 def loss_and_gradients(model, batch):
     model.zero_grad()
     (loss := model(**batch).loss).backward()
-    return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+    return {"loss": loss.detach().float()} | {
+        name: x.grad for name, x in model.named_parameters() if x.grad is not None
+    }
 
 
 def assert_mean_is(got, want):
