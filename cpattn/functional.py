@@ -45,7 +45,8 @@ def attention(
 ) -> Any:
     """Attention of this rank's queries over the keys of all ranks.
 
-    A score is `scale * q.k`, then `softcap`, then ALiBi and `bias`.
+    A score is `scale * q.k`, then `softcap`, then ALiBi and `bias`. The tensors are fp64, fp32, bf16 or fp16. Under
+    autocast they are cast as PyTorch's attention casts them. There is no second derivative.
 
     Args:
         q: `[batch, seq, heads, dim]` or `[tokens, heads, dim]`, with any strides. `seq` may be jagged; each
@@ -76,7 +77,7 @@ def attention(
     Raises:
         TypeError: If an argument has the wrong type or dtype.
         ValueError: If shapes, devices or the mask do not fit, the named backend cannot run, or the ranks disagree on
-            the call. No rows have travelled then, and the group stays usable.
+            the call. No tokens have been sent then, and the group stays usable.
         RuntimeError: If a rank died or never made the call.
     """
     sides = None

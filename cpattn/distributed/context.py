@@ -32,12 +32,13 @@ class ContextParallel:
 
     Args:
         group: A process group, a 1-D `DeviceMesh`, or `[a2a_group, p2p_group]`. `None` is the world, or a
-            single rank when `torch.distributed` is not initialised.
+            single rank when `torch.distributed` is not initialised. Use NCCL for CUDA tensors, and gloo for CPU ones.
         strategy: `"p2p"`, `"all_gather"`, `"a2a"`, `"a2a+p2p"`, or `"auto"`: for each call, the one that a
             cost model finds fastest. Two groups mean `"a2a+p2p"`.
-        a2a_size: For `"a2a+p2p"` on one group, how many consecutive ranks trade heads.
+        a2a_size: For `"a2a+p2p"` on one group, how many consecutive ranks exchange heads.
         timeout: Seconds to wait for a peer: in every transfer on gloo, and in checked calls on NCCL.
-            `None` leaves it to the process group.
+            After those, NCCL's watchdog applies, since a timed wait would block the host. `None` leaves it to the
+            process group.
         keep_exchanged: Where heads are exchanged, also save `q`, `k`, `v` and `out` in that form for backward.
             That doubles what attention saves, and spares a third of the exchange's bytes.
 

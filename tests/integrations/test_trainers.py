@@ -1,7 +1,5 @@
 """`with_context_parallel` on 2 data by 2 context ranks, against one process on the same samples."""
 
-import contextlib
-import os
 import random
 import shutil
 from importlib.util import find_spec
@@ -11,26 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from support.accelerated import launched
 from support.hf_models import EXPERTS, build
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
 LOGGED = ("loss", "grad_norm", "num_tokens", "num_input_tokens_seen", "total_flos", "eval_loss", "eval_checksum")
-
-
-@contextlib.contextmanager
-def launched():
-    """As under torchrun, for a rank of a pool; or as one plain process."""
-    from accelerate.state import AcceleratorState, GradientState
-
-    size, rank = (dist.get_world_size(), dist.get_rank()) if dist.is_initialized() else (1, 0)
-    variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "OMP_NUM_THREADS": 1}
-    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 0}
-    with mock.patch.dict(os.environ, {name: str(x) for name, x in variables.items()} if size > 1 else {}):
-        try:
-            yield
-        finally:
-            AcceleratorState._reset_state(reset_partial_state=True)
-            GradientState._reset_state()
 
 
 def tokenizer():
