@@ -262,6 +262,10 @@ def check_unsharded_calls_and_errors(folder):
     assert_mean_is(loss_and_gradients(model, sharded), loss_and_gradients(plain, batch))
     assert_equal(plain, model, batch)
 
+    _, albert = pair(build("albert", "SequenceClassification"))
+    with pytest.raises(NotImplementedError, match="would pool only this rank's tokens"):
+        albert(batch["input_ids"].repeat(1, 4)[:, :64])  # as many local tokens as a hidden state has entries
+
     bloom = build("bloom")
     with pytest.raises(ValueError, match="computes attention itself"):
         huggingface.parallelize(bloom, cpattn.ContextParallel())

@@ -23,6 +23,7 @@ from .wrapping import Forward, replaced
 
 # These speak of the whole sequence. The head acts on them, or the shard has read them.
 _WITHHELD = (*BOUNDARY_KEYS, "labels", "shift_labels", "logits_to_keep", "attention_mask", "position_ids")
+_POOLS = "the backbone would pool only this rank's tokens; build it without its pooler, and pool its last_hidden_state"
 
 
 def backbone_of(model: Any) -> Any:
@@ -116,8 +117,10 @@ def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
     batch, rows = shard.structure.shape[0], len(shard.sharding.positions)
 
     def whole(x: Any, name: str) -> Any:
-        if x is None or name == "pooler_output":
+        if x is None or (name == "pooler_output" and shard.has_pooled_whole):
             return x
+        if name == "pooler_output":
+            raise NotImplementedError(_POOLS)
         if isinstance(x, tuple | list):
             return tuple(whole(each, name) for each in x)
         if name == "router_logits" and x.ndim == 2:
@@ -142,7 +145,10 @@ class GathersInput(Forward):
     def __call__(self, hidden_states: Tensor) -> Any:
         shard = current_shard()
         if isinstance(shard, WholeShard):
+            if hidden_states.ndim != 3:
+                raise NotImplementedError(_POOLS)
             hidden_states = shard.sharding.unshard(hidden_states, 1)
+            shard.has_pooled_whole = True
         return self.__wrapped__(hidden_states)
 
 

@@ -49,7 +49,10 @@ class WholeShard(Shard):
     Attributes:
         given: The `Mask` that the user passed as `attention_mask`.
         fixed: The mask of every layer, where the backbone was handed one ready-made.
+        has_pooled_whole: Whether the backbone's pooler has run, on the gathered tokens.
     """
+
+    has_pooled_whole = False
 
     def __init__(self, structure: Structure, call: WholeCall, made: Any) -> None:
         self.structure = structure
