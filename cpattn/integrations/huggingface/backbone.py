@@ -23,6 +23,7 @@ from .wrapping import Forward, replaced
 
 # These speak of the whole sequence. The head acts on them, or the shard has read them.
 _WITHHELD = (*BOUNDARY_KEYS, "labels", "shift_labels", "logits_to_keep", "attention_mask", "position_ids")
+CACHES = ("cache", "past_key_values", "cache_params")  # in a sharded call, an empty one that the outer model has made
 _POOLS = "the backbone would pool only this rank's tokens; build it without its pooler, and pool its last_hidden_state"
 
 
@@ -102,7 +103,7 @@ class ShardsTokens(Forward):
             is_per_token = isinstance(x, Tensor) and x.shape[:2] in ((batch, length), (1, length))
             return sharding.shard(x, 1) if is_per_token else x
 
-        own = {name: own_part(x) for name, x in keywords.items() if name not in _WITHHELD}
+        own = {name: own_part(x) for name, x in keywords.items() if name not in _WITHHELD + CACHES}
         if keywords.get("deepstack_visual_embeds") is not None:
             own["deepstack_visual_embeds"] = _own_deepstack(keywords, shard)
         # With an attention mask, transformers does not take the jumps in this rank's positions for documents.

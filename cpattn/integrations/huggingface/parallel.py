@@ -16,7 +16,7 @@ from ...sequence.mask import Mask
 from ...utils import checks
 from ...utils.torch_state import unguarded, untraced
 from . import attention, experts, head, limits, recurrent, trl_head
-from .backbone import GathersInput, GathersKeyBias, ShardsTokens, backbone_of
+from .backbone import CACHES, GathersInput, GathersKeyBias, ShardsTokens, backbone_of
 from .batch import Sealed
 from .shard import current_shard, is_suspended, running, suspended
 from .structure import BOUNDARY_KEYS, IGNORED
@@ -26,7 +26,6 @@ from .wrapping import Forward, pretrained_in, replaced
 
 _SETUP = "_cpattn_setup"  # an attribute of the model
 SCORING = "cpattn_scoring"  # the keyword by which `token_log_probs` passes targets and a temperature through wrappers
-_CACHES = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass
@@ -101,7 +100,7 @@ class _TakesWholeBatch(Forward):
             raise ValueError("the model's attention was changed after huggingface.parallelize; call that again")
         recurrent.stand_in(setup.recurrent_files)
         tokens = keywords.get("inputs_embeds") if keywords.get("input_ids") is None else keywords["input_ids"]
-        uses_cache = keywords.get("use_cache") or any(keywords.get(name) is not None for name in _CACHES)
+        uses_cache = keywords.get("use_cache") or any(keywords.get(name) is not None for name in CACHES)
         if tokens is not None and tokens.ndim > 1 and tokens.shape[1] >= setup.cp.size and not uses_cache:
             call = WholeCall(setup.cp, setup.layout, setup.is_causal, keywords)
             if isinstance(given, Mask):
