@@ -20,7 +20,8 @@ from .shard import KEYWORD, current_shard
 from .whole import WholeCall
 from .wrapping import Forward
 
-NAME = "cpattn"
+# Both mean cpattn in a config. They tell which attention unsharded calls use, through copies and pickles too.
+_OVER_EAGER, _OVER_SDPA = NAMES = ("cpattn", "cpattn_fused")
 _HARMLESS = (
     "position_ids",
     "cache_position",
@@ -32,19 +33,11 @@ _HARMLESS = (
 )
 
 
-class Implementation(str):
-    """`NAME` in a config. It remembers which attention unsharded calls use, through copies and pickles too."""
-
-    unsharded = "sdpa"
-
-
 def _switch(config: Any, supports_sdpa: bool) -> None:
     """Other implementations than these two load their kernel by the config's name, so SDPA stands in for them."""
     former = config._attn_implementation
-    if former != NAME:
-        name = Implementation(NAME)
-        name.unsharded = "sdpa" if supports_sdpa and former != "eager" else "eager"
-        config._attn_implementation_internal = name
+    if former not in NAMES:
+        config._attn_implementation_internal = _OVER_SDPA if supports_sdpa and former != "eager" else _OVER_EAGER
 
 
 @contextmanager
@@ -63,7 +56,7 @@ def switching(*models: Any) -> Iterator[None]:
 
 
 def _is_eager(config: Any) -> bool:
-    return getattr(getattr(config, "_attn_implementation", None), "unsharded", "eager") == "eager"
+    return getattr(config, "_attn_implementation", None) != _OVER_SDPA
 
 
 def _make_mask(**request: Any) -> Any:
@@ -133,5 +126,6 @@ def _attend(
     return attention(q, k, v, bias=attention_mask, **_options(*arguments, **keywords)), None
 
 
-AttentionInterface.register(NAME, _attend)
-AttentionMaskInterface.register(NAME, _make_mask)  # without this, padding would vanish silently
+for _name in NAMES:
+    AttentionInterface.register(_name, _attend)
+    AttentionMaskInterface.register(_name, _make_mask)  # without this, padding would vanish silently

@@ -52,7 +52,7 @@ class _OpensBatch(Forward):
     @untraced
     def _check(self, shard: Shard, keywords: dict[str, Any]) -> None:
         model, forward = self.module, self.__wrapped__
-        if model.config._attn_implementation != attention.NAME:
+        if model.config._attn_implementation not in attention.NAMES:
             raise ValueError("the model's attention was changed after huggingface.enable; call that again")
         caller = _calling_model(model)
         if caller is not None:

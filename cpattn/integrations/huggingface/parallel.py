@@ -96,7 +96,7 @@ class _TakesWholeBatch(Forward):
     def _open(self, keywords: dict[str, Any]) -> WholeCall | None:
         """`None` for a call that runs unsharded. A `Mask` is taken out of `keywords`."""
         setup, given = self.setup, keywords.get("attention_mask")
-        if setup.backbone.config._attn_implementation != attention.NAME:
+        if setup.backbone.config._attn_implementation not in attention.NAMES:
             raise ValueError("the model's attention was changed after huggingface.parallelize; call that again")
         recurrent.stand_in(setup.recurrent_files)
         tokens = keywords.get("inputs_embeds") if keywords.get("input_ids") is None else keywords["input_ids"]
