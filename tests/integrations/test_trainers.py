@@ -1,6 +1,8 @@
 """`with_context_parallel` on 2 data by 2 context ranks, against one process on the same samples."""
 
+import json
 import random
+import re
 import shutil
 from importlib.util import find_spec
 from unittest import mock
@@ -10,7 +12,9 @@ import torch
 import torch.distributed as dist
 
 from support.accelerated import launched
+from support.commands import run
 from support.hf_models import EXPERTS, build
+from support.manual import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
 LOGGED = ("loss", "grad_norm", "num_tokens", "num_input_tokens_seen", "total_flos", "eval_loss", "eval_checksum")
@@ -184,3 +188,16 @@ def check_scoring_and_refusals(folder):
 
 def test_no_rank_scores_anothers_tokens_and_clashes_are_refused(ranks, tmp_path):
     ranks(4).run(check_scoring_and_refusals, tmp_path)
+
+
+def test_the_example_logs_the_unsharded_loss_under_torchrun(tmp_path):
+    model, words, text = build("llama"), tokenizer(), "4 5 6 7 8 9 4 6 8 2"
+    model.save_pretrained(tmp_path / "model")
+    words.save_pretrained(tmp_path / "model")
+    (tmp_path / "data.jsonl").write_text(json.dumps({"text": text}))
+    flags = "--model", "model", "--data", "data.jsonl", "--max_steps", 1, "--output_dir", "out", "--use_cpu"
+    script = ROOT / "examples" / "finetune_trl.py"
+    printed = run("-m", "cpattn.cli.launch", 2, "--", script, *flags, "--bf16", "false", cwd=tmp_path)
+    tokens = torch.tensor([words(text).input_ids])
+    loss = float(re.search(r"'loss': '([\d.]+)'", printed)[1])
+    assert loss == pytest.approx(model(tokens, labels=tokens).loss.item(), abs=1e-3)  # it prints four digits

@@ -27,6 +27,12 @@ def start():
             return x
         return interpreter.TensorHandle(convert_float(x.data, x.dtype.scalar, tl.float32, None), tl.float32)
 
+    def convert_argument(x):
+        if isinstance(x, bool):  # Triton 3.6's interpreter takes it for a 32-bit integer, and fails
+            return tl.tensor(interpreter.TensorHandle(np.array([x]), tl.int1), tl.int1)
+        return convert_other(x)
+
+    convert_other, interpreter._implicit_cvt = interpreter._implicit_cvt, convert_argument
     interpreter._convert_float = convert_float
     builder.create_dot = lambda self, a, b, *rest: dot(self, widen(a), widen(b), *rest)
     refusal = launch.refusal
