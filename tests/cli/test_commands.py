@@ -23,6 +23,7 @@ SMALL = ["--seq-len", "256", "--heads", "4", "--kv-heads", "2", "--dim", "16", "
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_bench_starts_its_own_ranks():
     results = json.loads(
         run("-m", "cpattn", "bench", *SMALL, "--mask", "causal", "packed", "--median", 30, "--json", "--option", *NAMES)

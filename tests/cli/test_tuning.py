@@ -42,6 +42,7 @@ def store(request, results):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_tune_stores_a_ranking_that_doctor_shows_and_does_not_measure_twice(capsys):
     command = ["tune", "--device", "cpu", "--dim", "8", "--seq-len", "64"]
     main(command)

@@ -59,6 +59,7 @@ def alone(ranks, tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_two_nodes_of_two_ranks(tmp_path, alone):
     trial = subprocess.run([ROOT / "scripts" / "two-nodes", "true"], capture_output=True, text=True, timeout=60)
     if trial.returncode:
@@ -71,6 +72,7 @@ def test_two_nodes_of_two_ranks(tmp_path, alone):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_job_whose_rank_is_killed_restarts_and_ends_with_the_same_losses(tmp_path, alone):
     command = [ROOT / "launch" / "local.sh", "--max-restarts", "1", ROOT / "examples" / "train.py", *FLAGS]
     command += ["--device", "cpu", "--log", tmp_path / "log", "--checkpoint-dir", tmp_path, "--checkpoint-every", "1"]

@@ -263,6 +263,7 @@ def finetune(name, log):
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(**batch, use_cache=False).loss.item()
 
 
+@pytest.mark.long
 def test_a_pretrained_model_keeps_its_loss_on_real_text(ranks, tmp_path):
     from huggingface_hub import snapshot_download
 

@@ -190,6 +190,7 @@ def test_no_rank_scores_anothers_tokens_and_clashes_are_refused(ranks, tmp_path)
     ranks(4).run(check_scoring_and_refusals, tmp_path)
 
 
+@pytest.mark.long
 def test_the_example_logs_the_unsharded_loss_under_torchrun(tmp_path):
     model, words, text = build("llama"), tokenizer(), "4 5 6 7 8 9 4 6 8 2"
     model.save_pretrained(tmp_path / "model")

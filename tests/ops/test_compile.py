@@ -81,6 +81,7 @@ def test_compiled_fp8_keeps_its_history():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_inductor_under_autocast():
     module = DotProductAttention(2, 8, qkv_format="thd", attn_mask_type="padding_causal")
     with torch.autocast("cpu", torch.bfloat16):
