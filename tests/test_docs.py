@@ -9,9 +9,10 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from conftest import ROOT
 from support.accelerated import launched
 from support.hf_models import assert_mean_is, collate, loss_and_gradients
-from support.manual import ROOT, run_examples
+from support.manual import run_examples
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in PAGES if page.name != "gpu-report.md"]

@@ -6,8 +6,9 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from conftest import ROOT
 from support.hf_models import assert_mean_is
-from support.manual import ROOT, run_examples
+from support.manual import run_examples
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("diffusers"), reason="needs diffusers")]
 

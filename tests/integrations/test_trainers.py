@@ -11,10 +11,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from conftest import ROOT
 from support.accelerated import launched
 from support.commands import run
 from support.hf_models import EXPERTS, build
-from support.manual import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
 LOGGED = ("loss", "grad_norm", "num_tokens", "num_input_tokens_seen", "total_flos", "eval_loss", "eval_checksum")

@@ -1,9 +1,6 @@
-"""The manual's pages, and running their Python."""
+"""Running the Python of the manual's pages."""
 
 import re
-from pathlib import Path
-
-ROOT = Path(__file__).parents[2]
 
 
 def run_examples(page):

@@ -28,7 +28,7 @@ def _refuse_unknown(keywords: dict[str, Any]) -> None:
     """The shard has read the batch's boundaries already."""
     others = {name: x for name, x in keywords.items() if name not in (*BOUNDARY_KEYS, "cu_seqlens")}
     refuse_unknown_tensors(others, "a recurrent layer")
-    for name in (*_FUSED_OPTIONS, "output_final_state", "return_final_states", "cache"):
+    for name in (*_FUSED_OPTIONS, "output_final_state", "return_final_states"):
         if keywords.get(name):
             raise NotImplementedError(f"the model passes {name} to a recurrent layer, which cpattn does not take")
 
@@ -61,7 +61,8 @@ def _convolution_module(
     state_idx: int = 0,
     **keywords: Any,
 ) -> Tensor:
-    _refuse_unknown({"cache": cache is not None})
+    if cache is not None:
+        raise NotImplementedError("the model passes cache to a recurrent layer, which cpattn does not take")
     return _convolution(shard, hidden_states, conv1d.weight.squeeze(1), conv1d.bias, activation, **keywords)
 
 

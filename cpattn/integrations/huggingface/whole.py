@@ -64,12 +64,16 @@ class WholeShard(Shard):
         self._documents = structure.documents()
         self._handed = {name: self._translated(each) for name, each in made.items()} if isinstance(made, dict) else {}
         self.fixed = None if isinstance(made, dict) else self._translated(made)
-        spans = self._documents if self._keys is None else structure.documents_over_padding(leading=True)
-        self._recurrences = call.given or Mask(causal=True, documents=spans)
+        self._recurrences = call.given or self._mask_of_recurrences()
         heaviest = self.fixed or self._handed.get("full_attention") or self.plain(Edges(causal=call.is_causal))
         self.lay_out(structure, call.cp, call.layout, heaviest)
         for x in call.inputs:
             add_to_checksum(self.sharding, x)
+
+    def _mask_of_recurrences(self) -> Mask:
+        if self._keys is None:
+            return self.plain(Edges(causal=True))
+        return Mask(causal=True, documents=self.structure.documents_over_padding(leading=True))
 
     def _translated(self, made: Any) -> Mask | None:
         if isinstance(made, LazyMask):
