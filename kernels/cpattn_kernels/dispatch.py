@@ -117,7 +117,8 @@ def order(request: Request) -> list[str]:
 
 def _configured(name: str, request: Request) -> Backend:
     settings = next((timing.settings for timing in _ranking(request) if timing.backend == name), None)
-    return BACKENDS[name].configured(settings) if settings else BACKENDS[name]
+    tuned = BACKENDS[name].configured(settings) if settings else BACKENDS[name]
+    return tuned.for_request(request)
 
 
 def _is_first_time(topic: Hashable) -> bool:

@@ -138,6 +138,10 @@ class Request(NamedTuple):
     work: str = "dense"
     direction: str = "forward"
 
+    @property
+    def is_deterministic(self) -> bool:
+        return not self.features.isdisjoint(DETERMINISM)
+
     def for_job(self, work: str, direction: str) -> Request:
         """A request for one of `WORK` in one of `DIRECTIONS`, with no options."""
         features = frozenset([] if work == "dense" else ["irregular mask"])
@@ -178,6 +182,10 @@ class Backend(ABC):
     def version(self) -> str:
         """That of the package behind it."""
         return f"torch {torch.__version__}"
+
+    def for_request(self, request: Request) -> Backend:
+        """This backend, set to do what `request` asks beyond the score options, such as determinism."""
+        return self
 
     def beside_transfers(self) -> Backend:
         """This backend, set to leave room on the device for transfers in flight."""

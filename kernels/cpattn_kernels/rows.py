@@ -150,8 +150,10 @@ class Rows(Derives):
     def add(self, x: Tensor, part: Tensor) -> None:
         """Add `part` to the selected rows of a contiguous `x`."""
         x = self._frame(x)
-        if self._slices is None:
+        if self._slices is not None:
+            for run, piece in zip(self._slices, self._pieces(part), strict=True):
+                x[:, run].add_(piece)
+        elif x.is_cuda:  # where `index_add_` would sum a repeated row in no fixed order
+            x.transpose(0, 1).index_put_((self.index(x.device),), part.transpose(0, 1).to(x.dtype), accumulate=True)
+        else:
             x.index_add_(1, self.index(x.device), part.to(x.dtype))
-            return
-        for run, piece in zip(self._slices, self._pieces(part), strict=True):
-            x[:, run].add_(piece)

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import dropout, fp8
 from .accumulators import SoftmaxAccumulator
 from .bands import Bands
-from .kernel import Backend, Block, Grads, Queries, Request
+from .kernel import DETERMINISM, Backend, Block, Grads, Queries, Request
 from .merge import accum_dtype
 from .ranges import Ranges, ints
 from .reference import dense_attention
@@ -31,7 +31,7 @@ FEATURES = frozenset(
         "dropout",
         "max logit",
         "fp8",
-        "deterministic backward",
+        *DETERMINISM,
     ]
 )
 _HEADS, _KV_HEADS, _BATCH = 4, 2, 2
@@ -209,7 +209,7 @@ class Check:
     def failure(self, backend: Backend) -> str | None:
         """How `backend` went wrong, or `None` if it did not."""
         try:
-            results = _run(backend, self._request, self._trial, self._inputs)
+            results = _run(backend.for_request(self._request), self._request, self._trial, self._inputs)
         except torch.OutOfMemoryError:
             raise  # says nothing about the backend
         except Exception as error:

@@ -1,8 +1,9 @@
 """The CUDA adapters: against strict CPU models of their operators, and on the real ones under `-m gpu`."""
 
+import os
 import random
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate
 from unittest import mock
 
@@ -95,6 +96,37 @@ def test_flash_attn_3_is_refused_in_forward_where_its_backward_cannot_be_determi
         assert cpattn.explain_backends(x[..., :192], x[..., :192], x[..., :192])["flash_attn_3"] is None
         with pytest.raises(ValueError, match="deterministic only up to head size 192"):
             cpattn.attention(x, x, x, backend="flash_attn_3")
+
+
+@contextmanager
+def torchs_switch(warn_only):
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+        assert torch.is_deterministic_algorithms_warn_only_enabled() == warn_only
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+SWITCHES = {
+    "none": nullcontext,
+    "torch": lambda: torchs_switch(warn_only=False),
+    "torch, warn only": lambda: torchs_switch(warn_only=True),
+    "TransformerEngine": lambda: mock.patch.dict(os.environ, NVTE_ALLOW_NONDETERMINISTIC_ALGO="0"),
+    "Megatron": lambda: mock.patch.object(cpattn.DotProductAttention, "_is_deterministic", lambda self: True),
+}
+
+
+@pytest.mark.parametrize("switch", SWITCHES)
+@pytest.mark.parametrize("name", [name for name in NAMES if flash_models.available(name)])
+def test_every_request_for_determinism_reaches_the_kernel(name, switch):
+    x = torch.randn(9, 1, 2, 8, dtype=torch.bfloat16, requires_grad=True)
+    with modelled(name), SWITCHES[switch]():
+        out = cpattn.DotProductAttention(2, 8, window_size=(3, 0))(x, x, x)
+        flash_models.DETERMINISTIC.clear()
+        out.sum().backward()
+    assert set(flash_models.DETERMINISTIC) == {switch != "none"}
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_strided_and_misaligned_inputs(backend, device):

@@ -31,6 +31,7 @@ FILES = {
     "flash_attn_4": "flash_attn/cute/interface.py",
 }
 CALLS = []  # the window of each forward call
+DETERMINISTIC = []  # for each backward call, whether the kernel was asked to be
 
 
 class Packed:
@@ -82,7 +83,8 @@ class Packed:
             lse[:, rows] = scores.logsumexp(2).nan_to_num(neginf=math.inf)  # a row without keys gives +inf
         return out, lse
 
-    def backward(self, dout, out, lse, grads=None, dlse=None):
+    def backward(self, dout, out, lse, deterministic, grads=None, dlse=None):
+        DETERMINISTIC.append(deterministic)
         assert dlse is None or ((dlse.shape, dlse.dtype) == (lse.shape, lse.dtype) and dlse.is_contiguous())
         assert (
             dout.shape == out.shape == (*self.q.shape[:2], self.v.shape[2]) and dout.dtype == out.dtype == self.q.dtype
@@ -134,7 +136,9 @@ def _torch_flash(stack):
     def backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, state, _, *, scale, **window):
         assert not dropout and state.dtype == torch.uint64 and state.shape == (2,)
         window = window["window_size_left"], window["window_size_right"]
-        return Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, *window).backward(dout, out, lse)
+        model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, *window)
+        is_strict = not torch.is_deterministic_algorithms_warn_only_enabled()
+        return model.backward(dout, out, lse, torch.are_deterministic_algorithms_enabled() and is_strict)
 
     library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
     library.impl("_flash_attention_forward", forward, "CPU")
@@ -160,10 +164,10 @@ def _flash_attn_2(stack, loaded=[]):  # noqa: B006 (its operators can be registe
         )
 
     def backward(dout, q, k, v, out, lse, dq, dk, dv, cu_q, cu_k, slopes, max_q, max_k, dropout, scale, zero, *rest):
-        causal, left, right, softcap, _, _, _ = rest
+        causal, left, right, softcap, deterministic, _, _ = rest
         assert slopes is None and not dropout
         model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap)
-        return *model.backward(dout, out, lse, (dq, dk, dv)), torch.empty(0)
+        return *model.backward(dout, out, lse, deterministic, (dq, dk, dv)), torch.empty(0)
 
     if not loaded:
         sys.modules["flash_attn_2_cuda"] = types.SimpleNamespace(varlen_fwd=forward, varlen_bwd=backward)
@@ -185,7 +189,7 @@ def _flash_attn_3(stack):
         scale, causal, left, right, softcap, deterministic, _ = rest
         assert used_q is used_k is None and not (deterministic and q.shape[2] > 192)
         model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap, 3)
-        return *model.backward(dout, out, lse, (dq, dk, dv)), None
+        return *model.backward(dout, out, lse, deterministic, (dq, dk, dv)), None
 
     names = ["flash_attn_3", "flash_attn_3._C"]
     sys.modules.update(dict.fromkeys(names, mock.Mock()))
@@ -226,7 +230,7 @@ def _flash_attn_4(stack):
         _flash_attn_fwd=entry("_flash_attn_fwd", lambda model, return_lse: (*model.forward(), None, None, None)),
         _flash_attn_bwd=entry(
             "_flash_attn_bwd",
-            lambda model, out, dout, lse, deterministic, dlse=None: model.backward(dout, out, lse, dlse=dlse),
+            lambda model, out, dout, lse, deterministic, dlse=None: model.backward(dout, out, lse, deterministic, dlse=dlse),
         ),
     )
 

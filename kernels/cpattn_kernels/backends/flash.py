@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from torch import Tensor
 
 from .. import gpu
-from ..kernel import DETERMINISM, Block, Queries, Request
+from ..kernel import DETERMINISM, Backend, Block, Queries, Request
 from ..scores import Scores
 from .fused import Fused
 from .packing import Pack, packs
@@ -35,7 +36,10 @@ def _heads_first(x: Tensor) -> Tensor:
     return x[0, :, :, 0].T.contiguous()
 
 
+@dataclass(frozen=True)
 class Flash(Fused[Pack]):
+    deterministic: bool = False
+
     features = frozenset(["irregular mask", *DETERMINISM, "lse gradient"])
     needs_check = True
     alignment = 8
@@ -67,6 +71,9 @@ class Flash(Fused[Pack]):
         if "lse gradient" in request.features and request.v_dim == largest and not self.takes_dlse():
             return f"it takes head sizes up to {largest}, less one for lse"  # whose gradient takes a column of v
         return None
+
+    def for_request(self, request: Request) -> Backend:
+        return replace(self, deterministic=request.is_deterministic)
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Pack]:
         return block.derive((Pack, len(q), q.device), lambda: packs(block, len(q), q.device))

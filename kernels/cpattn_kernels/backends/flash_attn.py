@@ -6,6 +6,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from importlib import metadata
 from typing import Any
@@ -84,7 +85,7 @@ class FlashAttn2(_FlashAttn):
             *grads.values(),
             dropout_p=0.0,
             alibi_slopes=None,
-            deterministic=torch.are_deterministic_algorithms_enabled(),
+            deterministic=self.deterministic,
             **_packed(pack, scores),
         )
         return list(grads.values())
@@ -95,13 +96,13 @@ def _parameters(entry: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(getattr(entry, "_init_fn", entry)).parameters.values())
 
 
+@dataclass(frozen=True)
 class FlashAttn3(_FlashAttn):
+    sm_margin: int = 0
+
     name = "flash_attn_3"
     distribution, versions, module_name = "flash-attn-3", ">=3.0.0b1,<3.1", "flash_attn_interface"
     capabilities = range(9, 10)
-
-    def __init__(self, sm_margin: int = 0) -> None:
-        self.sm_margin = sm_margin
 
     def refusal(self, request: Request) -> str | None:
         if reason := super().refusal(request):
@@ -113,7 +114,7 @@ class FlashAttn3(_FlashAttn):
 
     def beside_transfers(self) -> Backend:
         # Its persistent kernels hold every multiprocessor, and NCCL's would wait for them to end.
-        return FlashAttn3(sm_margin=8)
+        return replace(self, sm_margin=8)
 
     def _call(self, entry: Callable[..., Any], pack: Pack, scores: Scores, **values: Any) -> Any:
         # Builds that share a version number spell these arguments differently, and the older ones
@@ -129,8 +130,7 @@ class FlashAttn3(_FlashAttn):
     def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         grads = _empty_grads(saved)
         tensors = dict(zip(_SAVED, saved.in_flash_order(), strict=True)) | grads
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        self._call(self.module._flash_attn_backward, pack, scores, deterministic=deterministic, **tensors)
+        self._call(self.module._flash_attn_backward, pack, scores, deterministic=self.deterministic, **tensors)
         return list(grads.values())
 
 
@@ -172,7 +172,7 @@ class FlashAttn4(_FlashAttn):
 
     def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         options = self._options(pack, scores)
-        options["deterministic"] = torch.are_deterministic_algorithms_enabled()
+        options["deterministic"] = self.deterministic
         if saved.dlse is not None:
             options["dlse"] = saved.dlse
         return self.module._flash_attn_bwd(saved.q, saved.k, saved.v, saved.out, saved.dout, saved.lse, **options)

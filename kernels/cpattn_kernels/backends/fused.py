@@ -84,7 +84,7 @@ class Fused(Backend, Generic[C]):
 
     def _lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores, is_backward: bool) -> C | None:
         """The call that does all of `block` on the tensors as they are, if there is one."""
-        key = self.name, q.shape, v.shape, q.device, scores.has_terms, is_backward
+        key = self, q.shape, v.shape, q.device, scores.has_terms, is_backward
         return block.derive(key, lambda: self._find_lone_call(block, q, v, scores, is_backward))
 
     def _find_lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores, is_backward: bool) -> C | None:

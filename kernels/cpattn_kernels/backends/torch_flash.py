@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -28,6 +29,19 @@ def _options(pack: Pack, scores: Scores) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def _strictly_deterministic() -> Iterator[None]:
+    """The operator has no argument for determinism. It reads PyTorch's global switch, and only with `warn_only` off."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public function would also import Inductor and change its settings.
+    torch._C._set_deterministic_algorithms(True, warn_only=False)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(was_on, warn_only=was_warn_only)
+
+
 class TorchFlash(Flash):
     name = "torch_flash"
 
@@ -41,6 +55,7 @@ class TorchFlash(Flash):
 
     def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         state = torch.empty(2, dtype=torch.uint64, device=saved.q.device)  # read only under dropout
-        return torch.ops.aten._flash_attention_backward.default(
-            *saved.in_flash_order(), *_segments(pack), rng_state=state, unused=state[0], **_options(pack, scores)
-        )
+        with _strictly_deterministic() if self.deterministic else nullcontext():
+            return torch.ops.aten._flash_attention_backward.default(
+                *saved.in_flash_order(), *_segments(pack), rng_state=state, unused=state[0], **_options(pack, scores)
+            )
