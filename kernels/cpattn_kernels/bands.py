@@ -117,6 +117,12 @@ class Bands:
         """The same bands with queries and keys exchanged."""
         return Bands(np.stack([self.k0, self.k1, self.q0, self.q1, -self.hi, -self.lo, self.b0, self.b1]))
 
+    def end_to_end(self, batch: int, queries: int, keys: int) -> Bands:
+        """A band for each batch row, with the batch rows laid end to end. Each has so many queries and keys."""
+        which, row = expand(self.b0, np.minimum(self.b1, batch))
+        moved = self[which].shift(row * queries, row * keys)
+        return Bands.of(*moved.table[:6])
+
     def split_queries(self, height: Column) -> Bands:
         """Cut each band into slabs of `height` queries. Its last slab may have fewer."""
         count = cdiv(self.q1 - self.q0, height)

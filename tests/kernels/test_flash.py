@@ -162,7 +162,8 @@ def shown_by(packs, queries, keys):
     return counts
 
 
-def test_packed_calls_show_any_bands_exactly():
+@pytest.mark.parametrize("any_window", [True, False])
+def test_packed_calls_show_any_bands_exactly(any_window):
     from support.dense import draw
 
     rng = random.Random(0)
@@ -172,8 +173,37 @@ def test_packed_calls_show_any_bands_exactly():
         diagonals = [sorted(12 * i + rng.randint(-24, 12) for _ in "01") for i in range(3)]
         bands = Bands.of(*np.array(corners).T, *np.array(diagonals).T)
         if len(bands):
-            packs = packing.packs(Block(bands, Ranges.whole(24), Ranges.whole(36)), 1, CPU)
+            block = Block(bands, Ranges.whole(24), Ranges.whole(36))
+            packs = packing.packs(block, 1, CPU, packing.Limits(any_window=any_window))
             assert (shown_by(packs, 24, 36) == draw(bands, 24, 36)[0]).all()
+            assert any_window or {pack.window for pack in packs} <= {packing.FULL, packing.CAUSAL}
+
+
+def gathered_keys(block, batch):
+    """In the layout of the wire, where batch rows do not lie end to end."""
+    k = torch.empty(len(block.keys), batch, 1, 8).transpose(0, 1)
+    return sum(pack.keys.count for pack in packing.packs(block, batch, CPU) if not pack.keys.is_view_of(k))
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("name", any_masks.IRREGULAR)
+def test_no_round_gathers_more_than_twice_its_keys(name, batch):
+    mask = any_masks.IRREGULAR[name](1024)
+    layout = Layout.zigzag(1024, 8)
+    ring = plan.p2p_plan(plan.RingProblem(mask, layout, layout, (0,) * 8, 1), 5)
+    for block in (plan.local_block(mask, 1024, 1024), ring.forward[0].local, *(each.remote for each in ring.rounds)):
+        assert not block.has_work or gathered_keys(block, batch) <= 2 * batch * len(block.keys)
+
+
+@pytest.mark.parametrize("name", any_masks.IRREGULAR)
+def test_staircases_with_calls_of_their_own(backend, device, name):
+    case = Case(64, any_masks.IRREGULAR[name](64), batch=2, dtype=torch.float16, backend=backend, device=device)
+    cases.assert_matches(case, cases.local(case))
+
+
+def test_the_branches_of_a_tree_share_one_copy_of_their_prompt():
+    packs = packing.packs(plan.local_block(Mask.tree([100] + [10] * 8, [-1] + [0] * 8), 180, 180), 1, CPU)
+    assert sorted(pack.keys.count for pack in packs) == [100, 180]
 
 
 @pytest.mark.parametrize("options", [{"causal": True}, {}, {"causal": True, "window": (40, 0)}, {"window": (40, 9)}])

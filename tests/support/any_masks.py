@@ -10,6 +10,32 @@ from cpattn.reference import dense_mask
 from support import cases
 
 
+def binary_tree(length, segments=15):
+    bounds = [length * segment // segments for segment in range(segments + 1)]
+    lengths = [stop - start for start, stop in pairwise(bounds)]
+    return Mask.tree(lengths, [(segment - 1) // 2 for segment in range(segments)])
+
+
+def frames(length, count=16):
+    size = length // count
+    return Mask(bands=[(start, start + size, 0, start + size) for start in range(0, length, size)])
+
+
+def lower_edges(length, count=8):
+    """Steps that each see the keys from their own diagonal on."""
+    size = length // count
+    return Mask(bands=[(start, start + size, 0, length, -start, length) for start in range(0, length, size)])
+
+
+# Masks whose bands share keys, by the sequence's length.
+IRREGULAR = {
+    "binary tree": binary_tree,
+    "frames": frames,
+    "lower edges": lower_edges,
+    "union": lambda length: Mask(causal=True, window=(length // 8, 0)) | Mask(bands=[(0, length, 0, length // 16)]),
+}
+
+
 def random_tree(rng, length):
     bounds = cases.random_boundaries(rng, length, rng.randint(1, 7))
     lengths = [stop - start for start, stop in pairwise(bounds)]

@@ -230,7 +230,9 @@ def _flash_attn_4(stack):
         _flash_attn_fwd=entry("_flash_attn_fwd", lambda model, return_lse: (*model.forward(), None, None, None)),
         _flash_attn_bwd=entry(
             "_flash_attn_bwd",
-            lambda model, out, dout, lse, deterministic, dlse=None: model.backward(dout, out, lse, deterministic, dlse=dlse),
+            lambda model, out, dout, lse, deterministic, dlse=None: model.backward(
+                dout, out, lse, deterministic, dlse=dlse
+            ),
         ),
     )
 
