@@ -164,6 +164,10 @@ class GradAccumulator(_Accumulator):
         else:
             rows.add(self.buffer(), part)
 
+    def shared_target(self, gaps: Rows | None, writers: int) -> Target:
+        """As `target`, for a kernel in which so many blocks add to each row."""
+        return self.target(gaps) if writers == 1 else Target(self.buffer(), is_fresh=False)
+
     def start_from(self, zeros: Tensor) -> None:
         """Begin with a contiguous fp32 tensor that some kernel has zeroed."""
         assert self._total is None

@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import gpu
 from ..accumulators import GradAccumulator, SoftmaxAccumulator
 from ..hopper.records import BACKWARD_BLOCK_N, WORKER_ROWS, Scale, Sizes, Tiles, suits_tma
-from ..kernel import Backend, Block, Grads, Queries, Request, Settings
+from ..kernel import ANY_MASK, Backend, Block, Grads, Queries, Request, Settings
 from ..ranges import cdiv
 from ..scores import Scores
 from ..triton import launch, records, tables
@@ -94,7 +94,7 @@ class Hopper(Backend):
     heads_first: bool = False  # all heads of a tile in a row, for a short tail; else a key head's tiles, for the cache
 
     name = "hopper"
-    features = frozenset({"softcap", "irregular mask", "determinism", "lse gradient"})
+    features = frozenset({"softcap", ANY_MASK, "determinism", "lse gradient"})
     needs_check = True
     may_hang = True
 
@@ -177,11 +177,13 @@ class Hopper(Backend):
         sizes, kv_heads = self._sizes(queries.q, v, scores, "backward"), k.shape[2]
         prepared = queries.derive(_prepare, lambda: _prepare(queries, sizes, into.dq))
         table = tables.by_keys(block, k, sizes.block_m, sizes.block_n)
-        dq, dk, dv = into.dq.buffer(), into.dk.target(table.gaps), into.dv.target(table.gaps)
+        splits = tables.splits(table, kv_heads, sizes.group, k.device)
+        dq = into.dq.buffer()
+        dk, dv = into.dk.shared_target(table.gaps, splits), into.dv.shared_target(table.gaps, splits)
         is_wide = sizes.block_m == WORKER_ROWS
         launch.start(
             "hopper.backward.backward",
-            table.program_count * kv_heads,
+            table.program_count * kv_heads * splits,
             k.device,
             table=table.lines,
             program_count=table.program_count,

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import gpu
 from ..accumulators import SoftmaxAccumulator
 from ..kernel import FEATURES, Backend, Block, Grads, Queries, Request, Settings
 from ..ranges import next_power_of_2
@@ -94,7 +93,9 @@ class _Launcher:
         self._inputs = records.Inputs(readable(q), readable(k), readable(v))
         self._options = _options(block, scores, q.device)
 
-    def start(self, name: str, shape: tiling.Tiling, table: tables.Table, own_heads: int, **arguments: Any) -> None:
+    def start(
+        self, name: str, shape: tiling.Tiling, table: tables.Table, blocks_per_program: int, **arguments: Any
+    ) -> None:
         q, k, v = self.q, self.k, self.v
         sizes = records.Sizes(
             group=q.shape[2] // k.shape[2],
@@ -107,7 +108,7 @@ class _Launcher:
         )
         launch.start(
             f"triton.attention.{name}",
-            table.program_count * own_heads,
+            table.program_count * blocks_per_program,
             q.device,
             table=table.lines,
             program_count=table.program_count,
@@ -128,10 +129,12 @@ class Triton(Backend):
     features = FEATURES - {"deterministic bias gradient"}  # it sums that with atomics
     needs_check = True
 
-    def __init__(self, short: bool = False, settings: Settings | None = None) -> None:
+    def __init__(self, short: bool = False, settings: Settings | None = None, deterministic: bool = False) -> None:
         """`short` says that forward has few queries per sequence."""
         self._short = short
+        self._settings = settings
         self._tuned = {kernel: tiling.Tiling(*sizes) for kernel, sizes in (settings or {}).items()}
+        self._deterministic = deterministic
 
     def version(self) -> str:
         return f"triton {metadata.version('triton')}"
@@ -147,16 +150,19 @@ class Triton(Backend):
 
     def choices(self, request: Request) -> Mapping[str, list[Any]]:
         width = tile_columns(max(request.qk_dim, request.v_dim), request.dtype.itemsize)
-        default = tiling.choose(gpu.capability(request.device), width, request.dtype.itemsize, dense_options=False)
+        default = tiling.choose(request.device, width, request.dtype.itemsize, dense_options=False)
         kernels = ["forward"] if request.direction == "forward" else ["dq", "dkv"]
         return {kernel: [list(each) for each in tiling.alternatives(getattr(default, kernel))] for kernel in kernels}
 
     def configured(self, settings: Settings) -> Backend:
-        return Triton(self._short, settings)
+        return Triton(self._short, settings, self._deterministic)
+
+    def for_request(self, request: Request) -> Backend:
+        return Triton(self._short, self._settings, request.is_deterministic)
 
     def _tilings(self, q: Tensor, v: Tensor, scores: Scores) -> tiling.Tilings:
         width = tile_columns(max(q.shape[3], v.shape[3]), q.element_size())
-        shapes = tiling.choose(gpu.capability(q.device), width, q.element_size(), bool(scores.dense))
+        shapes = tiling.choose(q.device, width, q.element_size(), bool(scores.dense))
         if self._short:
             short = shapes.forward._replace(block_m=tiling.SHORT, warps=min(shapes.forward.warps, 4))
             return shapes._replace(forward=short)
@@ -174,7 +180,7 @@ class Triton(Backend):
             "forward",
             shape,
             table,
-            own_heads=q.shape[2],
+            blocks_per_program=q.shape[2],
             out=records.strided(out.values),
             lse=into.lse,
             max_logit=row_maxima,
@@ -198,7 +204,7 @@ class Triton(Backend):
             "backward_dq",
             shapes.dq,
             table,
-            own_heads=q.shape[2],
+            blocks_per_program=q.shape[2],
             out=readable(queries.out),
             dlse=None if queries.dlse is None else queries.dlse.contiguous(),
             dq=records.strided(dq.values),
@@ -208,12 +214,14 @@ class Triton(Backend):
         )
 
         table = tables.by_keys(block, k, shapes.dkv.block_m, shapes.dkv.block_n)
-        dk, dv = into.dk.target(table.gaps), into.dv.target(table.gaps)
+        kv_heads = k.shape[2]
+        splits = 1 if self._deterministic else tables.splits(table, kv_heads, q.shape[2] // kv_heads, k.device)
+        dk, dv = into.dk.shared_target(table.gaps, splits), into.dv.shared_target(table.gaps, splits)
         launcher.start(
             "backward_dkv",
             shapes.dkv,
             table,
-            own_heads=k.shape[2],
+            blocks_per_program=kv_heads * splits,
             dk=records.strided(dk.values),
             dv=records.strided(dv.values),
             FRESH=dk.is_fresh,

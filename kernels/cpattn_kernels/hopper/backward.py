@@ -38,7 +38,7 @@ from .gluon import (
 )
 from .registers import HIDDEN, ROWS
 from .rings import Ring, Span
-from .schedule import Schedule, read_job, read_reach, read_walk, step_start
+from .schedule import Schedule, job_at, read_reach, read_walk, step_start
 
 
 class Statistics(NamedTuple):
@@ -79,21 +79,36 @@ class Step(NamedTuple):
     reach: tuple
 
 
+class Turns(NamedTuple):
+    """A program walks each entry once for each query head. These are the walks that one block makes."""
+
+    first: object
+    end: object
+    stride: object
+
+
+@jit
+def _own_job(schedule, SIZES: gl.constexpr):
+    """And this block's turns. Where the grid has several blocks for each job, they share its query heads."""
+    splits = gl.num_programs(0) // (schedule.program_count * schedule.heads)
+    job = job_at(schedule, gl.program_id(0) // splits)
+    return job, Turns(job.first_entry * SIZES.group + gl.program_id(0) % splits, job.end_entry * SIZES.group, splits)
+
+
 @jit
 def _query_span(job, turn, walk, step, SIZES: gl.constexpr):
-    """A program walks each entry once for each query head. `turn` counts those walks."""
     head = job.head * SIZES.group + turn % SIZES.group
     return Span(job.batch, head, step_start(walk, step, SIZES.block_n), walk.stop)
 
 
 @jit
 def _loader(schedule, shared, q, k, v, dout, statistics, q_rows, SIZES: gl.constexpr):
-    job = read_job(schedule, 0)
+    job, turns = _own_job(schedule, SIZES)
     keys = Span(job.batch, job.head, job.start, job.stop)
     rings.fill(shared.k, 0, k, keys)
     rings.fill(shared.v, 0, v, keys)
     use = 0
-    for turn in range(job.first_entry * SIZES.group, job.end_entry * SIZES.group):
+    for turn in range(turns.first, turns.end, turns.stride):
         walk = read_walk(schedule, turn // SIZES.group, SIZES.block_n)
         for step in range(walk.steps):
             span = _query_span(job, turn, walk, step, SIZES)
@@ -112,9 +127,9 @@ def _loader(schedule, shared, q, k, v, dout, statistics, q_rows, SIZES: gl.const
 
 @jit
 def _sender(schedule, shared, dq, SIZES: gl.constexpr):
-    job = read_job(schedule, 0)
+    job, turns = _own_job(schedule, SIZES)
     use = 0
-    for turn in range(job.first_entry * SIZES.group, job.end_entry * SIZES.group):
+    for turn in range(turns.first, turns.end, turns.stride):
         walk = read_walk(schedule, turn // SIZES.group, SIZES.block_n)
         for step in range(walk.steps):
             span = _query_span(job, turn, walk, step, SIZES)
@@ -244,14 +259,14 @@ def _worker(schedule, shared, results, scale, SIZES: gl.constexpr, WORKER: gl.co
     PARTS: gl.constexpr = 2 if IS_WIDE else 1
     PART: gl.constexpr = WORKER if IS_WIDE else 0
     take_step: gl.constexpr = _wide_step if IS_WIDE else _narrow_step
-    job = read_job(schedule, 0)
+    job, turns = _own_job(schedule, SIZES)
     span = Span(job.batch, job.head, job.start + (WORKER - PART) * ROWS, job.stop)
     keys = span.start + gl.arange(0, ROWS, registers.per_row(SIZES.block_n // PARTS))
     sums = Sums(registers.zeros(SIZES.block_qk // PARTS), registers.zeros(SIZES.block_v // PARTS))
     rings.take(shared.k, 0)
     rings.take(shared.v, 0)
     use = 0
-    for turn in range(job.first_entry * SIZES.group, job.end_entry * SIZES.group):
+    for turn in range(turns.first, turns.end, turns.stride):
         walk = read_walk(schedule, turn // SIZES.group, SIZES.block_n)
         reach = read_reach(schedule, turn // SIZES.group, keys)
         for number in range(walk.edges):
@@ -316,7 +331,7 @@ def backward(
     dv,
     SIZES: gl.constexpr,
 ):
-    """One block for each job. `dq` is fp32: a TMA descriptor for narrow heads, and else a `Strided` tensor."""
+    """`dq` is fp32: a TMA descriptor for narrow heads, and else a `Strided` tensor."""
     schedule = Schedule(table, program_count, kv_heads, adjacent_heads)
     shared = _allocate(q, k, v, dout, dq, SIZES)
     statistics = Statistics(lse, delta)

@@ -64,7 +64,11 @@ def count_waves(schedule):
 
 @jit
 def read_job(schedule, wave):
-    number = wave * gl.num_programs(0) + _place_in_wave(wave)
+    return job_at(schedule, wave * gl.num_programs(0) + _place_in_wave(wave))
+
+
+@jit
+def job_at(schedule, number):
     sweep = number // schedule.adjacent_heads
     head = sweep // schedule.program_count * schedule.adjacent_heads + number % schedule.adjacent_heads
     line = schedule.table.programs + sweep % schedule.program_count * _PROGRAM_FIELDS

@@ -2,7 +2,7 @@
 """The three kernels: forward, `dq`, and `dk` with `dv`.
 
 Backward recomputes the scores once per kernel, so that every program sums into rows of its own. It is
-deterministic, but for a bias's gradient. With `P` the weights and `delta = dout . out - dlse`:
+deterministic, but for a bias's gradient and for `tables.splits`. With `P` the weights and `delta = dout . out - dlse`:
 
     dS = P * (dout @ v.T - delta)        dq = dS @ k * scale
     dv = P.T @ dout                      dk = dS.T @ q * scale
@@ -283,7 +283,9 @@ def backward_dkv(
     SIZES: tl.constexpr,
     FRESH: tl.constexpr,
 ):
-    program, kv_head = own_program(table, program_count)
+    """Where the grid has several blocks for each program and key head, they share its query heads."""
+    splits = tl.num_programs(0) // (program_count * (heads // SIZES.group))
+    program, kv_head = own_program(table, program_count, splits)
     span = Span(program.batch.to(tl.int64), kv_head, program.start, program.stop)
     k = blocks.load(inputs.k, span, SIZES.block_m, SIZES.qk_dim, SIZES.block_qk)
     v = blocks.load(inputs.v, span, SIZES.block_m, SIZES.v_dim, SIZES.block_v)
@@ -296,6 +298,6 @@ def backward_dkv(
     grads = KeyGrads(
         blocks.empty_sum(SIZES.block_m, SIZES.block_qk, FP8), blocks.empty_sum(SIZES.block_m, SIZES.block_v, FP8)
     )
-    grads = walk(_dkv_step, grads, tile, table, program, SIZES, SIZES.group)
+    grads = walk(_dkv_step, grads, tile, table, program, SIZES, SIZES.group, splits)
     blocks.add(dk, span, grads.dk.total * (grads.dk.unit * (scoring.scale * units.q))[:, None], SIZES.qk_dim, FRESH)
     blocks.add(dv, span, grads.dv.total * (grads.dv.unit * dout_unit)[:, None], SIZES.v_dim, FRESH)

@@ -88,7 +88,7 @@ def add(x, span, values, DIM: tl.constexpr, FRESH: tl.constexpr):
     if FRESH:
         store(x, span, values, DIM)
     else:
-        # No other program writes these rows, so this is deterministic. It spares the registers of a load.
+        # It spares the registers of a load, and is deterministic where no other block writes these rows.
         addresses = _addresses(x, span, ROWS, DIM, BLOCK_D)
         tl.atomic_add(addresses, values, _within(span, ROWS, DIM, BLOCK_D), sem="relaxed")
 

@@ -11,7 +11,9 @@ wholly inside the band and need no mask, and hidden steps are not listed at all.
 Bands that share rows form a run, such as a document, and tiles are cut from the start of each run. So a
 tile never holds padding or two documents, and a causal diagonal starts at the corner of a step.
 
-For `dk` and `dv` the same table is built from the transposed bands.
+For `dk` and `dv` the same table is built from the transposed bands. There a block takes one program for one key head,
+and so for all of its query heads. With few key heads that leaves multiprocessors idle, so several blocks then share
+those query heads, and add to the same rows. See `splits`.
 """
 
 from __future__ import annotations
@@ -21,12 +23,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from .. import gpu
 from ..bands import Bands
 from ..kernel import Block
 from ..ranges import Ints, cdiv, expand, runs
 from ..rows import Rows
 from ..uploads import upload
 from .records import TileTable
+
+_LEAST_WAVES = 4  # of the heaviest block. With fewer, the last wave leaves much of the device idle.
+_LEAST_SPLIT_WORK = 1024  # the queries of a block, over its heads. Fewer would not pay for its loads and stores.
 
 
 class Program(NamedTuple):
@@ -56,6 +62,8 @@ class Table(NamedTuple):
     lines: TileTable
     program_count: int
     gaps: Rows | None  # the rows that no program owns
+    heaviest: int  # the rows of the other axis that a program walks over: the most, and their sum
+    total: int
 
 
 def _gaps(starts: Ints, stops: Ints, length: int) -> Rows | None:
@@ -98,7 +106,7 @@ def build(bands: Bands, batch: int, rows: int, block_m: int, block_n: int, devic
     work = np.add.reduceat(cut.k1 - cut.k0, first)
     programs = programs[(-work).argsort(kind="stable")]  # heaviest first, so that the tail is short
     lines = TileTable(upload(programs.astype(np.int32), device), upload(entries.astype(np.int32), device))
-    return Table(lines, len(programs), _gaps(run_start, run_stop, batch * rows))
+    return Table(lines, len(programs), _gaps(run_start, run_stop, batch * rows), int(work.max()), int(work.sum()))
 
 
 def by_queries(block: Block, q: torch.Tensor, block_m: int, block_n: int) -> Table:
@@ -111,3 +119,16 @@ def by_keys(block: Block, k: torch.Tensor, block_m: int, block_n: int) -> Table:
     """The table whose programs own keys."""
     sizes = k.shape[0], k.shape[1], block_m, block_n, k.device
     return block.derive((by_keys, *sizes), lambda: build(block.bands.transpose(), *sizes))
+
+
+def splits(table: Table, kv_heads: int, group: int, device: torch.device) -> int:
+    """How many blocks share the `group` query heads of a key head, for a table from `by_keys`. It divides `group`."""
+    per_multiprocessor = table.total * kv_heads * group / gpu.multiprocessors(device)
+    chosen = 1
+    for count in range(2, group + 1):
+        is_even_enough = table.heaviest * (group // chosen) * _LEAST_WAVES <= per_multiprocessor
+        if is_even_enough or table.heaviest * (group // count) < _LEAST_SPLIT_WORK:
+            break
+        if group % count == 0:
+            chosen = count
+    return chosen

@@ -40,10 +40,10 @@ def read_entry(table, number):
 
 
 @triton.jit
-def own_program(table, program_count):
-    """This program's line of the table, and its head. Neighbours share a head's keys in cache."""
-    program = read_program(table, tl.program_id(0) % program_count)
-    return program, (tl.program_id(0) // program_count).to(tl.int64)
+def own_program(table, program_count, splits=1):
+    """This block's line of the table, and its head. Neighbours share a head's keys in cache."""
+    job = tl.program_id(0) // splits
+    return read_program(table, job % program_count), (job // program_count).to(tl.int64)
 
 
 @triton.jit
@@ -64,9 +64,13 @@ def walk(
     program,
     SIZES: tl.constexpr,
     REPEATS: tl.constexpr,
+    splits=1,
 ):
-    """Call `state = take_step(state, context, step, SIZES, IS_EDGE)` on each step, `REPEATS` times per entry."""
-    for turn in range(program.first_entry * REPEATS, program.end_entry * REPEATS):
+    """Call `state = take_step(state, context, step, SIZES, IS_EDGE)` on each step, `REPEATS` times per entry.
+
+    `splits` neighbouring blocks share those repeats.
+    """
+    for turn in range(program.first_entry * REPEATS + tl.program_id(0) % splits, program.end_entry * REPEATS, splits):
         entry = read_entry(table, turn // REPEATS)
         core_steps = entry.core_stop - entry.core_start
         for number in range(core_steps):
