@@ -21,7 +21,7 @@ from torch import Tensor
 from cpattn_kernels import dispatch, gpu, sinks, token_decoding, uploads
 from cpattn_kernels.caches import cached
 from cpattn_kernels.decoding import Decoder
-from cpattn_kernels.kernel import Backend, Request
+from cpattn_kernels.kernel import ANY_MASK, Backend, Request
 from cpattn_kernels.merge import accum_dtype, merge_all
 from cpattn_kernels.ranges import Ints, expand, offsets
 from cpattn_kernels.rows import Rows
@@ -56,7 +56,8 @@ def _route(groups: Sequence[comm.Group], rank: int, rows: Tensor, holder: Ints, 
 @cached(64)
 def _backend(request: Request, switched_off: str) -> Backend:
     """Triton's kernels if they can run, since only they read pages in place."""
-    request = request._replace(features=request.features | {"irregular mask"}, work="packed")
+    request = request._replace(features=request.features | {ANY_MASK}, work="packed")
+    request = request._replace(has_documents=True, has_padding=True)  # the pool's free rows may hold anything
     forced = None if dispatch.refusal("triton", request, switched_off) else "triton"
     return dispatch.choose(request, forced, switched_off)
 

@@ -22,9 +22,9 @@ from ..reference import reference_attention
 from ..sequence.mask import Mask
 from . import launch
 from .steps import differentiate
-from .workload import DTYPES, above
+from .workload import DTYPES, above, prompt_tree
 
-_MASKS = Mask(causal=True), Mask(causal=True, window=(90, 0), cu_seqlens=[0, 170, 180, 250])
+_MASKS = Mask(causal=True), Mask(causal=True, window=(90, 0), cu_seqlens=[0, 170, 180, 250]), prompt_tree(257)
 
 
 class Finding(NamedTuple):
@@ -37,9 +37,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=DTYPES, help="default: fp32 on a CPU, bf16 on a GPU")
     parser.add_argument("--dim", type=above(0), default=64, help="the head size (default: 64)")
+    parser.add_argument("--group", type=above(0), default=4, help="the query heads per key head (default: 4)")
 
 
 def _backends(request: Request) -> Iterator[Finding]:
+    request = request._replace(work="packed")  # whose trial has every kind of band
     for name, backend in dispatch.BACKENDS.items():
         if reason := backend.refusal(request):
             yield Finding(name, f"missing: {reason}")
@@ -49,8 +51,9 @@ def _backends(request: Request) -> Iterator[Finding]:
             continue
         options = backend.features & selfcheck.FEATURES
         failure = selfcheck.Check(request).failure(backend)
-        if options and not failure:
-            failure = selfcheck.Check(request._replace(features=options)).failure(backend)
+        with_options = request._replace(features=options)
+        if options and not failure and backend.refusal(with_options) is None:
+            failure = selfcheck.Check(with_options).failure(backend)
         yield (
             Finding(name, f"FAILED: {failure}", has_failed=True)
             if failure
@@ -96,7 +99,7 @@ def _strategy(strategy: str, request: Request) -> Finding:
 def run(args: argparse.Namespace) -> None:
     with launch.joined(args.device) as device:
         dtype = DTYPES[args.dtype or ("bf16" if device.type == "cuda" else "fp32")]
-        request, rank = Request(device, dtype, args.dim, args.dim), dist.get_rank()
+        request, rank = Request(device, dtype, args.dim, args.dim, groups=(args.group,)), dist.get_rank()
         if rank == 0:
             hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
             print(f"cpattn {__version__}, torch {torch.__version__}, {hardware}, {dtype}, head size {args.dim}")
@@ -106,8 +109,8 @@ def run(args: argparse.Namespace) -> None:
         findings += _choices(request)
     for subject, text, has_failed in findings:
         if rank == 0:
-            print(f"{subject:<16} {text}", flush=True)
+            print(f"{subject:<18} {text}", flush=True)
         elif has_failed:
-            print(f"{subject:<16} {text} (rank {rank})", flush=True)
+            print(f"{subject:<18} {text} (rank {rank})", flush=True)
     if any(finding.has_failed for finding in findings):
         sys.exit(1)

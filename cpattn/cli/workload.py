@@ -7,6 +7,7 @@ import math
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -65,6 +66,20 @@ def packed_boundaries(seq_len: int, median: float, sigma: float, seed: int) -> l
     while boundaries[-1] < seq_len:
         boundaries.append(min(boundaries[-1] + math.ceil(rng.lognormvariate(math.log(median), sigma)), seq_len))
     return boundaries
+
+
+def prompt_tree(seq_len: int) -> Mask:
+    """A prompt of half the tokens, with four continuations that each fork in two."""
+    parents = [-1, 0, 0, 0, 0, 1, 1, 2, 2, 3, 3, 4, 4]
+    branch = seq_len // 2 // (len(parents) - 1)
+    branches = [branch] * (len(parents) - 1)
+    return Mask.tree([seq_len - sum(branches), *branches], parents)
+
+
+def staircase(seq_len: int, frame: int) -> Mask:
+    """Frames of so many tokens, which each see themselves and all earlier ones."""
+    bounds = [*range(0, seq_len, frame), seq_len]
+    return Mask(bands=[(start, stop, 0, stop) for start, stop in pairwise(bounds)])
 
 
 @dataclass(frozen=True)

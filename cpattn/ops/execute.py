@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cpattn_kernels import sinks, uploads
 from cpattn_kernels.fp8 import Fp8
-from cpattn_kernels.kernel import Kernel, Queries
+from cpattn_kernels.kernel import Backend, HeadCounts, Kernel, Queries
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.scores import Dense, Scores
 
@@ -87,6 +87,18 @@ def _scores(call: Call, setup: Setup, direction: str) -> Scores:
     )
 
 
+def _backend(call: Call, setup: Setup, direction: str, strategy: Strategy) -> Backend:
+    """The one for the strategy's calls, ready for all their blocks."""
+    q, v = call.inputs.q, call.inputs.v
+    calls = strategy.head_counts(HeadCounts(q.shape[2], v.shape[2]))
+    backend = setup.backend(direction, calls)
+    if backend.syncs_for_each_block and q.numel():
+        # Between rounds, each such wait would empty the device's queue and stall the transfers.
+        for counts in calls:
+            backend.prepare(strategy.blocks(), q, v, counts)
+    return backend
+
+
 def _run(
     call: Call,
     setup: Setup,
@@ -106,15 +118,16 @@ def _run(
             return _run(call, setup, direction, number, kept, work, *arguments)
     if setup.device_type == "cuda":
         uploads.keep_if_capturing(device)
-    backend = setup.backend(direction)
+    setup.check_named_backends()
     team = None if call.encodings.team is None else Team.decode(call.encodings.team)
     if team is not None and signature.layout is not None and signature.kv_layout is not None:
         _check_token_counts(call.inputs, signature.layout, signature.kv_layout, team)
     if team is None or not setup.is_distributed:
-        return work(call, setup, setup.local, Kernel(backend, _scores(call, setup, direction)), (), *arguments)
+        kernel = Kernel(_backend(call, setup, direction, setup.local), _scores(call, setup, direction))
+        return work(call, setup, setup.local, kernel, (), *arguments)
 
     problem = replace(setup.problem, keeps_exchanged=True) if team.keep_exchanged else setup.problem
-    kernel = Kernel(backend.beside_transfers(), _scores(call, setup, direction))
+    scores = _scores(call, setup, direction)
     operation = "attention" if direction == "forward" else "attention's backward"
     given = call.encodings.checksum, call.encodings.kv_checksum
     checksums = [x for x in given if x is not None] if direction == "forward" else []
@@ -125,7 +138,9 @@ def _run(
         return call.shared_fields(problem.layout, problem.kv_layout) | forward_call
 
     with team.calling(device, operation, fields, checksums) as groups:
-        return work(call, setup, build.for_team(team, problem, groups, device, kept), kernel, groups, *arguments)
+        strategy = build.for_team(team, problem, groups, device, kept)
+        kernel = Kernel(_backend(call, setup, direction, strategy).beside_transfers(), scores)
+        return work(call, setup, strategy, kernel, groups, *arguments)
 
 
 def _quantizer(call: Call, setup: Setup, groups: Sequence[comm.Group]) -> Quantizer:

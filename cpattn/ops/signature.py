@@ -9,7 +9,7 @@ import torch
 
 from cpattn_kernels import dispatch
 from cpattn_kernels.caches import cached
-from cpattn_kernels.kernel import Backend, Request
+from cpattn_kernels.kernel import DIRECTIONS, Backend, HeadCounts, Request
 from cpattn_kernels.scores import Scores
 
 from ..planning import plan
@@ -19,6 +19,7 @@ from ..sequence.layout import Layout
 from ..sequence.mask import Mask
 from ..strategies.base import Local
 from ..utils.encoding import decode
+from . import work
 from .schema import Call, Options
 
 
@@ -50,11 +51,23 @@ class Setup:
         options = signature.options
         per_pair = signature.has_bias or signature.has_visible
         self.has_tensor_options = per_pair or signature.has_alibi or options.dropout_p > 0 or options.return_max_logit
-        self._requests = {"forward": self._request("forward"), "backward": self._request("backward")}
-        self._backends: dict[str, Backend] = {}  # by direction, where the choice is final
+        self._requests = self._make_requests()
+        self._backends: dict[tuple[str, frozenset[HeadCounts]], Backend] = {}  # where the choice is final
         self._shapes = signature.q_shape, signature.v_shape, self.q_len, self.kv_len, signature.dtype
 
-    def _request(self, direction: str) -> Request:
+    def _make_requests(self) -> dict[str, Request]:
+        signature = self.signature
+        batch, _, heads, qk_dim = signature.q_shape
+        _, _, kv_heads, v_dim = signature.v_shape
+        plain = Request(signature.device, signature.dtype, qk_dim, v_dim)
+        plain = plain._replace(groups=(heads // kv_heads,), softcap=signature.options.softcap)
+        masked = work.for_mask(plain, self.mask, batch, self.q_len, self.kv_len)
+        return {
+            direction: masked._replace(features=masked.features | self._features(direction), direction=direction)
+            for direction in DIRECTIONS
+        }
+
+    def _features(self, direction: str) -> frozenset[str]:
         signature, options = self.signature, self.signature.options
         wanted = {
             "softcap": options.softcap is not None,
@@ -64,7 +77,6 @@ class Setup:
             "dropout": options.dropout_p > 0,
             "fp8": options.fp8 is not None if direction == "forward" else options.fp8_backward,
             "scale <= 0": options.scale <= 0,
-            "irregular mask": not geometry.is_regular(self.mask),
             "determinism": signature.deterministic,
         }
         if direction == "forward":
@@ -74,15 +86,7 @@ class Setup:
             wanted["lse gradient"] = options.return_lse
             wanted["deterministic backward"] = signature.deterministic
             wanted["deterministic bias gradient"] = signature.deterministic and options.bias_grad
-        return Request(
-            device=signature.device,
-            dtype=signature.dtype,
-            qk_dim=signature.q_shape[3],
-            v_dim=signature.v_shape[3],
-            features=frozenset(name for name, is_wanted in wanted.items() if is_wanted),
-            work=geometry.kind_of_work(self.mask),
-            direction=direction,
-        )
+        return frozenset(name for name, is_wanted in wanted.items() if is_wanted)
 
     def request(self, direction: str) -> Request:
         return self._requests[direction]
@@ -93,16 +97,25 @@ class Setup:
         forward, backward = self._requests["forward"], self._requests["backward"]
         return forward._replace(features=forward.features | backward.features)
 
-    def backend(self, direction: str) -> Backend:
-        if direction in self._backends:
-            return self._backends[direction]
+    def check_named_backends(self) -> None:
+        """Refuse a call that the named backend, or those that are switched on, cannot run in either direction."""
         forced, switched_off = self.signature.options.backend, self.signature.options.switched_off
         if forced is not None or switched_off:
-            dispatch.choose(self.request_for_both, forced, switched_off)  # backward's refusal must not come late
-        preferred = dispatch.choose(self._requests[direction], forced, switched_off)
+            dispatch.choose(self.request_for_both, forced, switched_off)
+
+    def backend(self, direction: str, calls: frozenset[HeadCounts]) -> Backend:
+        """For kernel calls with these numbers of heads."""
+        if (direction, calls) in self._backends:
+            return self._backends[direction, calls]
+        forced, switched_off = self.signature.options.backend, self.signature.options.switched_off
+        groups = sorted({heads // kv_heads for heads, kv_heads in calls})
+        request = self._requests[direction]._replace(groups=tuple(groups))
+        preferred = dispatch.choose(request, forced, switched_off)
         if preferred.plans_each_shape:
-            return dispatch.choose_for_shape(self._requests[direction], self._shapes, forced, switched_off)
-        self._backends[direction] = preferred
+            return dispatch.choose_for_shape(request, self._shapes, forced, switched_off)
+        for counts in calls:
+            dispatch.warm_up(preferred, request, counts)
+        self._backends[direction, calls] = preferred
         return preferred
 
     @cached_property

@@ -139,11 +139,10 @@ def is_regular(mask: Mask) -> bool:
     return all(array is None for name, array in arrays.items() if name not in ("causal", "bottom_right"))
 
 
-def kind_of_work(mask: Mask) -> str:
-    """Which of the kinds that `cpattn tune` times the mask is most like."""
-    if is_regular(mask):
-        return "dense"
-    return "packed" if mask.window is None else "window"
+def is_plain(mask: Mask) -> bool:
+    """Whether its arguments alone show that it has one band for each document or chunk."""
+    arrays = arrays_of(mask)
+    return not is_derived(mask) and arrays.prefix is None and arrays.bands is None
 
 
 def reach(mask: Mask) -> tuple[int, int]:

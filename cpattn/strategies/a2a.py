@@ -18,7 +18,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from cpattn_kernels.kernel import Kernel, Queries
+from cpattn_kernels.kernel import Block, HeadCounts, Kernel, Queries
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.scores import Dense
 
@@ -85,6 +85,17 @@ class AllToAll:
     @property
     def _rank(self) -> int:
         return self.queries.group.rank
+
+    def blocks(self) -> list[Block]:
+        return self.inner.blocks()
+
+    def head_counts(self, whole: HeadCounts) -> frozenset[HeadCounts]:
+        counts, rank, kv_heads = set(), self._rank, 0
+        for stage in self.stages:
+            kv_heads = width(stage.new_kv[rank]) or kv_heads
+            if heads := width(stage.q[rank]):
+                counts.add(HeadCounts(heads, kv_heads))
+        return frozenset(counts)
 
     def _pipeline(
         self,

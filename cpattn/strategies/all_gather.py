@@ -16,11 +16,11 @@ from torch import Tensor
 
 from cpattn_kernels import row_ops
 from cpattn_kernels.accumulators import GradAccumulator, SoftmaxAccumulator
-from cpattn_kernels.kernel import Grads, Kernel, Queries
+from cpattn_kernels.kernel import Block, Grads, HeadCounts, Kernel, Queries
 from cpattn_kernels.rows import Rows
 
 from ..distributed.comm import Group, Pending
-from ..planning.heads import Heads, whole_groups
+from ..planning.heads import Heads, whole_groups, width
 from ..planning.plan import GatherPlan
 from ..sequence.layout import Layout, runs_of
 from . import wire
@@ -49,6 +49,16 @@ class AllGather:
     kv_layout: Layout
     group: Group
 
+    def blocks(self) -> list[Block]:
+        return [self.plan.local, self.plan.remote, *self.plan.local_halves]
+
+    def head_counts(self, whole: HeadCounts) -> frozenset[HeadCounts]:
+        return frozenset(HeadCounts(width(heads.q), width(heads.kv)) for heads in self._head_groups(*whole))
+
+    def _head_groups(self, heads: int, kv_heads: int) -> list[Heads]:
+        # As many groups as ranks keeps a gathered buffer at the size of one shard.
+        return whole_groups(0, kv_heads, heads // kv_heads, self.group.size)
+
     def _gather(self, k: Tensor, v: Tensor, heads: slice) -> Pending[KeyValue]:
         own = KeyValue(k[:, :, heads], v[:, :, heads])
         shard = _message(self.plan.own_keys, own, runs_of(self.kv_layout).longest_shard)
@@ -60,8 +70,7 @@ class AllGather:
         return self.group.all_gather(shard).then(pick_needed)
 
     def _stages(self, q: Tensor, k: Tensor, v: Tensor) -> Iterator[tuple[Heads, Pending[KeyValue]]]:
-        # As many groups as ranks keeps a gathered buffer at the size of one shard.
-        groups = whole_groups(0, k.shape[2], q.shape[2] // k.shape[2], self.group.size)
+        groups = self._head_groups(q.shape[2], k.shape[2])
         incoming = [self._gather(k, v, groups[0].kv)]
         for number, heads in enumerate(groups):
             if number + 1 < len(groups):

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from cpattn_kernels.kernel import Block, Kernel, Queries
+from cpattn_kernels.kernel import Block, HeadCounts, Kernel, Queries
 
 from ..utils.torch_state import is_profiling
 
@@ -24,6 +24,12 @@ class Strategy(Protocol):
     def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         """`dq`, `dk` and `dv`, with any strides."""
 
+    def blocks(self) -> list[Block]:
+        """All that it hands the kernel, in forward and in backward."""
+
+    def head_counts(self, whole: HeadCounts) -> frozenset[HeadCounts]:
+        """Those of its kernel calls, for inputs with `whole`."""
+
 
 @dataclass(frozen=True)
 class Local:
@@ -34,6 +40,12 @@ class Local:
 
     def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> Sequence[Tensor]:
         return kernel.backend.whole_backward(queries, k, v, self.block, kernel.scores)
+
+    def blocks(self) -> list[Block]:
+        return [self.block]
+
+    def head_counts(self, whole: HeadCounts) -> frozenset[HeadCounts]:
+        return frozenset([whole])
 
 
 def traced(name: str) -> AbstractContextManager[Any]:

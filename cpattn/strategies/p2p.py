@@ -19,7 +19,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from cpattn_kernels.accumulators import SoftmaxAccumulator
-from cpattn_kernels.kernel import Grads, Kernel, Queries
+from cpattn_kernels.kernel import Block, Grads, HeadCounts, Kernel, Queries
 
 from ..distributed.comm import Group
 from ..planning.ring_plan import Phase, RingPlan
@@ -43,6 +43,13 @@ class Ring:
     group: Group
     # Ends another group's transfers. A plan with a head start hides them behind its first phase.
     after_first_phase: Callable[[], None] = lambda: None
+
+    def blocks(self) -> list[Block]:
+        plan = self.plan
+        return [*(phase.local for phase in plan.forward + plan.backward), *(each.remote for each in plan.rounds)]
+
+    def head_counts(self, whole: HeadCounts) -> frozenset[HeadCounts]:
+        return frozenset([whole])
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         plan = self.plan

@@ -2,44 +2,19 @@
 
 from __future__ import annotations
 
-import logging
-import os
 import warnings
 from collections.abc import Hashable
+from contextlib import suppress
 
-from . import gpu, selfcheck, tuning
-from .backends.cpu import Cpu
-from .backends.cudnn import Cudnn
-from .backends.flash_attn import FlashAttn2, FlashAttn3, FlashAttn4
-from .backends.hopper import Hopper
-from .backends.tiled import Tiled
-from .backends.torch_flash import TorchFlash
-from .backends.triton import Triton
-from .backends.unfused import Unfused
+import torch
+
+from . import advice, gpu, preference, selfcheck, tuning
 from .caches import cached
-from .kernel import Backend, Request
+from .kernel import Backend, HeadCounts, Request
+from .preference import BACKENDS
 from .shape_history import ShapeHistory
 
-# The built-in order. Among GPU backends it follows their authors' published figures.
-BACKENDS: dict[str, Backend] = {
-    backend.name: backend
-    for backend in (
-        FlashAttn3(),  # written for Hopper, and compiled ahead of time
-        FlashAttn4(),  # written for Hopper and Blackwell; compiles each variant at first use
-        Hopper(),  # ours; only once it has passed `cpattn tune`, which also ranks it
-        Cudnn(),  # tuned for the same chips and needs nothing installed, but has only full and causal masks
-        FlashAttn2(),  # the kernels of torch_flash, with more options
-        TorchFlash(),  # written for Ampere; needs nothing installed
-        Triton(),  # every option
-        Cpu(),
-        Unfused(),  # any head size and dtype, on tensor cores, but its scores pass through memory
-        Tiled(),  # takes everything, in fp32 and many small launches
-    )
-}
-_SLOW_ON_A_GPU = ("unfused", "tiled")
-_LOG = logging.getLogger("cpattn")
 _SHAPES = ShapeHistory()
-_ALREADY_SAID: set[Hashable] = set()
 
 
 @cached(256)
@@ -76,16 +51,14 @@ def _refusal_when_named(name: str, request: Request) -> str | None:
         return reason
     if not BACKENDS[name].needs_check or request.device.type == "meta":
         return None
-    checked = Request(
-        request.device, request.dtype, request.qk_dim, request.v_dim, request.features & selfcheck.FEATURES
-    )
-    return _failed_check(name, checked)
+    failures = (_failed_check(name, checked) for checked in selfcheck.requests_for(request))
+    return next(filter(None, failures), None)
 
 
 def tune_command(request: Request) -> str:
     dtype = str(request.dtype).removeprefix("torch.")
     dim = request.qk_dim if request.qk_dim == request.v_dim else f"{request.qk_dim}/{request.v_dim}"
-    return f"cpattn tune --dtype {dtype} --dim {dim}"
+    return f"cpattn tune --dtype {dtype} --dim {dim} --group {' '.join(map(str, request.groups))}"
 
 
 def distrust(name: str, request: Request) -> str | None:
@@ -93,7 +66,7 @@ def distrust(name: str, request: Request) -> str | None:
     results = tuning.results_for(request)
     if results is not None and name in results.failures:
         return f"it failed in `cpattn tune`: {results.failures[name]}"
-    if BACKENDS[name].may_hang and (results is None or not results.has_passed(name)):
+    if BACKENDS[name].may_hang and (results is None or not results.has_passed(name, request.groups)):
         return f"it runs only when named, until `{tune_command(request)}` has passed it on this device"
     return None
 
@@ -112,46 +85,13 @@ def _ranking(request: Request) -> list[tuning.Timing]:
 
 def order(request: Request) -> list[str]:
     """The names of all backends, in order of preference: first those that were timed on this kind of work."""
-    return list(dict.fromkeys([*(timing.backend for timing in _ranking(request)), *BACKENDS]))
+    return preference.order(request, timed=[timing.backend for timing in _ranking(request)])
 
 
 def _configured(name: str, request: Request) -> Backend:
     settings = next((timing.settings for timing in _ranking(request) if timing.backend == name), None)
     tuned = BACKENDS[name].configured(settings) if settings else BACKENDS[name]
     return tuned.for_request(request)
-
-
-def _is_first_time(topic: Hashable) -> bool:
-    is_first = topic not in _ALREADY_SAID
-    _ALREADY_SAID.add(topic)
-    return is_first
-
-
-def advice(request: Request, chosen: str) -> str | None:
-    """What the user could do to get a faster backend than the chosen one."""
-    if chosen in ("flash_attn_3", "flash_attn_4", "hopper"):
-        return None
-    cures = []
-    if tuning.results_for(request) is None and inability("hopper", request) is None:
-        cures.append(f"run `{tune_command(request)}` once on this node")
-    newest = BACKENDS["flash_attn_4"]
-    assert isinstance(newest, FlashAttn4)
-    if newest.would_serve_if_installed(request):
-        cures.append('install flash-attn 4 with `pip install "cpattn[gpu]"`')
-    if not cures:
-        return None
-    return f"cpattn runs {request.work} attention on its {chosen} backend. For a faster one, {', or '.join(cures)}."
-
-
-def _report(request: Request, chosen: str, passed_over: list[str]) -> None:
-    if request.device.type == "cpu":
-        return
-    if chosen in _SLOW_ON_A_GPU and _is_first_time(request.device):
-        message = f"cpattn is using its slow {chosen} backend on {request.device}. " + "; ".join(passed_over)
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-    speaks_for_node = request.device.type == "cuda" and os.environ.get("LOCAL_RANK", "0") == "0"
-    if speaks_for_node and (cure := advice(request, chosen)) and _is_first_time("advice"):
-        _LOG.warning(cure)
 
 
 @cached(256)
@@ -172,10 +112,17 @@ def choose(request: Request, forced: str | None = None, switched_off: str = "", 
         else:
             reason = refusal(name, request, switched_off)
         if reason is None:
-            _report(request, name, passed_over)
+            advice.warn_if_slow(request, name, switched_off, passed_over)
             return _configured(name, request)
         passed_over.append(f"{name}: {reason}")
     raise ValueError("no backend can run this call. " + "; ".join(passed_over))
+
+
+@cached(256)
+def warm_up(backend: Backend, request: Request, counts: HeadCounts) -> None:
+    if request.device.type == "cuda":
+        with suppress(torch.OutOfMemoryError):  # it will then compile each kernel when that is needed
+            backend.warm_up(request, counts)
 
 
 def explain(request: Request) -> tuple[str, str]:

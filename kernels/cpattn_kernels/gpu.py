@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 
-HOPPER = 9
+HOPPER, BLACKWELL = 9, 10
 _H100_MULTIPROCESSORS = 132
 
 
@@ -23,10 +23,22 @@ def capability(device: torch.device) -> int | None:
     return torch.cuda.get_device_capability(device)[0]
 
 
+def is_amd(device: torch.device) -> bool:
+    """ROCm's builds of PyTorch call their devices `cuda` too."""
+    return device.type == "cuda" and bool(torch.version.hip)
+
+
+def architecture(device: torch.device) -> str:
+    """As far as the order of the backends depends on it."""
+    if is_amd(device):
+        return "AMD"
+    return {HOPPER: "Hopper", BLACKWELL: "Blackwell"}.get(capability(device) or 0, "other")
+
+
 @cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":
-        return _H100_MULTIPROCESSORS
+        return _H100_MULTIPROCESSORS if device.type == "meta" else 1
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 

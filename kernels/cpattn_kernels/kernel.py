@@ -21,6 +21,7 @@ from .ranges import Ranges
 from .rows import Rows
 from .scores import Dense, Scores
 
+ANY_MASK = "mask but a full or causal one"
 FEATURES = frozenset(
     [
         "softcap",
@@ -31,7 +32,7 @@ FEATURES = frozenset(
         "max logit",
         "fp8",
         "scale <= 0",
-        "irregular mask",  # any but a full or causal one
+        ANY_MASK,
         "determinism",  # asked of forward too, since a backend's first check runs its backward
         # Only backward asks for these.
         "deterministic backward",
@@ -41,7 +42,8 @@ FEATURES = frozenset(
     ]
 )
 DETERMINISM = ("determinism", "deterministic backward")
-WORK = ("dense", "packed", "window")  # the kinds of mask that backends are ranked for
+# The kinds of mask that backends are ranked for. Irregular masks, such as trees, are no plain segments side by side.
+WORK = ("dense", "packed", "window", "irregular")
 DIRECTIONS = ("forward", "backward")
 Settings = Mapping[str, Any]  # a backend's tile sizes and switches, as JSON holds them
 
@@ -137,6 +139,11 @@ class Request(NamedTuple):
     features: frozenset[str] = frozenset()
     work: str = "dense"
     direction: str = "forward"
+    groups: tuple[int, ...] = (4,)  # the query heads per key head of its kernel calls, which `a2a` can vary
+    softcap: float | None = None  # its value, for kernels that are compiled for it
+    has_documents: bool = True  # so that the next batch may bring other segments
+    has_padding: bool = True  # whether some token may have no part in the mask, and so may hold NaN
+    is_staircase: bool = False  # whether its bands share their keys many times over
 
     @property
     def is_deterministic(self) -> bool:
@@ -144,8 +151,20 @@ class Request(NamedTuple):
 
     def for_job(self, work: str, direction: str) -> Request:
         """A request for one of `WORK` in one of `DIRECTIONS`, with no options."""
-        features = frozenset([] if work == "dense" else ["irregular mask"])
-        return self._replace(features=features, work=work, direction=direction)
+        return self._replace(
+            features=frozenset([] if work == "dense" else [ANY_MASK]),
+            work=work,
+            direction=direction,
+            has_documents=work in ("packed", "irregular"),
+            has_padding=False,
+        )
+
+
+class HeadCounts(NamedTuple):
+    """Those of a kernel call."""
+
+    heads: int
+    kv_heads: int
 
 
 class Backend(ABC):
@@ -154,6 +173,8 @@ class Backend(ABC):
     needs_check = False  # whether to try it against the reference before trusting it on a device
     may_hang = False  # whether a fault in it can hang the device, which no check in this process would survive
     plans_each_shape = False  # whether every new shape costs it a long preparation
+    gathers_keys = False  # whether it needs a copy, or a call, for each band that shares its keys
+    syncs_for_each_block = False  # whether a new block makes the host wait for the device; see `prepare`
 
     @abstractmethod
     def refusal(self, request: Request) -> str | None:
@@ -178,6 +199,14 @@ class Backend(ABC):
         grads = Grads.like(queries.q, k, v, one_call=True)
         Kernel(self, scores).backward(queries, k, v, block, grads)
         return grads.result()
+
+    def prepare(self, blocks: Sequence[Block], q: Tensor, v: Tensor, counts: HeadCounts) -> None:
+        """Do now whatever makes the host wait, for blocks that will come with tensors like these but for the heads."""
+        return None
+
+    def warm_up(self, request: Request, counts: HeadCounts) -> None:
+        """Compile now the kernels that later batches of this job may need."""
+        return None
 
     def version(self) -> str:
         """That of the package behind it."""

@@ -1,4 +1,9 @@
-"""A small trial of a backend against the reference, run before its first use on a device."""
+"""A small trial of a backend against the reference, run before its first use on a device.
+
+Kernels are compiled for the number of query heads per key head, so a trial has the job's. A persistent kernel's
+block takes several jobs, and a fault may show only in its second. So the device gets enough copies of the batch to
+have more jobs than multiprocessors, and every copy is compared.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import dropout, fp8
+from . import dropout, fp8, gpu
 from .accumulators import SoftmaxAccumulator
 from .bands import Bands
 from .kernel import DETERMINISM, Backend, Block, Grads, Queries, Request
@@ -34,7 +39,9 @@ FEATURES = frozenset(
         *DETERMINISM,
     ]
 )
-_HEADS, _KV_HEADS, _BATCH = 4, 2, 2
+_KV_HEADS, _BATCH = 2, 2
+_PER_BATCH_ROW = ("q", "k", "v", "dout", "dlse")
+_GROUP_PER_TILE = 4  # where a kernel puts a group's heads into one tile, about so many fill it in a trial
 _SOFTCAP, _DROPOUT = 2.0, 0.25
 
 
@@ -60,20 +67,23 @@ class Trial:
         return [Block(Bands.of(*ints(bands).T), queries, keys) for bands in self.rounds]
 
 
-# One band of each kind that the backends treat apart.
+# One band of each kind that the backends treat apart, queries that see nothing, and then a lone segment.
 QUICK = Trial(
     queries=92,
-    keys=75,
+    keys=90,
     rounds=(
         (
             (0, 20, 0, 30, -99, 10),  # causal, with more keys than queries
-            (20, 36, 30, 35, -99, 10),  # causal, with more queries than keys
+            (20, 34, 30, 35, -99, 10),  # causal, with more queries than keys
             (36, 70, 20, 70, -9, 0),  # a window
             (70, 80, 50, 72, -20, 99),  # a lower edge
             (80, 90, 5, 40, -99, 99),  # a full rectangle
         ),
+        ((28, 40, 75, 90, 47, 50),),
     ),
 )
+# For a job whose mask is full or causal. Its calls have one segment for each batch row, which may take other kernels.
+DENSE = Trial(queries=72, keys=100, rounds=(((0, 70, 0, 75, -99, 5),), ((3, 72, 75, 100, -99, 99),)))
 # For `cpattn tune`: many tiles and steps, a second round that merges, and padding.
 THOROUGH = Trial(
     queries=1100,
@@ -86,28 +96,48 @@ THOROUGH = Trial(
 )
 
 
+def requests_for(request: Request) -> list[Request]:
+    """What to check before a backend serves `request`. Requests that run the same kernels give the same."""
+    plain = Request(request.device, request.dtype, request.qk_dim, request.v_dim, request.features & FEATURES)
+    work = "dense" if request.work == "dense" else "packed"
+    return [plain._replace(work=work, groups=(group,), has_documents=request.has_documents) for group in request.groups]
+
+
+def _heads(request: Request) -> int:
+    (group,) = request.groups
+    return _KV_HEADS * group
+
+
+def _copies(request: Request) -> int:
+    """How often the device gets the batch."""
+    if request.features & {"dropout", "bias gradient"}:  # they depend on the whole batch; no persistent kernel has them
+        return 1
+    jobs = _BATCH * max(_KV_HEADS, _heads(request) // _GROUP_PER_TILE)  # at least, in each call
+    return gpu.multiprocessors(request.device) // jobs + 1
+
+
 def _inputs(request: Request, trial: Trial) -> dict[str, Tensor]:
-    generator = torch.Generator().manual_seed(0)
+    generator, heads = torch.Generator().manual_seed(0), _heads(request)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, device="cpu").to(request.dtype)
 
     inputs = {
-        "q": normal(_BATCH, trial.queries, _HEADS, request.qk_dim),
+        "q": normal(_BATCH, trial.queries, heads, request.qk_dim),
         "k": normal(_BATCH, trial.keys, _KV_HEADS, request.qk_dim),
         "v": normal(_BATCH, trial.keys, _KV_HEADS, request.v_dim),
-        "dout": normal(_BATCH, trial.queries, _HEADS, request.v_dim),
+        "dout": normal(_BATCH, trial.queries, heads, request.v_dim),
     }
     if "bias" in request.features:
-        inputs["bias"] = normal(1, trial.queries, _HEADS, trial.keys)
+        inputs["bias"] = normal(1, trial.queries, heads, trial.keys)
     if "visible" in request.features:
-        inputs["visible"] = normal(1, trial.queries, _HEADS, trial.keys) > -1
+        inputs["visible"] = normal(1, trial.queries, heads, trial.keys) > -1
     if "alibi" in request.features:
-        inputs["slopes"] = torch.linspace(0.01, 0.1, _HEADS, device="cpu").view(1, 1, -1, 1)
+        inputs["slopes"] = torch.linspace(0.01, 0.1, heads, device="cpu").view(1, 1, -1, 1)
     if "dropout" in request.features:
         inputs["seed"] = torch.tensor(5 << 40, device="cpu")
     if "lse gradient" in request.features:
-        inputs["dlse"] = normal(_BATCH, trial.queries, _HEADS, 1).to(accum_dtype(request.dtype))
+        inputs["dlse"] = normal(_BATCH, trial.queries, heads, 1).to(accum_dtype(request.dtype))
     return inputs
 
 
@@ -124,7 +154,7 @@ def _reference(request: Request, trial: Trial, inputs: dict[str, Tensor], dtype:
         bias = bias - inputs["slopes"].transpose(1, 2).to(accum_dtype(dtype)) * (key - query).abs()
     dropout_factor = None
     if "seed" in inputs:
-        batch, head = torch.arange(_BATCH).view(-1, 1, 1, 1), torch.arange(_HEADS).view(-1, 1, 1)
+        batch, head = torch.arange(_BATCH).view(-1, 1, 1, 1), torch.arange(_heads(request)).view(-1, 1, 1)
         kept = dropout.kept(inputs["seed"], _DROPOUT, batch, head, query, key)
         dropout_factor = kept.to(accum_dtype(dtype)) / (1 - _DROPOUT)
     out, lse, max_logit = dense_attention(
@@ -153,7 +183,7 @@ def _scores(request: Request, inputs: dict[str, Tensor]) -> Scores:
         grad = torch.zeros_like(inputs["bias"], dtype=dtype) if "bias gradient" in features else None
         bias = Dense(inputs["bias"], grad)
     if "max logit" in features:
-        max_logit = torch.full((1, 1, _HEADS, 1), -math.inf, dtype=dtype, device=device)
+        max_logit = torch.full((1, 1, _heads(request), 1), -math.inf, dtype=dtype, device=device)
     return Scores(
         scale=request.qk_dim**-0.5,
         softcap=_SOFTCAP if "softcap" in features else None,
@@ -168,11 +198,14 @@ def _scores(request: Request, inputs: dict[str, Tensor]) -> Scores:
 
 
 def _run(backend: Backend, request: Request, trial: Trial, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Each result has a first axis of two: its least and its greatest value over the copies of the batch."""
+    copies = _copies(request)
     if trial.nan_in_padding:
         idle_queries, idle_keys = (~trial.visible().any(axis).view(-1, 1, 1) for axis in (1, 0))
         idle = {"q": idle_queries, "dout": idle_queries, "k": idle_keys, "v": idle_keys}
         inputs = inputs | {name: inputs[name].masked_fill(rows, math.nan) for name, rows in idle.items()}
     inputs = {name: x.to(request.device) for name, x in inputs.items()}
+    inputs |= {name: inputs[name].repeat(copies, 1, 1, 1) for name in _PER_BATCH_ROW if name in inputs}
     q, k, v, scores = inputs["q"], inputs["k"], inputs["v"], _scores(request, inputs)
     if scores.fp8:
         k, v = scores.fp8.encode("k", k).view(torch.uint8), scores.fp8.encode("v", v).view(torch.uint8)
@@ -189,16 +222,19 @@ def _run(backend: Backend, request: Request, trial: Trial, inputs: dict[str, Ten
 
     dq, dk, dv = grads.result()
     dbias = None if scores.bias is None else scores.bias.grad
-    results = {"out": out, "dq": dq, "dk": dk, "dv": dv, "dbias": dbias, "max logit": scores.max_logit}
-    return {name: x.cpu().double().squeeze() for name, x in results.items() if x is not None}
+    by_copy = {name: x.unflatten(0, (copies, -1)) for name, x in {"out": out, "dq": dq, "dk": dk, "dv": dv}.items()}
+    by_copy |= {name: x[None] for name, x in {"dbias": dbias, "max logit": scores.max_logit}.items() if x is not None}
+    return {name: torch.stack([x.amin(0), x.amax(0)]).cpu().double() for name, x in by_copy.items()}
 
 
 class Check:
     """A trial with this device, dtype, head size and options. Many backends can share its reference."""
 
-    def __init__(self, request: Request, trial: Trial = QUICK) -> None:
+    def __init__(self, request: Request, trial: Trial | None = None) -> None:
+        """`request` has one group size."""
         refuse_if_capturing(request.device)
-        self._request = request
+        trial = trial or (DENSE if request.work == "dense" else QUICK)
+        self._request = request._replace(has_padding=trial.nan_in_padding)
         self._trial = trial
         self._inputs = _inputs(request, trial)
         # Autograd is switched off inside an operator, but only for the calling thread.
@@ -216,9 +252,10 @@ class Check:
             return f"it raised {type(error).__name__}: {error}"
         # FP8 keeps two or three bits, which leaves errors of about a tenth.
         slack = 0.2 if "fp8" in self._request.features else 1e-5
-        for name, got in results.items():
-            if found := compare(name, got, self._exact[name], self._rounded[name], slack):
-                return found
+        for name, extremes in results.items():
+            for got in extremes:
+                if found := compare(name, got.squeeze(), self._exact[name], self._rounded[name], slack):
+                    return found
         return None
 
 

@@ -12,7 +12,7 @@ import os
 import platform
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from importlib import metadata
@@ -26,7 +26,7 @@ from .caches import cached
 from .kernel import Request
 
 _FORMAT = 1
-_PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4")
+_PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "nvidia-cudnn-frontend", "nvidia-cutlass-dsl")
 _KERNEL_SOURCES = ("hopper/*.py", "triton/*.py", "backends/hopper.py", "backends/triton.py")
 
 
@@ -44,12 +44,18 @@ class Results:
     rankings: dict[str, list[Timing]] = field(default_factory=dict)  # by `job`, the fastest first
     failures: dict[str, str] = field(default_factory=dict)  # by backend
     is_complete: bool = True  # or else some settings are still untried
+    groups: list[int] = field(default_factory=list)  # the numbers of query heads per key head that were checked
 
     def ranking(self, request: Request) -> list[Timing]:
         return self.rankings.get(job(request), [])
 
-    def has_passed(self, backend: str) -> bool:
-        return any(timing.backend == backend for ranking in self.rankings.values() for timing in ranking)
+    def has_checked(self, groups: Iterable[int]) -> bool:
+        return set(groups) <= set(self.groups)
+
+    def has_passed(self, backend: str, groups: Iterable[int]) -> bool:
+        """Each group size is a kernel of its own."""
+        is_ranked = any(timing.backend == backend for ranking in self.rankings.values() for timing in ranking)
+        return is_ranked and self.has_checked(groups)
 
 
 @dataclass(frozen=True)
@@ -135,6 +141,7 @@ def _parse(content: Any, device: torch.device) -> dict[str, Results]:
             rankings={key: [Timing(**timing) for timing in timings] for key, timings in results["rankings"].items()},
             failures=results["failures"],
             is_complete=results["is_complete"],
+            groups=results["groups"],
         )
         for name, results in content["shapes"].items()
     }

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from . import gpu
 
-_LIVE: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()  # by id
-_KEPT_FOR_GRAPHS: dict[int, Tensor] = {}
+_LIVE: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # by id
+_KEPT_FOR_GRAPHS: dict[int, object] = {}
 
 
 def refuse_if_capturing(device: torch.device) -> None:
@@ -39,8 +39,13 @@ def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """A new tensor on `device` with these values."""
     with torch.inference_mode(False):  # the tensor is cached, and may later meet autograd
         table = _staged(values, device).to(device, non_blocking=True)
-    _LIVE[id(table)] = table
+    track(table)
     return table
+
+
+def track(owner: object) -> None:
+    """Have `keep_if_capturing` keep this table, or this object that holds tables of another package."""
+    _LIVE[id(owner)] = owner
 
 
 def overwrite(table: Tensor, values: np.ndarray) -> None:

@@ -14,6 +14,7 @@ from cpattn.cli import main
 from cpattn.cli.bench import options, overhead
 from cpattn.planning import plan
 from cpattn_kernels import dispatch, row_ops
+from cpattn_kernels.backends.cpu import Cpu
 from cpattn_kernels.rows import Rows
 from cpattn_kernels.scores import Scores
 from support.commands import run
@@ -83,8 +84,9 @@ def test_bench_times_the_host(capsys):
 @pytest.mark.slow
 def test_doctor_checks_every_backend_and_strategy():
     lines = run("-m", "cpattn.cli.launch", 2, "-m", "--", "cpattn", "doctor", "--device", "cpu").splitlines()
-    found = {line[:16].strip(): line[17:] for line in lines[1:]}
-    jobs = [f"{work} {direction}" for work in ("dense", "packed", "window") for direction in ("forward", "backward")]
+    found = {line[:18].strip(): line[19:] for line in lines[1:]}
+    kinds = ("dense", "packed", "window", "irregular")
+    jobs = [f"{work} {direction}" for work in kinds for direction in ("forward", "backward")]
     assert list(found) == [*dispatch.BACKENDS, "p2p", "all_gather", "a2a", "a2a+p2p", "tuning", *jobs]
     assert "Run `cpattn tune" in found["tuning"] and found["packed forward"].startswith(
         "cpu: the first in the built-in"
@@ -93,7 +95,7 @@ def test_doctor_checks_every_backend_and_strategy():
 
 
 def test_doctor_fails_with_a_wrong_backend(capsys):
-    with mock.patch.object(dispatch.Cpu, "backward"), pytest.raises(SystemExit, match="1"):
+    with mock.patch.object(Cpu, "backward"), pytest.raises(SystemExit, match="1"):
         main(["doctor", "--device", "cpu"])
     assert "FAILED: its dq is off" in capsys.readouterr().out
 

@@ -1,10 +1,8 @@
 """`cpattn tune`, the file that it stores, and how dispatch follows that file."""
 
 import json
-import logging
 import os
 import time
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -18,6 +16,8 @@ from cpattn.cli.tune.child import Child, Lost, Raised
 from cpattn.cli.tune.search import Search
 from cpattn.distributed.comm import Group
 from cpattn_kernels import dispatch, tuning
+from cpattn_kernels.backends.cpu import Cpu
+from cpattn_kernels.backends.hopper import Hopper
 from cpattn_kernels.kernel import Request
 from cpattn_kernels.tuning import Results, Timing
 from support import cases, cudnn_model, flash_models
@@ -52,7 +52,7 @@ def test_tune_stores_a_ranking_that_doctor_shows_and_does_not_measure_twice(caps
     assert {timing.backend for timing in ranking} == {"cpu", "unfused", "tiled"}
     assert [timing.milliseconds for timing in ranking] == sorted(timing.milliseconds for timing in ranking)
     main(["doctor", "--device", "cpu", "--dim", "8"])
-    assert f"packed backward  {ranking[0].backend}: the fastest of 3" in capsys.readouterr().out
+    assert f"packed backward    {ranking[0].backend}: the fastest of 3" in capsys.readouterr().out
     with mock.patch.object(Child, "call", side_effect=AssertionError):
         main(command)
         assert "already tuned" in capsys.readouterr().out
@@ -93,7 +93,7 @@ def test_the_child_survives_errors_exits_and_hangs():
 
 def test_forward_and_backward_of_each_kind_of_work_follow_their_own_ranking():
     store(CPU, Results({"packed forward": [Timing("tiled", {}, 1)], "packed backward": [Timing("unfused", {}, 1)]}))
-    with mock.patch.multiple(dispatch.Cpu, call_forward=mock.DEFAULT, call_backward=mock.DEFAULT) as cpu:
+    with mock.patch.multiple(Cpu, call_forward=mock.DEFAULT, call_backward=mock.DEFAULT) as cpu:
         case = Case(mask=Mask(cu_seqlens=[0, 9, 24]), dtype=torch.float32)
         cases.assert_matches(case, cases.local(case))
     assert not cpu["call_forward"].called and not cpu["call_backward"].called
@@ -127,18 +127,18 @@ def test_a_file_that_an_editor_saved_again_still_counts():
     assert dispatch.choose(CPU).name == "tiled"
 
 
-def search_an_h100(fault=lambda function, name, settings: None):
+def search_an_h100(fault=lambda function, name, settings: None, groups=(4,)):
     """With made-up times. Turns cost `hopper` time, and three stages gain some in backward."""
     checked = []
 
     def call(function, name, settings, request, *size):
         fault(function, name, settings)
         if function is trials.check:
-            return checked.append((name, settings))
+            return checked.append((name, settings, *request.groups))
         gain = (settings.get("take_turns") is False) + (settings.get("stages") == 3 and request.direction == "backward")
         return {"hopper": 10 - gain, "triton": 20}.get(name, 90)
 
-    *_, results = Search(H100, trials.Size(64, 2, 1), call).run()
+    *_, results = Search(H100._replace(groups=groups), trials.Size(64, 2, 1), call).run()
     store(H100, results)
     return checked
 
@@ -146,11 +146,18 @@ def search_an_h100(fault=lambda function, name, settings: None):
 def test_hopper_is_chosen_with_its_best_settings_once_they_have_passed():
     checked = search_an_h100()
     forward, backward = (dispatch.choose(H100.for_job("packed", direction)) for direction in ("forward", "backward"))
-    assert (forward, backward) == (dispatch.Hopper(take_turns=False), dispatch.Hopper(stages=3))
-    assert ("hopper", {"take_turns": False}) in checked and ("hopper", {"stages": 3}) in checked
+    assert (forward, backward) == (Hopper(take_turns=False), Hopper(stages=3))
+    assert ("hopper", {"take_turns": False}, 4) in checked and ("hopper", {"stages": 3}, 4) in checked
     deterministic = H100._replace(features=frozenset(["determinism", "deterministic backward"]), direction="backward")
     assert dispatch.choose(deterministic).name == "triton"
     assert dispatch.choose(H100._replace(dtype=torch.float16)).name != "hopper"
+
+
+def test_hopper_is_chosen_only_for_the_group_sizes_that_it_has_passed():
+    checked = search_an_h100(groups=(1, 7))
+    assert {("hopper", 1), ("hopper", 7)} <= {(name, group) for name, settings, group in checked if settings}
+    assert dispatch.choose(H100._replace(groups=(7,))).name == "hopper"
+    assert "--dim 128 --group 7 8` has passed it" in dispatch.refusal("hopper", H100._replace(groups=(7, 8)))
 
 
 def test_a_backend_that_hangs_under_any_setting_is_out_but_tiles_that_do_not_fit_are_only_skipped():
@@ -167,25 +174,8 @@ def test_a_backend_that_hangs_under_any_setting_is_out_but_tiles_that_do_not_fit
 
 @pytest.mark.slow
 def test_the_tuners_check_catches_a_wrong_gradient():
-    with mock.patch.object(dispatch.Cpu, "backward"), pytest.raises(trials.Wrong, match="its dq is off"):
+    with mock.patch.object(Cpu, "backward"), pytest.raises(trials.Wrong, match="its dq is off"):
         trials.check("cpu", {}, CPU)
-
-
-@contextmanager
-def a_plain_install_on_an_h100():
-    with mock.patch("cpattn_kernels.gpu.capability", lambda device: 9), mock.patch.object(tuning, "load") as load:
-        load.return_value = tuning.Stored({})
-        with mock.patch.object(dispatch, "_failed_check", lambda name, request: None):
-            yield H100._replace(device=torch.device("cuda", 0))
-
-
-def test_a_faster_backend_is_pointed_out_once(caplog):
-    pytest.importorskip("triton")
-    with a_plain_install_on_an_h100() as request, caplog.at_level(logging.INFO, "cpattn"):
-        for work in ("packed", "window"):
-            dispatch.choose(request.for_job(work, "forward"))
-    (line,) = caplog.messages
-    assert "`cpattn tune --dtype bfloat16 --dim 128`" in line and 'pip install "cpattn[gpu]"' in line
 
 
 @pytest.mark.filterwarnings("ignore:cpattn dropped backend .torch_flash")  # which is not modelled here

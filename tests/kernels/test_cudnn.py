@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -55,7 +56,9 @@ def test_it_is_the_default_for_causal_input_with_one_call_per_round(ranks):
 def test_it_leaves_other_masks_and_a_deterministic_backward_to_others():
     x = torch.ones(4, 1, 8).bfloat16()
     with modelled("cudnn"):
-        assert cpattn.explain_backends(x, x, x, Mask(window=(1, 0)))["cudnn"] == "it has no irregular mask"
+        assert (
+            cpattn.explain_backends(x, x, x, Mask(window=(1, 0)))["cudnn"] == "it has no mask but a full or causal one"
+        )
         torch.use_deterministic_algorithms(True)
         try:
             assert cpattn.explain_backends(x, x, x)["cudnn"] == "it has no determinism, deterministic backward"
@@ -63,3 +66,32 @@ def test_it_leaves_other_masks_and_a_deterministic_backward_to_others():
         finally:
             torch.use_deterministic_algorithms(False)
         assert cpattn.explain_backends(*[x.half()] * 3)["cudnn"] is None
+
+
+def test_a_version_with_faults_at_odd_lengths_is_passed_over():
+    x = torch.ones(4, 1, 8).bfloat16()
+    with modelled("cudnn"), mock.patch("torch.backends.cudnn.version", lambda: 91002):
+        assert "needs cuDNN 9.15.1, and this torch has 91002" in cpattn.explain_backends(x, x, x)["cudnn"]
+
+
+@pytest.mark.parametrize(
+    "major, dim, v_dim", [(9, 256, 256), (9, 192, 128), (9, 130, 200), (10, 192, 128), (10, 136, 8)]
+)
+def test_wide_heads(major, dim, v_dim):
+    case = Case(dim=dim, v_dim=v_dim, dtype=torch.bfloat16, backend="cudnn")
+    with modelled("cudnn", major):
+        cases.assert_matches(case, cases.local(case))
+
+
+def test_heads_of_256_are_refused_on_blackwell():
+    x = torch.ones(4, 1, 256).bfloat16()
+    with modelled("cudnn", major=10):
+        assert "up to 192/128" in cpattn.explain_backends(x, x, x)["cudnn"]
+
+
+def test_a_tile_of_one_head_gets_an_aligned_lse():
+    """Its queries start at the fourth row."""
+    mask = Mask(causal=True, bottom_right=True)
+    case = Case(24, mask, kv_len=21, heads=1, kv_heads=1, dtype=torch.float16, backend="cudnn")
+    with modelled("cudnn"):
+        cases.assert_matches(case, cases.local(case))

@@ -4,6 +4,7 @@ import os
 import random
 import warnings
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from itertools import accumulate
 from unittest import mock
 
@@ -14,10 +15,11 @@ import torch
 import cpattn
 from cpattn import Layout, Mask
 from cpattn.planning import plan
-from cpattn_kernels.backends import flash_attn, packing
+from cpattn_kernels import gpu, selfcheck
+from cpattn_kernels.backends import flash_attn, package, packing
 from cpattn_kernels.backends.torch_flash import TorchFlash
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.kernel import Block
+from cpattn_kernels.kernel import Block, Request
 from cpattn_kernels.ranges import Ranges
 from support import any_masks, cases, flash_models
 from support.cases import Case
@@ -85,8 +87,44 @@ def test_options_that_the_operator_can_express(backend, device):
 @pytest.mark.parametrize("dim, v_dim", [(192, 128), (160, 64), (256, 256)])
 def test_flash_attn_4_takes_wide_heads_on_blackwell_and_the_gradient_of_lse_as_it_is(dim, v_dim):
     case = Case(40, dim=dim, v_dim=v_dim, lse=True, dtype=torch.bfloat16, backend="flash_attn_4")
-    with modelled("flash_attn_4", capability=10):
+    with modelled("flash_attn_4", major=10):
         cases.assert_matches(case, cases.local(case))
+
+
+@pytest.mark.skipif(not flash_models.available("flash_attn_4"), reason="run scripts/fetch-flash-attn")
+@pytest.mark.parametrize(
+    "mask, batches", [(Mask(causal=True), [3]), (Mask(window=(5, 2)), [3]), (Mask(cu_seqlens=[0, 12, 24]), [])]
+)
+def test_flash_attn_4_gets_no_cu_seqlens_unless_the_job_has_documents(mask, batches):
+    case = Case(24, mask, batch=3, lse=True, dtype=torch.float16, backend="flash_attn_4")
+    with modelled("flash_attn_4", major=10):
+        cases.local(case)
+        flash_models.BATCHES.clear()
+        cases.assert_matches(case, cases.local(case))
+    assert batches * 2 == flash_models.BATCHES
+
+
+@pytest.mark.skipif(not flash_models.available("flash_attn_4"), reason="run scripts/fetch-flash-attn")
+@pytest.mark.parametrize("kv_heads, backward_width", [(2, 128), (1, 192)])
+def test_flash_attn_4_pads_192_128_only_for_grouped_backward_on_hopper(kv_heads, backward_width):
+    case = Case(heads=2, kv_heads=kv_heads, dim=192, v_dim=128, dtype=torch.float16, backend="flash_attn_4")
+    with modelled("flash_attn_4"), mock.patch.object(flash_models, "Packed", wraps=flash_models.Packed) as model:
+        cases.assert_matches(case, cases.local(case))
+    assert [call.args[2].shape[2] for call in model.call_args_list[-2:]] == [128, backward_width]
+
+
+def test_on_rocm_pytorchs_operator_gets_no_window():
+    """It would measure one from the other corner."""
+    with (
+        modelled("torch_flash"),
+        mock.patch.object(torch.version, "hip", "7.1"),
+        mock.patch.object(gpu, "is_amd", lambda device: True),
+    ):
+        flash_models.CALLS.clear()
+        for seed in range(20):
+            case = cases.random_case(seed, dtype=torch.float16, backend="torch_flash")
+            cases.assert_matches(case, cases.local(case))
+    assert set(flash_models.CALLS) == {packing.FULL, packing.CAUSAL}
 
 
 @pytest.mark.skipif(not flash_models.available("flash_attn_3"), reason="run scripts/fetch-flash-attn")
@@ -242,7 +280,7 @@ def test_a_backend_that_fails_its_check_is_dropped_with_a_warning(fault):
         "gradient": ("packed_backward", lambda *given: [1.1 * x for x in backward(*given)]),
         "crash": ("packed_forward", mock.Mock(side_effect=RuntimeError("no kernel image"))),
     }[fault]
-    case = Case(dtype=torch.bfloat16)
+    case = Case(mask=Mask(window=(5, 0)), dtype=torch.bfloat16)
     with modelled("torch_flash"), mock.patch.object(TorchFlash, *patch):
         with pytest.warns(RuntimeWarning, match="dropped backend 'torch_flash'"):
             cases.assert_matches(case, cases.local(case))
@@ -250,7 +288,38 @@ def test_a_backend_that_fails_its_check_is_dropped_with_a_warning(fault):
             warnings.simplefilter("error")
             cases.local(case)
         with pytest.raises(ValueError, match="failed its check"):
-            cases.local(Case(dtype=torch.bfloat16, backend="torch_flash"))
+            cases.local(replace(case, backend="torch_flash"))
+
+
+def test_the_check_has_the_jobs_own_group_size():
+    forward = TorchFlash.packed_forward
+
+    def wrong_for_seven(self, q, k, v, pack, scores):
+        return forward(self, q.roll(int(q.shape[1] == 7 * k.shape[1]), 1), k, v, pack, scores)
+
+    with modelled("torch_flash"), mock.patch.object(TorchFlash, "packed_forward", wrong_for_seven):
+        cases.local(Case(heads=2, kv_heads=1, dtype=torch.bfloat16, backend="torch_flash"))
+        with pytest.warns(RuntimeWarning, match="dropped backend"), pytest.raises(ValueError, match="its out is off"):
+            cases.local(Case(heads=7, kv_heads=1, dtype=torch.bfloat16, backend="torch_flash"))
+
+
+def test_the_check_has_more_jobs_than_multiprocessors_and_compares_the_last():
+    forward, jobs = TorchFlash.packed_forward, []
+
+    def wrong_in_the_second_wave(self, q, k, v, pack, scores):
+        out, *rest = forward(self, q, k, v, pack, scores)
+        jobs.append(pack.segments * k.shape[1])
+        out[-1] = 0
+        return out, *rest
+
+    request = Request(CPU, torch.float16, 8, 8, groups=(1,))
+    with (
+        modelled("torch_flash"),
+        mock.patch.object(gpu, "multiprocessors", lambda device: 132),
+        mock.patch.object(TorchFlash, "packed_forward", wrong_in_the_second_wave),
+    ):
+        assert "its out is off" in selfcheck.Check(request).failure(TorchFlash())
+    assert min(jobs) > 132
 
 
 def test_the_check_leaves_the_random_state_alone_and_runs_in_inference_mode():
@@ -262,7 +331,7 @@ def test_the_check_leaves_the_random_state_alone_and_runs_in_inference_mode():
 
 
 def test_versions_outside_the_tested_range_are_passed_over():
-    with mock.patch.object(flash_attn.metadata, "version", lambda name: "2.5.8"):
+    with mock.patch.object(package.metadata, "version", lambda name: "2.5.8"):
         assert "not 2.5.8" in flash_attn.FlashAttn2().missing()
 
 

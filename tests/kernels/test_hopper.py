@@ -160,7 +160,9 @@ def test_the_model_catches_an_early_release_a_deadlock_and_missing_fences(ranks)
 
 def test_it_is_passed_over_until_the_tuner_has_passed_it_and_for_a_deterministic_backward():
     request = Request(torch.device("meta"), torch.bfloat16, 128, 128)
-    assert "only when named, until `cpattn tune --dtype bfloat16 --dim 128`" in dispatch.refusal("hopper", request)
+    assert "only when named, until `cpattn tune --dtype bfloat16 --dim 128 --group 4`" in dispatch.refusal(
+        "hopper", request
+    )
     assert dispatch.choose(request).name != "hopper"
     assert dispatch.choose(request, "hopper").name == "hopper"
     for feature in ("deterministic backward", "alibi", "dropout", "fp8", "scale <= 0"):

@@ -324,6 +324,7 @@ def test_nvte_variables_switch_backends_off(monkeypatch):
         ("NVTE_FLASH_ATTN_V2", ["flash_attn_2", "torch_flash"], False),
         ("NVTE_FLASH_ATTN_V3", ["flash_attn_3"], False),
         ("NVTE_FLASH_ATTN_V4", ["flash_attn_4"], False),
+        ("NVTE_FUSED_ATTN", ["hopper", "cudnn", "cudnn_flex", "triton", "cpu"], False),
         ("NVTE_ALLOW_NONDETERMINISTIC_ALGO", [], True),
     ],
 )

@@ -12,16 +12,16 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import cpattn
-from conftest import ROOT
 from cpattn import Mask
 from cpattn.ops import operators
 from cpattn.ops.prepare import place, prepare
 from cpattn.reference import dropout_pattern
 from cpattn_kernels import dispatch, gpu, tuning
-from cpattn_kernels.backends import flash_attn
+from cpattn_kernels.backends.package import FromPackage
+from cpattn_kernels.backends.tiled import Tiled
 from cpattn_kernels.kernel import Request
 from cpattn_kernels.triton import launch
-from support import cases, flash_models, gluon_model, nccl_rules
+from support import cases, flash_models, gluon_model, manual, nccl_rules
 from support.cases import STRATEGIES, Case
 
 ALL = (True,) * 4
@@ -47,9 +47,7 @@ OPTIONS = {
 
 
 def documented():
-    lines = (ROOT / "docs" / "options.md").read_text().split("## Support")[1].split("\n\n")[1].splitlines()
-    head, _, *rows = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines)
-    return {row[0]: {name.strip("`"): cell for name, cell in zip(head[1:], row[1:], strict=True)} for row in rows}
+    return manual.table("options.md", "## Support")
 
 
 def test_the_table_lists_every_option_strategy_and_backend():
@@ -268,9 +266,9 @@ def test_the_operator_meets_torchs_contract():
 
 
 def test_only_what_needs_it_leaves_the_fused_kernel():
-    with mock.patch.object(dispatch.Tiled, "forward", side_effect=AssertionError):
+    with mock.patch.object(Tiled, "forward", side_effect=AssertionError):
         cases.local(Case(bias=ALL, alibi=(True,), visible=ALL, sinks=True, lse=True))
-    with mock.patch.object(dispatch.Tiled, "backward", side_effect=AssertionError):
+    with mock.patch.object(Tiled, "backward", side_effect=AssertionError):
         cases.local(Case(options={"return_max_logit": True}))
     x = torch.ones(2, 1, 8)
     assert cpattn.explain_backends(x, x, x, dropout_p=0.1)["cpu"] == "it has no dropout"
@@ -280,7 +278,7 @@ def test_falling_back_on_a_gpu_warns_once_with_the_reason():
     flash_models.forget_choices()
     with (
         mock.patch.object(gpu, "capability", lambda device: 9),
-        mock.patch.object(flash_attn._FlashAttn, "missing", lambda self: None),
+        mock.patch.object(FromPackage, "missing", lambda self: None),
         mock.patch.object(launch, "is_installed", lambda: False),
         mock.patch.object(tuning, "results_for", lambda request: None),
         warnings.catch_warnings(record=True) as caught,

@@ -5,6 +5,10 @@ from unittest import mock
 
 import torch
 
+from cpattn_kernels import gpu
+
+from .modelled_gpu import capability
+
 CALLS = []  # (queries, keys, causal) of each forward call
 
 
@@ -12,8 +16,10 @@ def _scores(q, k, v, causal, scale):
     assert q.dtype in (torch.float16, torch.bfloat16) and q.dtype == k.dtype == v.dtype
     assert q.ndim == 4 and k.shape[:3] == v.shape[:3] and q.shape[3] == k.shape[3] and q.shape[1] % k.shape[1] == 0
     assert min(q.shape[2], k.shape[2]) > 1 and (not causal or q.shape[2] == k.shape[2])
+    wide_heads = [(192, 128), (256, 256)] if capability() == gpu.HOPPER else [(192, 128)]
+    assert max(q.shape[3], v.shape[3]) <= 128 or (q.shape[3], v.shape[3]) in wide_heads
     for x in (q, k, v):
-        assert x.shape[3] % 8 == 0 and x.shape[3] <= 128 and x.stride(3) == 1 and x.data_ptr() % 16 == 0
+        assert x.shape[3] % 8 == 0 and x.stride(3) == 1 and x.data_ptr() % 16 == 0
         assert all(stride % 8 == 0 for stride in x.stride()[:3])
     k, v = (x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     hidden = torch.full((q.shape[2], k.shape[2]), causal).triu(1)
@@ -38,6 +44,7 @@ def _backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, ma
     assert bias is cu_q is cu_k is None and (max_q, max_k) == (q.shape[2], k.shape[2]) and not dropout
     assert seed.dtype == offset.dtype == torch.int64 and not torch.are_deterministic_algorithms_enabled()
     assert lse.shape == (*q.shape[:3], 1) and lse.dtype == torch.float32 and lse.is_contiguous()
+    assert lse.data_ptr() % 16 == 0
     for x in (out, dout):
         strides = zip(x.shape, x.stride(), _like_q(q, v.shape[3]).stride(), strict=True)
         assert x.dtype == q.dtype and all(size == 1 or got == want for size, got, want in strides)
@@ -53,3 +60,4 @@ def install(stack):
     library.impl("_scaled_dot_product_cudnn_attention", _forward, "CPU")
     library.impl("_scaled_dot_product_cudnn_attention_backward", _backward, "CPU")
     stack.enter_context(mock.patch("torch.backends.cudnn.is_available", lambda: True))
+    stack.enter_context(mock.patch("torch.backends.cudnn.version", lambda: 91501))

@@ -16,12 +16,14 @@ from unittest import mock
 
 import torch
 
-from cpattn_kernels import caches, dispatch, gpu
-from cpattn_kernels.backends import flash_attn
+from cpattn_kernels import advice, caches, dispatch, gpu
+from cpattn_kernels.backends.flash_attn_4 import FlashAttn4
+from cpattn_kernels.backends.package import FromPackage
 from cpattn_kernels.shape_history import ShapeHistory
 from cpattn_kernels.triton import launch
 
-from .cudnn_model import install as _cudnn  # noqa: F401 (found by name)
+from . import cudnn_model, flex_model
+from .modelled_gpu import capability
 
 # The released packages' own Python layers; `scripts/fetch-flash-attn` puts them there.
 SOURCES = Path(os.environ.get("FLASH_ATTN_SOURCES", Path(__file__).parents[2] / ".venv" / "flash-attn"))
@@ -31,6 +33,7 @@ FILES = {
     "flash_attn_4": "flash_attn/cute/interface.py",
 }
 CALLS = []  # the window of each forward call
+BATCHES = []  # the size of each call of flash-attn 4 without `cu_seqlens`
 DETERMINISTIC = []  # for each backward call, whether the kernel was asked to be
 
 
@@ -38,16 +41,18 @@ class Packed:
     def __init__(self, q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, left, right, softcap=0.0, version=2):
         assert q.dtype in (torch.float16, torch.bfloat16) and q.dtype == k.dtype == v.dtype
         assert q.ndim == 3 and k.shape[:2] == v.shape[:2] and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
-        if version == 4 and gpu.capability(q.device) > 9 and q.shape[2] > 128:
+        if version == 4 and capability() > 9 and q.shape[2] > 128:
             assert (q.shape[2], v.shape[2]) in ((192, 128), (256, 256))
         else:
-            assert k.shape == v.shape
+            assert k.shape == v.shape or (version == 4 and (q.shape[2], v.shape[2]) == (192, 128))
         assert q.shape[2] % 8 == 0 and q.shape[2] <= 256
         self.check_layout(q, k, v)
         for cu, rows, longest in ((cu_q, q, max_q), (cu_k, k, max_k)):
             assert cu.dtype == torch.int32 and cu.is_contiguous() and 2 <= len(cu) == len(cu_q) <= 65536
             assert cu[0] == 0 and cu[-1] == len(rows) and cu.diff().min() > 0 and cu.diff().max() <= longest
         assert type(max_q) is type(max_k) is type(left) is type(right) is int
+        # ROCm's operator measures a stated edge from the top left corner.
+        self.is_top_left = torch.version.hip is not None and max(left, right) >= 0
         right = 0 if causal else right
         if version == 2:
             assert max_q > 1, "the decoding path, which returns lse in another shape"
@@ -68,7 +73,8 @@ class Packed:
     def _segment(self, rows, keys):
         q = self.q[rows].transpose(0, 1).float()
         k, v = (x[keys].transpose(0, 1).float().repeat_interleave(self.group, 0) for x in (self.k, self.v))
-        ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1]).unsqueeze(1) - (k.shape[1] - q.shape[1])
+        ahead = torch.arange(k.shape[1]) - torch.arange(q.shape[1]).unsqueeze(1)
+        ahead -= 0 if self.is_top_left else k.shape[1] - q.shape[1]
         left, right = (math.inf if size < 0 else size for size in self.window)
         scores = q @ k.mT * self.scale
         scores = self.softcap * (scores / self.softcap).tanh() if self.softcap else scores
@@ -85,6 +91,7 @@ class Packed:
 
     def backward(self, dout, out, lse, deterministic, grads=None, dlse=None):
         DETERMINISTIC.append(deterministic)
+        assert self.group == 1 or self.k.shape == self.v.shape or capability() > 9
         assert dlse is None or ((dlse.shape, dlse.dtype) == (lse.shape, lse.dtype) and dlse.is_contiguous())
         assert (
             dout.shape == out.shape == (*self.q.shape[:2], self.v.shape[2]) and dout.dtype == out.dtype == self.q.dtype
@@ -134,7 +141,9 @@ def _torch_flash(stack):
         )
 
     def backward(dout, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, dropout, causal, state, _, *, scale, **window):
-        assert not dropout and state.dtype == torch.uint64 and state.shape == (2,)
+        assert not dropout and (state.dtype, state.shape) == (
+            (torch.int64, ()) if torch.version.hip else (torch.uint64, (2,))
+        )
         window = window["window_size_left"], window["window_size_right"]
         model = Packed(q, k, v, cu_q, cu_k, max_q, max_k, scale, causal, *window)
         is_strict = not torch.is_deterministic_algorithms_warn_only_enabled()
@@ -213,28 +222,52 @@ def _flash_attn_4(stack):
         def call(*values, **keywords):
             assert set(keywords) <= set(names[len(values) :])
             given = dict(zip(names, values, strict=False)) | keywords
-            sides = [given.pop(f"window_size_{side}") for side in ("left", "right")]
-            assert all(side is None or side >= 0 for side in sides)
-            order = "q k v cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k softmax_scale causal"
-            model = Packed(
-                *map(given.pop, order.split()),
-                *(-1 if side is None else side for side in sides),
-                given.pop("softcap"),
-                4,
-            )
-            return run(model, **given)
+            return _run_flash_attn_4(run, **given)
 
         return call
 
+    def forward(model, return_lse, disable_scheduler_metadata=False):
+        return *model.forward(), None, None, None
+
+    def backward(model, out, dout, lse, deterministic, dlse=None):
+        return model.backward(dout, out, lse, deterministic, dlse=dlse)
+
     return types.SimpleNamespace(
-        _flash_attn_fwd=entry("_flash_attn_fwd", lambda model, return_lse: (*model.forward(), None, None, None)),
-        _flash_attn_bwd=entry(
-            "_flash_attn_bwd",
-            lambda model, out, dout, lse, deterministic, dlse=None: model.backward(
-                dout, out, lse, deterministic, dlse=dlse
-            ),
-        ),
+        _flash_attn_fwd=entry("_flash_attn_fwd", forward), _flash_attn_bwd=entry("_flash_attn_bwd", backward)
     )
+
+
+def _run_flash_attn_4(run, q, k, v, softmax_scale, causal, softcap, **given):
+    window = [given.pop(f"window_size_{side}", -1) for side in ("left", "right")]
+    segments = [given.pop(name, None) for name in ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")]
+    if q.ndim == 3:
+        return run(Packed(q, k, v, *segments, softmax_scale, causal, *window, softcap, 4), **given)
+
+    # A batch is modelled as its rows end to end.
+    assert segments == [None] * 4 and all(given[name].is_contiguous() for name in ("lse", "dlse") if name in given)
+    BATCHES.append(batch := len(q))
+    bounds = [torch.arange(batch + 1, dtype=torch.int32) * x.shape[1] for x in (q, k)]
+    flat = [x.flatten(0, 1) for x in (q, k, v)]
+    model = Packed(*flat, *bounds, q.shape[1], k.shape[1], softmax_scale, causal, *window, softcap, 4)
+    given |= {name: given[name].flatten(0, 1) for name in ("out", "dout") if name in given}
+    given |= {name: given[name].transpose(0, 1).flatten(1).contiguous() for name in ("lse", "dlse") if name in given}
+
+    def as_batch(x):
+        if x is None or x.ndim == 3:
+            return x if x is None else x.unflatten(0, (batch, -1))
+        return x.unflatten(1, (batch, -1)).transpose(0, 1).contiguous()
+
+    return [as_batch(x) for x in run(model, **given)]
+
+
+INSTALLERS = {  # each returns the module of its package, if it has one
+    "flash_attn_2": _flash_attn_2,
+    "flash_attn_3": _flash_attn_3,
+    "flash_attn_4": _flash_attn_4,
+    "torch_flash": _torch_flash,
+    "cudnn": cudnn_model.install,
+    "cudnn_flex": flex_model.install,
+}
 
 
 def available(name):
@@ -243,21 +276,34 @@ def available(name):
 
 def forget_choices():
     caches.clear()
-    dispatch._ALREADY_SAID.clear()
+    advice._WARNED.clear()
     dispatch._SHAPES = ShapeHistory()
 
 
 @contextmanager
-def modelled(name, capability=9):
+def installed(modules):
+    """Of the optional packages, just those of these backends seem to be installed, with these modules."""
+
+    def missing(self):
+        return None if self.name in modules else f"{self.distribution} is not installed"
+
+    with (
+        mock.patch.object(FromPackage, "module", property(lambda self: modules[self.name])),
+        mock.patch.object(FromPackage, "missing", missing),
+        mock.patch.object(FlashAttn4, "_is_recent", True),
+    ):
+        forget_choices()
+        try:
+            yield
+        finally:
+            forget_choices()
+
+
+@contextmanager
+def modelled(name, major=9):
     """Make CPU tensors look like those of an H100 on which backend `name` is installed."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(gpu, "capability", lambda device: capability))
+        stack.enter_context(mock.patch.object(gpu, "capability", lambda device: major))
         stack.enter_context(mock.patch.object(launch, "is_installed", lambda: False))
-        module = globals()[f"_{name}"](stack)
-        stack.enter_context(mock.patch.object(flash_attn._FlashAttn, "module", module))
-        stack.enter_context(mock.patch.object(flash_attn.FlashAttn4, "_is_recent", True))
-        missing = lambda self: None if self.name == name else "not modelled"  # noqa: E731
-        stack.enter_context(mock.patch.object(flash_attn._FlashAttn, "missing", missing))
-        forget_choices()
-        stack.callback(forget_choices)
+        stack.enter_context(installed({name: INSTALLERS[name](stack)}))
         yield

@@ -13,9 +13,9 @@ from cpattn_kernels.kernel import Backend, Kernel, Queries, Request
 from cpattn_kernels.scores import Scores
 
 from ...distributed.comm import Group, Message, Pending
+from ...ops import work
 from ...planning.blueprint import Job, blueprint_of
 from ...planning.machine import MACHINES, Cluster
-from ...sequence.geometry import kind_of_work
 from ...strategies import build
 from ..steps import Step, random_inputs
 from ..workload import Workload
@@ -63,7 +63,8 @@ def cluster_of(ranks: int, device_type: str) -> Cluster:
 
 
 def request_for(load: Workload, device: torch.device, direction: str) -> Request:
-    return Request(device, load.dtype, load.dim, load.dim).for_job(kind_of_work(load.mask), direction)
+    plain = Request(device, load.dtype, load.dim, load.dim, direction=direction, groups=(load.heads // load.kv_heads,))
+    return work.for_mask(plain, load.mask, load.batch, load.seq_len, load.seq_len)
 
 
 def step(
@@ -84,7 +85,7 @@ def step(
 
     def kernel(direction: str) -> Kernel:
         request = request_for(load, device, direction)
-        chosen = backend if isinstance(backend, Backend) else dispatch.choose(request, backend)
+        chosen = backend.for_request(request) if isinstance(backend, Backend) else dispatch.choose(request, backend)
         return Kernel(chosen.beside_transfers(), Scores(load.dim**-0.5))
 
     forward, backward = kernel("forward"), kernel("backward")

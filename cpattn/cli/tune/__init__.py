@@ -19,6 +19,7 @@ from .search import Search
 from .trials import Size
 
 _DEFAULT_SIZES = {"cpu": Size(seq_len=2048, heads=8, kv_heads=2), "cuda": Size(seq_len=16_384, heads=32, kv_heads=8)}
+_DEFAULT_GROUPS = {"cpu": [4], "cuda": [1, 4, 8]}
 _COLUMNS: report.Columns = {
     "job": ("", str),
     "backend": ("fastest", str),
@@ -45,6 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[(64, 64), (128, 128)],
         help="head sizes, such as 128, or 192/128 for q and v (default: 64 128)",
+    )
+    add(
+        "--group",
+        type=above(0),
+        nargs="+",
+        help="the query heads per key head to check the kernels for (default: 4 on a CPU, 1 4 8 on a GPU)",
     )
     add("--seq-len", type=above(63), help="the tokens of the timed calls (default: 2048 on a CPU, 16384 on a GPU)")
     add("--timeout", type=above(0, float), default=180, help="seconds until a trial counts as hung (default: 180)")
@@ -75,9 +82,11 @@ def _store(request: Request, results: tuning.Results) -> None:
 def _tune(request: Request, size: Size, args: argparse.Namespace) -> None:
     title = f"{tuning.device_name(request.device)}, {tuning.shape(request)}"
     results = tuning.results_for(request)
-    if results is not None and results.is_complete and not args.force:
+    if results is not None and results.is_complete and results.has_checked(request.groups) and not args.force:
         print(f"{title}: already tuned; pass --force to measure again\n{_summary(results)}\n")
         return
+    if results is not None:  # the new results replace those, so they must cover their groups too
+        request = request._replace(groups=tuple(sorted({*request.groups, *results.groups})))
     with Child(args.timeout) as child:
         for results in Search(request, size, child.call).run():
             _store(request, results)  # as it goes, so that an interrupted run is not lost
@@ -97,7 +106,8 @@ def run(args: argparse.Namespace) -> None:
         cluster.tune(device.type, size, DTYPES[dtypes[0]], dim=args.dim[-1][0])
     if os.environ.get("LOCAL_RANK", "0") != "0":
         return  # under torchrun, one rank tunes for its node
+    groups = tuple(sorted(set(args.group or _DEFAULT_GROUPS[device.type])))
     for dtype in dtypes:
         for qk_dim, v_dim in args.dim:
-            _tune(Request(device, DTYPES[dtype], qk_dim, v_dim), size, args)
+            _tune(Request(device, DTYPES[dtype], qk_dim, v_dim, groups=groups), size, args)
     print(f"Jobs on this kind of device now follow {tuning.path(device)}")

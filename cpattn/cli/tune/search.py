@@ -38,9 +38,13 @@ class Search:
         jobs = (self._request.for_job(work, direction) for work in WORK for direction in DIRECTIONS)
         return [job for job in jobs if dispatch.is_candidate(name, job)]
 
+    def _check_every_group(self, name: str, settings: Settings, request: Request) -> None:
+        for group in request.groups:
+            self._call(trials.check, name, settings, request._replace(groups=(group,)))
+
     def _check(self, name: str, settings: Settings) -> None:
         if (name, settings) not in self._checked:
-            self._call(trials.check, name, settings, self._request)
+            self._check_every_group(name, settings, self._request)
             self._checked.append((name, settings))
 
     def _time(self, name: str, settings: Settings, job: Request) -> Timing:
@@ -50,7 +54,7 @@ class Search:
         is_first_job = (name, {}) not in self._checked
         self._check(name, {})
         if is_first_job and dispatch.BACKENDS[name].may_hang:  # its softcap is a kernel of its own
-            self._call(trials.check, name, {}, self._request._replace(features=frozenset(["softcap"])))
+            self._check_every_group(name, {}, self._request._replace(features=frozenset(["softcap"])))
         return self._time(name, {}, job)
 
     def _try_settings(self, name: str, job: Request) -> Timing:
@@ -86,7 +90,7 @@ class Search:
                 rankings.setdefault(tuning.job(job), []).append(timing)
         for ranking in rankings.values():
             ranking.sort(key=lambda timing: timing.milliseconds)
-        return Results(rankings, dict(self._failures), is_complete)
+        return Results(rankings, dict(self._failures), is_complete, list(self._request.groups))
 
     def run(self) -> Iterator[Results]:
         """The results so far, each time that they are fit to use."""

@@ -17,7 +17,7 @@ from cpattn_kernels.scores import Scores
 from ...planning import plan
 from ...sequence.mask import Mask
 from ...strategies.base import Local
-from ..workload import packed_boundaries
+from ..workload import packed_boundaries, prompt_tree
 
 _SECONDS_PER_SAMPLE = 0.03
 _SAMPLES = 5
@@ -37,6 +37,8 @@ class Size:
     def mask(self, work: str) -> Mask:
         if work == "packed":
             return Mask(causal=True, cu_seqlens=packed_boundaries(self.seq_len, self.seq_len / 16, sigma=1.5, seed=3))
+        if work == "irregular":
+            return prompt_tree(self.seq_len)
         return Mask(causal=True, window=(self.seq_len // 8, 0) if work == "window" else None)
 
     def __str__(self) -> str:
@@ -76,7 +78,7 @@ def milliseconds(name: str, settings: Settings, request: Request, size: Size) ->
     )
     q, k, v, dout = (torch.randn(1, size.seq_len, *each, dtype=request.dtype, device=request.device) for each in shapes)
     strategy = Local(plan.local_block(size.mask(request.work), size.seq_len, size.seq_len))
-    kernel = Kernel(_backend(name, settings), Scores(request.qk_dim**-0.5))
+    kernel = Kernel(_backend(name, settings).for_request(request), Scores(request.qk_dim**-0.5))
     out, lse = strategy.forward(kernel, q, k, v)
 
     def step() -> object:

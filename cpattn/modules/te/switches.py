@@ -10,7 +10,7 @@ _BACKENDS = {
     "NVTE_FLASH_ATTN_V2": "flash_attn_2 torch_flash",  # PyTorch's flash operator is a build of version 2
     "NVTE_FLASH_ATTN_V3": "flash_attn_3",
     "NVTE_FLASH_ATTN_V4": "flash_attn_4",
-    "NVTE_FUSED_ATTN": "hopper cudnn triton cpu",
+    "NVTE_FUSED_ATTN": "hopper cudnn cudnn_flex triton cpu",
     "NVTE_UNFUSED_ATTN": "unfused tiled",
 }
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..bands import Bands
 from ..caches import cached
-from ..kernel import DETERMINISM, Block, Queries, Request
+from ..kernel import ANY_MASK, DETERMINISM, Block, Queries, Request
 from ..merge import accum_dtype
 from ..scores import Scores
 from .fused import Fused
@@ -94,7 +94,7 @@ def _keys(k: Tensor, v: Tensor, group: int) -> tuple[Tensor, Tensor]:
 
 class Cpu(Fused[Tile]):
     name = "cpu"
-    features = frozenset(["alibi", "bias", "visible", "irregular mask", "scale <= 0", *DETERMINISM, "lse gradient"])
+    features = frozenset(["alibi", "bias", "visible", ANY_MASK, "scale <= 0", *DETERMINISM, "lse gradient"])
 
     def refusal(self, request: Request) -> str | None:
         return None if request.device.type == "cpu" else "it needs CPU tensors"

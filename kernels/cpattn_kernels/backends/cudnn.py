@@ -17,11 +17,13 @@ from .. import gpu
 from ..accumulators import SoftmaxAccumulator
 from ..bands import Bands
 from ..kernel import Block, Grads, Kernel, Queries, Request
-from ..ranges import cdiv
 from ..scores import Scores
-from .fused import Fused
+from .fused import Fused, common_widths
 from .tiled import Tiled
 from .tiles import Tile, as_tiles
+
+# Earlier versions have faults at lengths that are no multiple of 128, and PyTorch does not prefer them either.
+_LEAST_VERSION = 91501
 
 
 class _Parts(NamedTuple):
@@ -58,6 +60,12 @@ def _laid_out_like(q: Tensor, x: Tensor) -> Tensor:
     return x.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
 
 
+def _aligned_lse(lse: Tensor) -> Tensor:
+    """Some rows of a single head are contiguous as they are, but need not start on a 16-byte boundary."""
+    lse = lse.contiguous()
+    return lse.clone() if lse.storage_offset() % 4 else lse
+
+
 class Cudnn(Fused[Tile]):
     name = "cudnn"
     features = frozenset(["lse gradient"])
@@ -71,13 +79,21 @@ class Cudnn(Fused[Tile]):
     def refusal(self, request: Request) -> str | None:
         if reason := gpu.refusal(request.device, request.dtype, range(9, 11)):
             return reason
-        if max(request.qk_dim, request.v_dim + ("lse gradient" in request.features)) > 128:
-            return "it takes head sizes up to 128, less one for lse"
-        usable = torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled()
-        return None if usable else "this torch has no cuDNN attention, or it is switched off"
+        qk_dim, v_dim = request.qk_dim, request.v_dim + ("lse gradient" in request.features)
+        if gpu.capability(request.device) == gpu.HOPPER:
+            if max(qk_dim, v_dim) > 256:
+                return "it takes head sizes up to 256, less one for lse"
+        elif qk_dim > 192 or v_dim > 128:
+            return "on Blackwell it takes head sizes up to 192/128, less one for lse"
+        if not (torch.backends.cudnn.is_available() and torch.backends.cuda.cudnn_sdp_enabled()):
+            return "this torch has no cuDNN attention, or it is switched off"
+        version = torch.backends.cudnn.version() or 0
+        if version < _LEAST_VERSION:
+            return f"it needs cuDNN 9.15.1, and this torch has {version}; install a build for CUDA 12.8 or later"
+        return None
 
     def widths(self, qk_dim: int, v_dim: int, device: torch.device) -> tuple[int, int]:
-        return cdiv(qk_dim, 8) * 8, cdiv(v_dim, 8) * 8
+        return common_widths(qk_dim, v_dim)
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
         return _parts(block).tiles
@@ -111,7 +127,7 @@ class Cudnn(Fused[Tile]):
             key=k.transpose(1, 2),
             value=v.transpose(1, 2),
             out=_laid_out_like(q, out),
-            logsumexp=lse.contiguous(),
+            logsumexp=_aligned_lse(lse),
             philox_seed=unused,
             philox_offset=unused,
             attn_bias=None,

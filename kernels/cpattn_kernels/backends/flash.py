@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .. import gpu
-from ..kernel import DETERMINISM, Backend, Block, Queries, Request
+from ..kernel import ANY_MASK, DETERMINISM, Backend, Block, Queries, Request
 from ..scores import Scores
 from .fused import Fused
-from .packing import Pack, packs
+from .packing import Limits, Pack, packs
 
 
 class Saved(NamedTuple):
@@ -40,14 +40,11 @@ def _heads_first(x: Tensor) -> Tensor:
 class Flash(Fused[Pack]):
     deterministic: bool = False
 
-    features = frozenset(["irregular mask", *DETERMINISM, "lse gradient"])
+    features = frozenset([ANY_MASK, *DETERMINISM, "lse gradient"])
     needs_check = True
+    gathers_keys = True
     alignment = 8
     capabilities = range(8, 100)
-
-    @abstractmethod
-    def missing(self) -> str | None:
-        """Why the operator cannot be called in this installation, or `None`."""
 
     @abstractmethod
     def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
@@ -60,11 +57,10 @@ class Flash(Fused[Pack]):
     def largest_head(self, request: Request) -> int:
         return 256
 
-    def refusal(self, request: Request) -> str | None:
-        if reason := gpu.refusal(request.device, request.dtype, self.capabilities):
-            return reason
-        if reason := self.missing():
-            return reason
+    def limits(self, device: torch.device) -> Limits:
+        return Limits()
+
+    def head_size_refusal(self, request: Request) -> str | None:
         largest = self.largest_head(request)
         if max(request.qk_dim, request.v_dim) > largest:
             return f"it takes head sizes up to {largest}"
@@ -76,7 +72,8 @@ class Flash(Fused[Pack]):
         return replace(self, deterministic=request.is_deterministic)
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Pack]:
-        return block.derive((Pack, len(q), q.device), lambda: packs(block, len(q), q.device))
+        sizes = len(q), q.device, self.limits(q.device)
+        return block.derive((Pack, *sizes), lambda: packs(block, *sizes))
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Pack, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self.packed_forward(q[0], k[0], v[0], call, scores)

@@ -1,25 +1,20 @@
-"""flash-attn 2, 3 and 4, through the private entries that accept a final `out` and `lse`."""
+"""flash-attn 2 and 3, through the private entries that accept a final `out` and `lse`."""
 
 from __future__ import annotations
 
-import importlib
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
-from importlib import metadata
+from functools import cache
 from typing import Any
 
-import torch
-from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 from torch import Tensor
 
 from .. import gpu
 from ..kernel import Backend, Request
 from ..scores import Scores
 from .flash import Flash, Saved
+from .package import FromPackage
 from .packing import Pack
 
 _SAVED = ("dout", "q", "k", "v", "out", "softmax_lse")
@@ -44,34 +39,14 @@ def _empty_grads(saved: Saved) -> dict[str, Tensor]:
     return {name: x.new_empty(x.shape) for name, x in (("dq", saved.q), ("dk", saved.k), ("dv", saved.v))}
 
 
-class _FlashAttn(Flash):
+class FlashAttn(Flash, FromPackage):
     features = Flash.features | {"softcap"}
-    distribution: str
-    versions: str
-    module_name: str
 
-    @property
-    def module(self) -> Any:
-        return sys.modules.get(self.module_name) or importlib.import_module(self.module_name)
-
-    def version(self) -> str:
-        return f"{self.distribution} {metadata.version(self.distribution)}"
-
-    def missing(self) -> str | None:
-        try:
-            version = metadata.version(self.distribution)
-        except metadata.PackageNotFoundError:
-            return f"{self.distribution} is not installed"
-        if not SpecifierSet(self.versions).contains(version, prereleases=True):
-            return f"it needs {self.distribution}{self.versions}, not {version}"
-        try:
-            importlib.import_module(self.module_name)
-        except Exception as error:  # a build for another torch fails in many ways
-            return f"{self.module_name} failed to import: {error}"
-        return None
+    def misfit(self, request: Request) -> str | None:
+        return gpu.refusal(request.device, request.dtype, self.capabilities) or self.head_size_refusal(request)
 
 
-class FlashAttn2(_FlashAttn):
+class FlashAttn2(FlashAttn):
     name = "flash_attn_2"
     distribution, versions, module_name = "flash-attn", ">=2.7,<2.9", "flash_attn.flash_attn_interface"
 
@@ -97,15 +72,15 @@ def _parameters(entry: Callable[..., Any]) -> list[inspect.Parameter]:
 
 
 @dataclass(frozen=True)
-class FlashAttn3(_FlashAttn):
+class FlashAttn3(FlashAttn):
     sm_margin: int = 0
 
     name = "flash_attn_3"
     distribution, versions, module_name = "flash-attn-3", ">=3.0.0b1,<3.1", "flash_attn_interface"
     capabilities = range(9, 10)
 
-    def refusal(self, request: Request) -> str | None:
-        if reason := super().refusal(request):
+    def misfit(self, request: Request) -> str | None:
+        if reason := super().misfit(request):
             return reason
         width = max(request.qk_dim, request.v_dim + ("lse gradient" in request.features))
         if "determinism" in request.features and width > 192:
@@ -132,47 +107,3 @@ class FlashAttn3(_FlashAttn):
         tensors = dict(zip(_SAVED, saved.in_flash_order(), strict=True)) | grads
         self._call(self.module._flash_attn_backward, pack, scores, deterministic=self.deterministic, **tensors)
         return list(grads.values())
-
-
-class FlashAttn4(_FlashAttn):
-    name = "flash_attn_4"
-    distribution, versions, module_name = "flash-attn-4", ">=4.0.0b36,<4.1", "flash_attn.cute.interface"
-    capabilities = range(9, 12)
-
-    @cached_property
-    def _is_recent(self) -> bool:
-        """Whether this release is known to take `dlse`, and wide heads on Blackwell."""
-        return Version(metadata.version(self.distribution)) >= Version("4.0.0b43")
-
-    def would_serve_if_installed(self, request: Request) -> bool:
-        """Whether installing the package is all that `request` lacks."""
-        if gpu.refusal(request.device, request.dtype, self.capabilities) or self.missing() is None:
-            return False
-        return request.features <= self.features and max(request.qk_dim, request.v_dim) <= 256
-
-    def takes_dlse(self) -> bool:
-        return self._is_recent
-
-    def largest_head(self, request: Request) -> int:
-        return 256 if gpu.capability(request.device) == gpu.HOPPER or self._is_recent else 128
-
-    def widths(self, qk_dim: int, v_dim: int, device: torch.device) -> tuple[int, int]:
-        # On Hopper its backward refuses unequal widths under GQA. Blackwell has two shapes above 128.
-        if gpu.capability(device) == gpu.HOPPER or max(qk_dim, v_dim) <= 128:
-            return super().widths(qk_dim, v_dim, device)
-        return (192, 128) if qk_dim <= 192 and v_dim <= 128 else (256, 256)
-
-    @staticmethod
-    def _options(pack: Pack, scores: Scores) -> dict[str, Any]:
-        left, right = (None if size < 0 else size for size in pack.window)
-        return _packed(pack, scores) | {"window_size_left": left, "window_size_right": right}
-
-    def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
-        return self.module._flash_attn_fwd(q, k, v, return_lse=True, **self._options(pack, scores))
-
-    def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
-        options = self._options(pack, scores)
-        options["deterministic"] = self.deterministic
-        if saved.dlse is not None:
-            options["dlse"] = saved.dlse
-        return self.module._flash_attn_bwd(saved.q, saved.k, saved.v, saved.out, saved.dout, saved.lse, **options)

@@ -33,6 +33,13 @@ class Call:
 C = TypeVar("C", bound=Call)
 
 
+def common_widths(qk_dim: int, v_dim: int) -> tuple[int, int]:
+    """The smallest of the shapes that NVIDIA's kernels are built for: any up to 128, 192/128, and 256."""
+    if max(qk_dim, v_dim) <= 128:
+        return cdiv(qk_dim, 8) * 8, cdiv(v_dim, 8) * 8
+    return (192, 128) if qk_dim <= 192 and v_dim <= 128 else (256, 256)
+
+
 def _trim(x: Tensor, width: int) -> Tensor:
     return x if x.shape[3] == width else x[..., :width]
 
@@ -71,13 +78,21 @@ class Fused(Backend, Generic[C]):
         width = cdiv(max(qk_dim, v_dim), self.alignment) * self.alignment
         return width, width
 
+    def backward_widths(self, qk_dim: int, v_dim: int, device: torch.device, group: int) -> tuple[int, int]:
+        """`group` is the number of query heads per key head."""
+        return self.widths(qk_dim, v_dim, device)
+
+    def alignment_at(self, width: int) -> int:
+        """That of the strides and offsets of a tensor with this head size."""
+        return self.alignment
+
     def _fit(self, x: Tensor, width: int) -> Tensor:
         return self._aligned(x if x.shape[3] == width else pad(x, (0, width - x.shape[3])))
 
     def _aligned(self, x: Tensor) -> Tensor:
         # The operators do not all check this: the CPU's silently misreads other strides.
-        strides = x.stride()
-        is_aligned = self.alignment == 1 or math.gcd(x.storage_offset(), *strides[:3]) % self.alignment == 0
+        strides, alignment = x.stride(), self.alignment_at(x.shape[3])
+        is_aligned = alignment == 1 or math.gcd(x.storage_offset(), *strides[:3]) % alignment == 0
         if strides[3] == 1 and 0 not in strides and is_aligned:
             return x
         return x.clone(memory_format=torch.contiguous_format)
@@ -91,7 +106,9 @@ class Fused(Backend, Generic[C]):
         cut = self.backward_calls if is_backward else self.calls
         calls = cut(block, q, scores) if block.has_work and q.numel() else ()
         dims = q.shape[3], v.shape[3]
-        if len(calls) != 1 or self.widths(*dims, q.device) != dims:
+        group = q.shape[2] // v.shape[2]
+        widths = self.backward_widths(*dims, q.device, group) if is_backward else self.widths(*dims, q.device)
+        if len(calls) != 1 or widths != dims:
             return None
         sides = (calls[0].queries, q), (calls[0].keys, v)
         fits = all(rows.covers(*x.shape[:2]) and rows.shape_in(x) == x.shape for rows, x in sides)
@@ -129,7 +146,7 @@ class Fused(Backend, Generic[C]):
             given = queries
             queries = given.derive(_with_dlse_in_a_column, lambda: _with_dlse_in_a_column(given))
             v = pad(v, (0, 1), value=1.0)
-        qk_width, v_width = self.widths(qk_dim, v.shape[3], k.device)
+        qk_width, v_width = self.backward_widths(qk_dim, v.shape[3], k.device, queries.q.shape[2] // k.shape[2])
         for call in self.backward_calls(block, queries.q, scores):
             own = Queries(*row_ops.take(call.queries, queries.tensors()))
             own.q = self._fit(own.q, qk_width)

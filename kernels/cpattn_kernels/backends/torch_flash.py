@@ -1,4 +1,4 @@
-"""PyTorch's own flash operators: the CUDA backend that needs nothing more installed."""
+"""PyTorch's own flash operators: the backend for NVIDIA's and AMD's GPUs that needs nothing more installed."""
 
 from __future__ import annotations
 
@@ -7,11 +7,14 @@ from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
+from packaging.version import Version
 from torch import Tensor
 
+from .. import gpu
+from ..kernel import Request
 from ..scores import Scores
 from .flash import Flash, Saved
-from .packing import Pack
+from .packing import FULL, Limits, Pack
 
 
 def _segments(pack: Pack) -> tuple[Tensor, Tensor, int, int]:
@@ -19,7 +22,7 @@ def _segments(pack: Pack) -> tuple[Tensor, Tensor, int, int]:
 
 
 def _options(pack: Pack, scores: Scores) -> dict[str, Any]:
-    left, right = pack.window
+    left, right = FULL if pack.causal else pack.window  # ROCm would measure a stated edge from the top left corner
     return {
         "dropout_p": 0.0,
         "is_causal": pack.causal,
@@ -42,11 +45,41 @@ def _strictly_deterministic() -> Iterator[None]:
         torch._C._set_deterministic_algorithms(was_on, warn_only=was_warn_only)
 
 
+def _refusal_on_amd(request: Request) -> str | None:
+    """There the operator runs AOTriton's kernels."""
+    if request.dtype not in (torch.float16, torch.bfloat16):
+        return f"it needs bfloat16 or float16, not {request.dtype}"
+    if Version(torch.__version__).release < (2, 13):
+        return "on ROCm it needs torch 2.13, before which its lse has another shape"
+    if "deterministic backward" in request.features:
+        return "on ROCm its backward is not known to be deterministic"
+    return None
+
+
+def _no_random_state(device: torch.device) -> tuple[Tensor, Tensor]:
+    """Backward reads these only under dropout."""
+    if gpu.is_amd(device):
+        seed = torch.empty((), dtype=torch.int64, device=device)
+        return seed, seed
+    state = torch.empty(2, dtype=torch.uint64, device=device)
+    return state, state[0]
+
+
 class TorchFlash(Flash):
     name = "torch_flash"
 
-    def missing(self) -> str | None:
-        return None if torch.backends.cuda.is_flash_attention_available() else "this torch was built without it"
+    def refusal(self, request: Request) -> str | None:
+        if gpu.is_amd(request.device):
+            reason = _refusal_on_amd(request)
+        else:
+            reason = gpu.refusal(request.device, request.dtype, self.capabilities)
+        if reason is None and not torch.backends.cuda.is_flash_attention_available():
+            reason = "this torch was built without it"
+        return reason or self.head_size_refusal(request)
+
+    def limits(self, device: torch.device) -> Limits:
+        # ROCm measures a window from each segment's top left corner, and only causality from the bottom right one.
+        return Limits(any_window=not gpu.is_amd(device))
 
     def packed_forward(self, q: Tensor, k: Tensor, v: Tensor, pack: Pack, scores: Scores) -> Sequence[Tensor]:
         return torch.ops.aten._flash_attention_forward.default(
@@ -54,8 +87,8 @@ class TorchFlash(Flash):
         )
 
     def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
-        state = torch.empty(2, dtype=torch.uint64, device=saved.q.device)  # read only under dropout
+        state, unused = _no_random_state(saved.q.device)
         with _strictly_deterministic() if self.deterministic else nullcontext():
             return torch.ops.aten._flash_attention_backward.default(
-                *saved.in_flash_order(), *_segments(pack), rng_state=state, unused=state[0], **_options(pack, scores)
+                *saved.in_flash_order(), *_segments(pack), rng_state=state, unused=unused, **_options(pack, scores)
             )

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import softmax
-from ..kernel import DETERMINISM, Block, Queries, Request
+from ..kernel import ANY_MASK, DETERMINISM, Block, Queries, Request
 from ..merge import accum_dtype
 from ..scores import Scores
 from .fused import Fused
@@ -33,7 +33,7 @@ def _unrounded_product(a: Tensor, b: Tensor) -> Tensor:
 
 class Unfused(Fused[Tile]):
     name = "unfused"
-    features = frozenset(["irregular mask", "scale <= 0", *DETERMINISM, "lse gradient"])
+    features = frozenset([ANY_MASK, "scale <= 0", *DETERMINISM, "lse gradient"])
 
     def refusal(self, request: Request) -> str | None:
         return None

@@ -40,13 +40,14 @@ def is_installed() -> bool:
 
 def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
     major = gpu.capability(device)
-    if major is None and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
-        return "it needs tensors on an NVIDIA GPU, or on the CPU with TRITON_INTERPRET=1"
+    is_on_gpu = major is not None or gpu.is_amd(device)
+    if not is_on_gpu and not (device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"):
+        return "it needs tensors on an NVIDIA or AMD GPU, or on the CPU with TRITON_INTERPRET=1"
     if major is not None and major < 8:
         return f"it does not run on compute capability {major}"
     if dtype == torch.float64:
         return "it has no float64"
-    if major is None and dtype == torch.bfloat16:
+    if not is_on_gpu and dtype == torch.bfloat16:
         return "Triton's interpreter computes wrongly in bfloat16"
     if device.type != "meta" and not is_installed():
         return "triton is not installed"
@@ -54,7 +55,7 @@ def refusal(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def has_fp8(device: torch.device) -> bool:
-    """Triton's interpreter has FP8 types too, but computes wrongly in them."""
+    """Triton's interpreter has FP8 types too, but computes wrongly in them. An MI300's have other formats."""
     return (gpu.capability(device) or 0) >= gpu.HOPPER
 
 

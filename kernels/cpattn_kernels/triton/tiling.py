@@ -4,6 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
+
+from .. import gpu
+
 
 class Tiling(NamedTuple):
     block_m: int  # the rows that a program owns: queries, or keys for `dkv`
@@ -35,11 +39,21 @@ _SMALL = Tilings(Tiling(32, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1
 _HUGE = Tilings(Tiling(32, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1))
 _TINY = Tilings(Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1), Tiling(16, 16, 8, 1))
 _FP8 = Tilings(Tiling(128, 64, 8, 2), Tiling(64, 64, 4, 2), Tiling(64, 32, 8, 2))
+# By the bytes of a row, for the 64 KiB of shared memory of an MI200 or MI300. Their warps have 64 threads.
+_AMD = {
+    256: Tilings(Tiling(128, 64, 4, 1), Tiling(128, 32, 4, 1), Tiling(64, 32, 4, 1)),
+    512: Tilings(Tiling(64, 32, 4, 1), Tiling(32, 32, 4, 1), Tiling(32, 32, 4, 1)),
+    2048: Tilings(Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1), Tiling(16, 16, 4, 1)),
+}
 
 
-def choose(major: int | None, width: int, element_size: int, dense_options: bool) -> Tilings:
-    """`width` is the larger head size, as a power of two. `major` is `None` in the interpreter."""
-    if major is None:
+def choose(device: torch.device, width: int, element_size: int, dense_options: bool) -> Tilings:
+    """`width` is the larger head size, as a power of two."""
+    if gpu.is_amd(device):
+        row_bytes = max(width * element_size, 512 if dense_options or element_size > 2 else 0)
+        return next(tilings for most, tilings in _AMD.items() if row_bytes <= most)
+    major = gpu.capability(device)
+    if major is None:  # in the interpreter
         return Tilings(*[Tiling(32, 32 if element_size == 1 else 16, 1, 1)] * 3)
     if width > 256:
         return {1: _WIDE, 2: _HUGE, 4: _TINY}[element_size]

@@ -1,0 +1,84 @@
+"""A block as intervals of keys for each query, the form of mask that `cudnn.flex_attention` takes.
+
+A query sees one run of keys in each of its bands. Its runs, in ascending order, give an odd number of endpoints
+`F0, F1, ...`, which stand for the keys `[0, F0)`, `[F1, F2)`, `[F3, F4)` and so on:
+
+    keys  0 1 2 3 4 5        F0  F1 F2  F3 F4
+          # . . . . .         0   0  1   1  1
+          # # . . . .         0   0  2   2  2      A query with fewer runs than the others
+          # # # # . .         0   0  4   4  4      repeats its last endpoint.
+          # # . . # .         0   0  2   4  5
+          # # . . # #         0   0  2   4  6
+
+Hidden tiles cost nothing, so any block is one call on its buffers as they are, with two exceptions:
+
+- The kernel multiplies a tile's hidden values by zero, which keeps a NaN. So if the mask has padding, the call gets
+  only the rows that take part.
+- Backward passes over every row several times. So where few rows take part, it is cheaper to gather those.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..bands import Bands
+from ..caches import Derives
+from ..kernel import Block
+from ..ranges import Ints, Ranges, expand, offsets, runs
+from ..rows import Rows
+from .fused import Call
+
+_LEAST_SHARE_IN_PLACE = 0.5  # of the rows between the first and the last that take part
+
+
+@dataclass(frozen=True)
+class IntervalCall(Call, Derives):
+    batch: int
+    bands: Bands  # in the rows of the call
+
+    def endpoints(self) -> NDArray[np.int32]:
+        """`[1, odd, batch * queries]`"""
+        bands, height = self.bands, self.queries.count
+        which, batch_row = expand(bands.b0, np.minimum(bands.b1, self.batch))
+        entry, query = expand(bands.q0[which], bands.q1[which])
+        band = which[entry]
+        start = np.maximum(bands.k0[band], query + bands.lo[band])
+        stop = np.minimum(bands.k1[band], query + bands.hi[band] + 1)
+        row = batch_row[entry] * height + query
+
+        order = np.lexsort((start, row))
+        row, start, stop = row[order], start[order], stop[order]
+        first, last = runs((row[1:] == row[:-1]) & (start[1:] == stop[:-1]))
+        row, start, stop = row[first], start[first], stop[last]
+
+        counts = np.bincount(row, minlength=self.batch * height)
+        place = np.arange(len(row)) - offsets(counts)[row]
+        table = np.zeros((1, 2 * counts.max() + 1, len(counts)), dtype=np.int32)
+        table[0, 2 * place + 1, row] = start
+        table[0, 2 * place + 2, row] = stop
+        return np.maximum.accumulate(table, axis=1, out=table)
+
+
+def _rows_to_pass(starts: Ints, stops: Ints, has_padding: bool) -> Ranges:
+    used = Ranges(starts, stops)
+    spanned = Ranges(used.starts[:1], used.stops[-1:])
+    return used if has_padding or len(used) < _LEAST_SHARE_IN_PLACE * len(spanned) else spanned
+
+
+def interval_call(block: Block, batch: int, has_padding: bool) -> IntervalCall:
+    bands = block.bands
+    # Padding may differ between batch rows. Laid end to end, they can leave out different rows.
+    is_packed = has_padding and bool((bands.b0 > 0).any() or (bands.b1 < batch).any())
+    if is_packed:
+        bands, batch = bands.end_to_end(batch, len(block.queries), len(block.keys)), 1
+    queries = _rows_to_pass(bands.q0, bands.q1, has_padding)
+    keys = _rows_to_pass(bands.k0, bands.k1, has_padding)
+    return IntervalCall(
+        queries=Rows(queries.starts, queries.stops, packed=is_packed),
+        keys=Rows(keys.starts, keys.stops, packed=is_packed),
+        batch=batch,
+        bands=bands.shift(queries.below(bands.q0) - bands.q0, keys.below(bands.k0) - bands.k0),
+    )
