@@ -21,6 +21,7 @@ from cpattn_kernels.merge import accum_dtype
 
 from ..distributed.team import REFUSALS, Team
 from ..utils import checks, torch_state
+from ..utils.registration import host_operator
 from . import execute
 from .execute import Gradients, Results
 from .schema import SCHEMA, Call, Inputs, schema_of
@@ -56,7 +57,7 @@ def _split_backward_arguments(arguments: Sequence[Any]) -> tuple[_FromForward, C
     return _FromForward(*arguments[:count]), Call.unflatten(arguments[count:])
 
 
-@torch.library.custom_op("cpattn::attention", mutates_args=(), schema=f"({SCHEMA}) -> {_returning(Results)}")
+@host_operator("attention", schema=f"({SCHEMA}) -> {_returning(Results)}")
 def forward(*arguments: Any) -> tuple[Tensor, ...]:
     call = Call.unflatten(arguments)
     team = call.encodings.team
@@ -89,9 +90,8 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     return _as_tensors(results, lse)
 
 
-@torch.library.custom_op(
-    "cpattn::attention_backward",
-    mutates_args=(),
+@host_operator(
+    "attention_backward",
     schema=f"({schema_of(_FromForward)}, {SCHEMA}) -> {_returning(Gradients)}",
 )
 def backward(*arguments: Any) -> tuple[Tensor, ...]:

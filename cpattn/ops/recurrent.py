@@ -21,6 +21,7 @@ from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask, arrays_of, leaves
 from ..utils import torch_state
 from ..utils.encoding import decode
+from ..utils.registration import host_operator
 
 _SCHEMA = (
     "str name, Tensor[] per_token, Tensor[] weights, bool flag, float scale, str? backend, "
@@ -96,7 +97,7 @@ def _apart_from(x: Tensor, given: Sequence[Tensor]) -> Tensor:
     return x.clone() if any(x.untyped_storage() is each.untyped_storage() for each in given) else x
 
 
-@torch.library.custom_op("cpattn::recurrent", mutates_args=(), schema=f"({_SCHEMA}) -> (Tensor, Tensor)")
+@host_operator("recurrent", schema=f"({_SCHEMA}) -> (Tensor, Tensor)")
 def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The result, and which of its group's calls this was."""
     layer, where = _split(arguments)
@@ -111,9 +112,7 @@ def _(name: str, per_token: list[Tensor], *others: Any) -> tuple[Tensor, Tensor]
     return x.new_empty(x.shape), x.new_empty(1, dtype=torch.int64, device="cpu")
 
 
-@torch.library.custom_op(
-    "cpattn::recurrent_backward", mutates_args=(), schema=f"(Tensor dout, Tensor number, {_SCHEMA}) -> Tensor[]"
-)
+@host_operator("recurrent_backward", schema=f"(Tensor dout, Tensor number, {_SCHEMA}) -> Tensor[]")
 def backward(dout: Tensor, number: Tensor, *arguments: Any) -> list[Tensor]:
     with _running(*_split(arguments), number) as (run, groups):
         return [_apart_from(grad, [dout]) for grad in run.backward(groups, dout)]

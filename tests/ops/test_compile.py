@@ -90,6 +90,41 @@ def test_inductor_under_autocast():
     assert results[0].dtype == torch.bfloat16 and torch.equal(*results)
 
 
+def test_every_operator_is_marked_unsafe_for_cuda_graphs():
+    names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("cpattn::")]
+    operators = [getattr(torch.ops.cpattn, name.removeprefix("cpattn::")).default for name in names]
+    assert len(operators) == 5 and all(torch.Tag.cudagraph_unsafe in each.tags for each in operators)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_under_reduce_overhead_inductor_keeps_the_operators_out_of_its_graphs():
+    from torch._inductor import config, scheduler
+
+    module = DotProductAttention(2, 8, qkv_format="thd", attn_mask_type="padding_causal")
+    should_partition, reasons = scheduler.Scheduler.should_partition, {}
+
+    def as_on_a_gpu(self, node):
+        with mock.patch.object(scheduler.BaseSchedulerNode, "is_gpu", lambda node: True):
+            reasons[str(getattr(node.node, "op_overload", "fused"))] = should_partition(self, node)
+        return should_partition(self, node)
+
+    def layer(q, k, v, cu_seqlens, mask):
+        mixed = cpattn.causal_conv1d(q.flatten(1)[None].sin(), k.new_ones(16, 3), mask=mask).view_as(q)
+        return module(mixed, k, v, cu_seqlens_q=cu_seqlens).cos()
+
+    torch._dynamo.reset()
+    fast = torch.compile(layer, mode="reduce-overhead", fullgraph=True)
+    with (
+        mock.patch.object(scheduler.Scheduler, "should_partition", as_on_a_gpu),
+        config.patch(force_disable_caches=True),
+    ):
+        for bounds in ([0, 4, 9], [0, 7, 9]):
+            assert_same((fast, layer), torch.randn(9, 2, 8), torch.tensor(bounds), Mask(cu_seqlens=bounds))
+    ours = [reason for name, reason in reasons.items() if name.startswith("cpattn.")]
+    assert len(ours) == 5 and all(ours) and reasons["fused"] is None
+
+
 def keep_attention(strategy):
     sharding, weight = cases.context(strategy).sharding(24), torch.randn(8, 8)
 

@@ -20,6 +20,7 @@ from ...ops.prepare import Placement, place
 from ...ops.schema import Encodings, schema_of
 from ...sequence.layout import Layout
 from ...utils.encoding import decode, encode
+from ...utils.registration import host_operator
 from . import batch
 from .batch import MaskArgs, Split
 
@@ -101,7 +102,7 @@ def _own_layout(sharding: Sharding | None, split: Split, size: int) -> Tensor:
     return _padded_to(size, encode(sharding.layout))
 
 
-@torch.library.custom_op("cpattn::describe_batch", mutates_args=(), schema=_SCHEMA)
+@host_operator("describe_batch", schema=_SCHEMA)
 def _describe(*inputs: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     given = _Inputs(*inputs)
     split = given.split(given.local_len, given.layout)
