@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import flash_models
 from support.pool import Pool, preload
 
 ROOT = Path(__file__).parent.parent
@@ -28,7 +29,7 @@ STACKS = {
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "with_triton" in item.fixturenames:
+        if {"with_triton", "on_pretend_gpu"} & set(item.fixturenames):
             item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -60,3 +61,11 @@ def with_triton(request, ranks):
         pytest.skip("needs triton")
     device = "cuda" if request.param == "cuda" else "cpu"
     return lambda size, function, *arguments: ranks(size, request.param).run(function, device, *arguments)
+
+
+@pytest.fixture
+def on_pretend_gpu(ranks):
+    """`on_pretend_gpu(n, function, ...)` runs `function(...)` on `n` ranks that can enter `pretend_gpu()`."""
+    if not find_spec("triton") or not flash_models.available("flash_attn_4"):
+        pytest.skip("needs triton, and scripts/fetch-flash-attn")
+    return lambda size, *arguments, **keywords: ranks(size, "interpreter").run(*arguments, **keywords)

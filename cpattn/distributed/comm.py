@@ -378,6 +378,12 @@ def arrive(groups: Sequence[Group], device: torch.device) -> bool:
     return checked
 
 
+def end_checked_calls(groups: Sequence[Group]) -> None:
+    """Skip to the calls that no longer cost a sync, as a benchmark must. All ranks of the mesh call this."""
+    calls = calls_on(groups)
+    calls.opened = max(calls.opened, CHECKED_CALLS)
+
+
 def checks_all_calls() -> bool:
     if (value := os.environ.get("CPATTN_CHECK_ALL_CALLS", "")) not in ("", "0", "1"):
         raise ValueError(f"CPATTN_CHECK_ALL_CALLS must be 0 or 1, got {value!r}")

@@ -15,33 +15,7 @@ from cpattn.distributed.comm import Group
 from cpattn.planning import pieces
 from cpattn.recurrent import layers
 from support import any_masks, cases, recurrences
-
-KINDS = ("convolution", "delta", "kimi", "mamba2")
-
-
-def problem(kind, rng, batch, length, dim=None):
-    """The function, its loop, and its arguments: those with a row per token, the weights, and the rest."""
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
-
-    def drawn(*shape):
-        return torch.randn(shape, generator=generator, dtype=torch.float64)
-
-    groups, key_dim, value_dim = rng.randint(1, 2), dim or rng.randint(1, 5), dim or rng.randint(1, 5)
-    heads, steepness = groups * rng.randint(1, 3), rng.choice([0.01, 0.3, 30])
-    q, k, v = (drawn(batch, length, *axes) for axes in [(groups, key_dim)] * 2 + [(heads, value_dim)])
-    if kind == "convolution":
-        weights = {"weight": drawn(3, rng.randint(1, 6))} | rng.choice([{}, {"bias": drawn(3)}])
-        options = {"activation": rng.choice([None, "silu"])}
-        return cpattn.causal_conv1d, recurrences.convolution, {"x": drawn(batch, length, 3)}, weights, options
-    if kind == "mamba2":
-        weights = {"A": -steepness * drawn(heads).abs()} | rng.choice([{}, {"D": drawn(heads)}])
-        per_token = {"x": v, "dt": drawn(batch, length, heads).abs(), "B": k, "C": q}
-        return cpattn.mamba2_scan, recurrences.mamba2, per_token, weights, {}
-    g = -steepness * drawn(batch, length, heads, *[key_dim] * (kind == "kimi")).abs()
-    options = {"normalize_qk": rng.random() < 0.5, "scale": rng.choice([None, 0.7])}
-    k = k if options["normalize_qk"] else torch.nn.functional.normalize(k, dim=3)
-    per_token = {"q": q, "k": k, "v": v, "g": g, "beta": drawn(batch, length, heads).sigmoid()}
-    return cpattn.gated_delta_rule, recurrences.delta_rule, per_token, {}, options
+from support.recurrences import KINDS, problem
 
 
 def gradients(out, dout, tensors):
