@@ -6,9 +6,10 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+
+from cpattn_kernels.uploads import upload
 
 from ...sequence import geometry
 from ...utils.torch_state import unguarded, untraced
@@ -45,9 +46,9 @@ def backbone_of(model: Any) -> Any:
 def _own_deepstack(keywords: Mapping[str, Any], shard: WholeShard) -> list[Tensor]:
     """Qwen3-VL adds features to its first layers, with a row for each image token of the batch."""
     is_image = keywords["visual_pos_masks"]
-    rows = shard.sharding.shard(is_image.flatten().cumsum(0).view_as(is_image) - 1, 1)
-    rows = rows[shard.sharding.shard(is_image, 1)]
-    return [features[rows.to(features.device)] for features in keywords["deepstack_visual_embeds"]]
+    numbers = shard.structure.on_host.of(is_image).cumsum().reshape(is_image.shape) - 1
+    rows = numbers[:, shard.sharding.positions.numpy()][shard.own_part_on_host(is_image) > 0]
+    return [features[upload(rows, features.device)] for features in keywords["deepstack_visual_embeds"]]
 
 
 class ShardsTokens(Forward):
@@ -89,7 +90,7 @@ class ShardsTokens(Forward):
         shard = call.lay_out(keywords)
         sharding, (batch, length) = shard.sharding, shard.structure.shape
         tokens = keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
-        real = torch.from_numpy(shard.structure.real).to(tokens.device, torch.int64)
+        real = upload(shard.structure.real, tokens.device).long()
         positions = keywords.get("position_ids")
         if positions is None and call.given is not None:
             geometry.refuse_tree(

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cpattn_kernels.uploads import upload
+
 from ...distributed import comm
 from ...distributed.context import ContextParallel
 from ...utils import checks
 from .shard import KEYWORD, Shard
-from .structure import BOUNDARY_KEYS, IGNORED, Structure
+from .structure import BOUNDARY_KEYS, Structure
 
 _MEDIA = ("pixel_", "image_", "video_", "audio_", "input_features")  # how the names of such inputs start
 
@@ -68,8 +70,7 @@ def count_labels(batches: Iterable[Mapping[str, Any]], group: Any = None) -> flo
     """
     if isinstance(batches, Mapping):
         batches = [batches]
-    labels = (Structure(batch).shifted_labels(batch) for batch in batches)
-    count = sum(int((each != IGNORED).sum()) for each in labels if each is not None)
+    count = sum(Structure(batch).count_labels(batch) for batch in batches)
     cp = ContextParallel(group)
     if cp.size == 1:
         return float(count)
@@ -102,7 +103,7 @@ def shard_batch(
     shard = Shard(structure, cp, layout)
     # With an attention mask, transformers does not take the jumps in this rank's positions for documents.
     whole = {"attention_mask": structure.real.astype(np.int64), "position_ids": structure.positions.copy()}
-    result: dict[str, Any] = {name: torch.from_numpy(x).to(structure.device) for name, x in whole.items()}
+    result: dict[str, Any] = {name: upload(x, structure.device) for name, x in whole.items()}
     if (labels := structure.shifted_labels(batch)) is not None:
         result["shift_labels"] = labels
     for name, x in batch.items():
@@ -113,6 +114,6 @@ def shard_batch(
     result = {name: shard.sharding.shard(x, 1) if isinstance(x, Tensor) else x for name, x in result.items()}
     if labels is not None:
         count = batch.get("num_items_in_batch") if num_items_in_batch is None else num_items_in_batch
-        count = float((labels != IGNORED).sum() if count is None else count)
+        count = float(structure.count_labels(batch) if count is None else count)
         result |= {"labels": result["shift_labels"], "num_items_in_batch": (count or 1) / cp.size}
     return result | {KEYWORD: shard, "attention_mask": Sealed(result["attention_mask"], shard), "use_cache": False}

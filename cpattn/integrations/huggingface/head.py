@@ -151,13 +151,13 @@ class Scorer:
 
     @untraced
     def project(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        sharding, targets = self._call.shard.sharding, self._call.targets
+        targets = self._call.targets
         assert targets is not None
         if targets.shape[:2] != self._call.shard.structure.shape:
             raise ValueError(f"labels must be {tuple(self._call.shard.structure.shape)}, one for each token")
         layer = OutputLayer(forward, self._form.vocabulary, self._form.scale, self._form.softcap, self._temperature)
         weights = [weight for weight in self.head.parameters() if weight.requires_grad]
-        own, no_logits = log_probs.score(layer, weights, hidden, sharding.shard(targets, 1))
+        own, no_logits = log_probs.score(layer, weights, hidden, self._call.shard.own_part_on_host(targets))
         self._own.append(own)
         return no_logits
 

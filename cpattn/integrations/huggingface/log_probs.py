@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import get_device_states, set_device_states
 
 from cpattn_kernels.merge import accum_dtype
+from cpattn_kernels.ranges import Ints
+from cpattn_kernels.uploads import upload
 
 from .structure import IGNORED
 
@@ -97,14 +101,14 @@ class _ChunkedLogProbs(torch.autograd.Function):
         return None, hidden_grad, None, None, *weight_grads
 
 
-def score(layer: OutputLayer, weights: Sequence[Tensor], hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def score(layer: OutputLayer, weights: Sequence[Tensor], hidden: Tensor, labels: Ints) -> tuple[Tensor, Tensor]:
     """The log-probability of each label, or 0 where it is ignored; and logits for no token.
 
     `hidden` is `[batch, tokens, width]`. `labels` is `[batch, tokens]`, or has one more axis for several per token.
     The empty logits are for the output layer to return: FSDP gathers its weights when they get their gradient.
     """
-    flat = labels.flatten().to(hidden.device)
-    places = (flat != IGNORED).nonzero()[:, 0]
-    rows = places // labels.shape[2:].numel()
-    found, no_logits = _ChunkedLogProbs.apply(layer, hidden.flatten(0, 1), rows, flat[places], *weights)
-    return found.new_zeros(len(flat)).index_copy(0, places, found).view(labels.shape), no_logits
+    counted = np.flatnonzero(labels != IGNORED)
+    table = np.stack([counted, counted // math.prod(labels.shape[2:]), labels.flat[counted]])
+    places, rows, tokens = upload(table, hidden.device)
+    found, no_logits = _ChunkedLogProbs.apply(layer, hidden.flatten(0, 1), rows, tokens, *weights)
+    return found.new_zeros(labels.size).index_copy(0, places, found).view(labels.shape), no_logits

@@ -15,6 +15,7 @@ from cpattn_kernels.ranges import runs
 
 from ...sequence.mask import Mask
 from ...utils.torch_state import untraced
+from .host import HostCopies
 
 Function = Callable[..., Any]
 
@@ -70,9 +71,15 @@ def edges_of(function: Function) -> Edges:
     return Edges(**_fields(function))
 
 
-def _of_blocks(numbers: Tensor) -> Mask:
+def blocks_in(made: Any) -> list[Tensor]:
+    """The block numbers in a mask that a model has made, or in its masks by kind of layer."""
+    lazy = [x for x in (made.values() if isinstance(made, dict) else [made]) if isinstance(x, LazyMask)]
+    return [blocks for x in lazy if (blocks := edges_of(x.function).blocks) is not None]
+
+
+def _of_blocks(numbers: Tensor, on_host: HostCopies) -> Mask:
     rows = []
-    for row in numbers.cpu().numpy():
+    for row in on_host.of(numbers):
         first, last = runs(row[1:] == row[:-1])
         first, last = first[row[first] >= 0], last[row[first] >= 0]
         if len(np.unique(row[first])) < len(first):  # a block in several parts
@@ -86,17 +93,17 @@ def _of_blocks(numbers: Tensor) -> Mask:
     return Mask(documents=rows)
 
 
-def of_whole_function(function: Function, of_edges: Callable[[Edges], Mask]) -> Mask:
+def of_whole_function(function: Function, of_edges: Callable[[Edges], Mask], on_host: HostCopies) -> Mask:
     """For a function whose tensors cover the whole batch, such as one with the blocks of its images."""
     maker, held = _opened(function)
     if maker == "blockwise_overlay":
-        return _of_blocks(held["block_sequence_ids"]) & of_edges(Edges())
+        return _of_blocks(held["block_sequence_ids"], on_host) & of_edges(Edges())
     edges = edges_of(function)
-    if edges.blocks is None or not (edges.blocks >= 0).any():
+    if edges.blocks is None or not (on_host.of(edges.blocks) >= 0).any():
         return of_edges(edges._replace(blocks=None))
     if maker == "remap_positions_for_packed_sequence":
-        return of_whole_function(held["mask_function"], of_edges)
-    parts = [of_whole_function(part, of_edges) for part in held["mask_functions"]]
+        return of_whole_function(held["mask_function"], of_edges, on_host)
+    parts = [of_whole_function(part, of_edges, on_host) for part in held["mask_functions"]]
     return reduce(operator.and_ if maker == "and_masks" else operator.or_, parts)
 
 

@@ -7,10 +7,10 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from cpattn_kernels.ranges import expand
+from cpattn_kernels.uploads import upload
 
 from ...distributed.prefixes import PrefixTree, next_labels_of, paths_of
 from ...sequence import geometry
@@ -51,13 +51,15 @@ def _tree_log_probs(
     slots[is_counted] = slot[pair_of.ravel()]
 
     device = pretrained_in(model).device
+    never_waits = device.type != "cpu"  # a copy to the host must have arrived before it is read
     given = {
-        "input_ids": tree.tokens.to(device),
-        "position_ids": tree.positions.to(device),
+        "input_ids": tree.tokens.to(device, non_blocking=never_waits),
+        "position_ids": tree.positions.to(device, non_blocking=never_waits),
         "attention_mask": tree.mask,
     }
-    scores = _scores(model, torch.from_numpy(table).to(device), temperature, dict(**given, **inputs))
-    return list(scores[0, predicting, slots].split([max(len(path) - 1, 0) for path in paths]))
+    scores = _scores(model, upload(table, device), temperature, dict(**given, **inputs))
+    rows, columns = upload(np.stack([predicting, slots]), scores.device)
+    return list(scores[0, rows, columns].split([max(len(path) - 1, 0) for path in paths]))
 
 
 def token_log_probs(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -11,21 +11,28 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cpattn_kernels.uploads import upload
+
 from ...utils import checks
+from .host import HostCopies
 
 IGNORED = -100
 BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
+_READ = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "labels", "shift_labels")
 
 
 class Structure:
     """Its arrays are `[batch, seq]`, on the host."""
 
-    def __init__(self, batch: Mapping[str, Any], allows_holes: bool = False) -> None:
+    def __init__(self, batch: Mapping[str, Any], allows_holes: bool = False, others: Iterable[Tensor] = ()) -> None:
+        """`others` are read along with the batch, for `on_host`."""
         checks.instance("batch", batch, Mapping, "Pass what the collator gives.")
         tokens = batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
         if not isinstance(tokens, Tensor) or tokens.ndim < 2:
             raise ValueError("batch needs input_ids, a tensor of [batch, seq]")
         self.shape, self.device = tokens.shape[:2], tokens.device
+        described = (batch.get(name) for name in _READ)
+        self.on_host = HostCopies([*(x for x in described if isinstance(x, Tensor) and x.ndim <= 2), *others])
         self.has_shifted_labels = batch.get("shift_labels") is not None
         real = self._read(batch, "attention_mask", np.ones(self.shape[1], dtype=np.int64))
         if not np.isin(real, (0, 1)).all():
@@ -58,12 +65,13 @@ class Structure:
             return np.broadcast_to(default, self.shape)
         if not isinstance(x, Tensor) or x.shape not in (self.shape, (1, self.shape[1])):
             raise ValueError(f"{name} must be a tensor of {tuple(self.shape)}, got {getattr(x, 'shape', type(x))}")
-        return np.broadcast_to(x.long().cpu().numpy(), self.shape)
+        return np.broadcast_to(self.on_host.of(x), self.shape)
 
     def _stated_starts(self, batch: Mapping[str, Any]) -> np.ndarray:
         """Those of `seq_idx` and `cu_seq_lens_*`, which count the rows' tokens end to end, with padding or without."""
         starts = np.diff(self._read(batch, "seq_idx", np.zeros(1, dtype=np.int64)), prepend=0) != 0
-        given = [torch.as_tensor(batch[name]).tolist() for name in BOUNDARY_KEYS[:2] if batch.get(name) is not None]
+        stated = [torch.as_tensor(batch[name]) for name in BOUNDARY_KEYS[:2] if batch.get(name) is not None]
+        given = [self.on_host.of(x).tolist() for x in stated]
         if not given:
             return starts
         offsets = given[0]
@@ -97,14 +105,28 @@ class Structure:
             return rows
         return None if rows[0] == [(0, self.shape[1])] else rows[0]
 
-    def shifted_labels(self, batch: Mapping[str, Any]) -> Tensor | None:
-        """Each token's target. Padding and the first token of each packed document are left out of the loss."""
-        name = "labels" if batch.get("shift_labels") is None else "shift_labels"
-        if (labels := batch.get(name)) is None:
-            return None
-        if not isinstance(labels, Tensor) or labels.shape != self.shape:
+    def _labels(self, batch: Mapping[str, Any]) -> Tensor | None:
+        name = "shift_labels" if self.has_shifted_labels else "labels"
+        labels = batch.get(name)
+        if labels is not None and (not isinstance(labels, Tensor) or labels.shape != self.shape):
             raise ValueError(f"{name} must be a tensor of {tuple(self.shape)}, one for each token")
-        if name == "shift_labels":
+        return labels
+
+    def _may_be_target(self) -> np.ndarray:
+        """Padding and the first token of each packed document are left out of the loss."""
+        return self.real & ~self.packed_starts
+
+    def shifted_labels(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """Each token's target."""
+        labels = self._labels(batch)
+        if labels is None or self.has_shifted_labels:
             return labels
-        is_target = torch.from_numpy(self.real & ~self.packed_starts).to(labels.device)
-        return pad(labels.where(is_target, IGNORED)[:, 1:], (0, 1), value=IGNORED)
+        targets = labels.where(upload(self._may_be_target(), labels.device), IGNORED)
+        return pad(targets[:, 1:], (0, 1), value=IGNORED)
+
+    def count_labels(self, batch: Mapping[str, Any]) -> int:
+        """Those of `shifted_labels` that are not ignored."""
+        if (labels := self._labels(batch)) is None:
+            return 0
+        is_counted = self.on_host.of(labels) != IGNORED
+        return int((is_counted if self.has_shifted_labels else (is_counted & self._may_be_target())[:, 1:]).sum())

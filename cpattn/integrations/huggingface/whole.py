@@ -58,7 +58,7 @@ class WholeShard(Shard):
         self.structure = structure
         self.given = call.given
         # In transformers padding sees the real tokens. That is wasted work unless its results are used.
-        uses_padding = not structure.real.all() and call.uses_results_at(~structure.real)
+        uses_padding = not structure.real.all() and call.uses_results_at_padding(structure)
         self._keys = _real_keys(structure.real) if uses_padding or structure.has_holes else None
         self._masks = {}
         self._documents = structure.documents()
@@ -77,7 +77,7 @@ class WholeShard(Shard):
 
     def _translated(self, made: Any) -> Mask | None:
         if isinstance(made, LazyMask):
-            return masks.of_whole_function(made.function, self.plain)
+            return masks.of_whole_function(made.function, self.plain, self.structure.on_host)
         return masks.of_tensor(made, self.structure.shape[0]) if isinstance(made, Tensor) and made.ndim == 4 else None
 
     def handed_on(self, made: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +97,10 @@ class WholeShard(Shard):
             return super().plain(edges)
         documents = self.structure.documents_over_padding(leading=not edges.causal and edges.chunk is None)
         return Mask(documents=documents, causal=edges.causal, window=edges.window, chunk=edges.chunk) & self._keys
+
+    def own_part_on_host(self, x: Tensor) -> np.ndarray:
+        """Of a tensor that is `[batch, seq, ...]`."""
+        return self.structure.on_host.of(x)[:, self.sharding.positions.numpy()]
 
     def mask(self, function: Function) -> Mask:
         return self.fixed or super().mask(function)
@@ -130,11 +134,11 @@ class WholeCall:
         self._is_laid_out = False
         self._returns_states = bool(keywords.get("output_hidden_states"))
 
-    def uses_results_at(self, tokens: np.ndarray) -> bool:
+    def uses_results_at_padding(self, structure: Structure) -> bool:
         if self.targets is None or self._returns_states:
             return True
-        predicts = (self.targets != IGNORED).reshape(*self.targets.shape[:2], -1).any(2).cpu().numpy()
-        return predicts.shape != tokens.shape or bool((predicts & tokens).any())
+        predicts = (structure.on_host.of(self.targets) != IGNORED).reshape(*self.targets.shape[:2], -1).any(2)
+        return predicts.shape != structure.shape or bool((predicts & ~structure.real).any())
 
     def lay_out(self, keywords: Mapping[str, Any], *, for_good: bool = False) -> WholeShard:
         """`keywords` are the backbone's; or with `for_good` the model's own, which settles the layout early."""
@@ -151,7 +155,9 @@ class WholeCall:
             "attention_mask": padding if isinstance(padding, Tensor) and padding.ndim == 2 else None,
             "position_ids": positions,
         }
-        self.shard = WholeShard(Structure({**keywords, **described}, allows_holes=True), self, made)
+        others = [x for x in (self.targets, keywords.get("visual_pos_masks"), *masks.blocks_in(made)) if x is not None]
+        structure = Structure({**keywords, **described}, allows_holes=True, others=others)
+        self.shard = WholeShard(structure, self, made)
         self._is_laid_out = for_good
         return self.shard
 

@@ -1,0 +1,111 @@
+"""The Hugging Face routes on the pretend GPU: the unsharded model's results, and at most one host sync a step."""
+
+import copy
+from functools import partial
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+import cpattn
+from support import cases, vision_models
+from support.hf_models import assert_mean_is, build, collate, loss_and_gradients
+from support.pretend_gpu import CUDA, pretend_gpu, warm
+
+pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")
+ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 4,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+}  # fmt: skip
+
+
+def moved(tensors, device):
+    return {name: x.to(device) for name, x in tensors.items()}
+
+
+def on_gpu(model):
+    """`Module.to` assigns to `data`, which the pretend GPU cannot follow."""
+    placed = {id(x): torch.nn.Parameter(x.to(CUDA)) for x in model.parameters()}
+    return copy.deepcopy(model, memo=placed | {id(x): x.to(CUDA) for x in model.buffers()})
+
+
+def check_steps(plain, prepare, batches, plain_step=loss_and_gradients, model_syncs=False):
+    """`prepare(model, cp)` gives the step of the sharded model. With `model_syncs`, only cpattn's syncs count."""
+    cp = cases.context("p2p")
+    with pretend_gpu() as gpu, cases.unchecked():
+        step = prepare(on_gpu(plain), cp)
+        for batch in batches:
+            given = [moved(batch, CUDA) for _ in range(2)]  # each step gets new tensors, as from a data loader
+            results = warm(gpu, cp, lambda given=given: step(given.pop()))
+            assert len([sync for sync in gpu.syncs if " at cpattn" in sync or not model_syncs]) <= 1, gpu.syncs
+            results = moved(results, "cpu")
+            with gpu.off():
+                assert_mean_is(results, plain_step(plain, batch))
+
+
+def parallelized(model, cp, step=loss_and_gradients):
+    from cpattn.integrations import huggingface
+
+    huggingface.parallelize(model, cp)
+    return partial(step, model)
+
+
+def enabled(model, cp):
+    from cpattn.integrations import huggingface
+
+    huggingface.enable(model)
+    return lambda batch: loss_and_gradients(model, huggingface.shard_batch(batch, cp))
+
+
+def check_route(prepare, name, changes, kinds):
+    check_steps(build(name, **changes), prepare, [collate(kind) for kind in kinds])
+
+
+@pytest.mark.parametrize(
+    "prepare, name, changes, kinds",
+    [
+        (parallelized, "llama", ONE_LAYER, ["plain", "padded", "packed"]),
+        (enabled, "mistral", ONE_LAYER, ["packed"]),
+        pytest.param(parallelized, "qwen3_5_text", HYBRID, ["padded"], marks=pytest.mark.long),
+    ],
+)
+def test_a_training_step(on_pretend_gpu, prepare, name, changes, kinds):
+    on_pretend_gpu(2, check_route, prepare, name, changes, kinds)
+
+
+SEQUENCES = [[5, 6, 7, 8, 9, 1, 2], [5, 6, 7, 8, 9, 3], [4, 4, 4]]
+
+
+def gradients_of(model, scores):
+    model.zero_grad()
+    torch.cat(scores).sum().backward()
+    return {"scores": torch.cat(scores).detach()} | {name: x.grad for name, x in model.named_parameters()}
+
+
+def check_tree():
+    from cpattn.integrations import huggingface
+
+    def as_tree(model, batch):
+        return gradients_of(model, huggingface.token_log_probs(model, cpattn.PrefixTree(SEQUENCES)))
+
+    def one_by_one(model, batch):
+        rows = [torch.tensor(each) for each in SEQUENCES]
+        tables = [model(row[None]).logits[0, :-1].log_softmax(1) for row in rows]
+        return gradients_of(model, [x.gather(1, row[1:, None])[:, 0] for x, row in zip(tables, rows, strict=True)])
+
+    check_steps(build("llama", **ONE_LAYER), partial(parallelized, step=as_tree), [{}], one_by_one)
+
+
+def test_the_log_probabilities_of_a_tree(on_pretend_gpu):
+    on_pretend_gpu(2, check_tree)
+
+
+def check_images(name):
+    check_steps(vision_models.build(name), parallelized, [vision_models.collate(name)], model_syncs=True)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
+def test_a_step_with_images(on_pretend_gpu, name):
+    on_pretend_gpu(2, check_images, name)
