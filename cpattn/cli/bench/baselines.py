@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +13,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from cpattn_kernels import dispatch
+from cpattn_kernels.kernel import Request
 from cpattn_kernels.ranges import cdiv
 
 from ..steps import Step, differentiate, random_inputs
@@ -22,10 +26,16 @@ def _share(load: Workload, ranks: int) -> tuple[int, int]:
     return heads, heads // math.gcd(heads, load.heads // load.kv_heads)
 
 
-def peers(load: Workload, ranks: int, device: torch.device) -> dict[str, Step]:
-    """Other GPU kernels on one rank's share of the heads, where they take the workload."""
+def flex_attention_for(shown: Callable[..., Tensor], seq_len: int, device: torch.device) -> Callable[..., Tensor]:
+    """PyTorch's FlexAttention under the mask `shown(batch, head, query, key)`, for `[batch, heads, seq, dim]`."""
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
+    blocks = torch.compile(create_block_mask)(shown, None, None, seq_len, seq_len, device)
+    return partial(torch.compile(flex_attention), block_mask=blocks, enable_gqa=True)
+
+
+def peers(load: Workload, ranks: int, device: torch.device) -> dict[str, Step]:
+    """Other GPU kernels on one rank's share of the heads, where they take the workload."""
     inputs = [x.transpose(1, 2) for x in random_inputs(load, device, load.seq_len, *_share(load, ranks))]
     mask, position = load.mask, torch.arange(load.seq_len, device=device)
     document = torch.bucketize(position, position.new_tensor(mask.cu_seqlens or [0]), right=True)
@@ -35,8 +45,7 @@ def peers(load: Workload, ranks: int, device: torch.device) -> dict[str, Step]:
         result = result & (query - key <= mask.window[0]) if mask.window else result
         return result & (document[query] == document[key]) if mask.cu_seqlens else result
 
-    blocks = torch.compile(create_block_mask)(shown, None, None, load.seq_len, load.seq_len, device)
-    kernels = {"flex_attention": partial(torch.compile(flex_attention), block_mask=blocks, enable_gqa=True)}
+    kernels = {"flex_attention": flex_attention_for(shown, load.seq_len, device)}
     if load.name in ("causal", "full") and load.dtype.itemsize == 2:
         plain = partial(scaled_dot_product_attention, is_causal=mask.causal, enable_gqa=True)
         for name, backend in (("cudnn", SDPBackend.CUDNN_ATTENTION), ("flash", SDPBackend.FLASH_ATTENTION)):
@@ -61,12 +70,23 @@ def limit(load: Workload, pairs: int, ranks: int, device: torch.device) -> tuple
     return lambda: differentiate(attend, *inputs), factor
 
 
-def pytorch_ring(load: Workload, device: torch.device) -> Step | None:
-    """PyTorch's own ring around its fused kernel, with its default options, where it takes the workload."""
-    ranks, aten = dist.get_world_size(), torch.ops.aten
-    half = load.dtype in (torch.bfloat16, torch.float16)
-    if load.name != "causal" or ranks == 1 or load.seq_len % (2 * ranks) or (device.type == "cuda" and not half):
-        return None
+def _ring_kernels(load: Workload, device: torch.device) -> dict[str, str]:
+    """For each row of the benchmark, an operator of PyTorch that its ring takes."""
+    if device.type == "cpu":
+        return {"pytorch_ring": "_scaled_dot_product_flash_attention_for_cpu"}
+    kernels = {
+        "torch_flash": ("pytorch_ring", "_scaled_dot_product_flash_attention"),
+        "cudnn": ("pytorch_ring_cudnn", "_scaled_dot_product_cudnn_attention"),
+    }
+    request = Request(device, load.dtype, load.dim, load.dim)
+    return dict(each for backend, each in kernels.items() if dispatch.inability(backend, request) is None)
+
+
+def pytorch_rings(load: Workload, device: torch.device) -> dict[str, Step]:
+    """PyTorch's own ring with its default options, around each of its fused kernels that takes the workload."""
+    ranks = dist.get_world_size()
+    if load.name != "causal" or ranks == 1 or load.seq_len % (2 * ranks):
+        return {}
     try:
         from torch.distributed.tensor.experimental._context_parallel._attention import (
             _templated_ring_attention as forward,
@@ -75,18 +95,19 @@ def pytorch_ring(load: Workload, device: torch.device) -> Step | None:
             _templated_ring_attention_backward as backward,
         )
     except ImportError:  # it is private, and may move
-        return None
+        return {}
     inputs = random_inputs(load, device, load.seq_len // ranks, load.heads, load.kv_heads)
     q, k, v, dout = (x.transpose(1, 2) for x in inputs)
-    name = "_scaled_dot_product_flash_attention" + ("_for_cpu" if device.type == "cpu" else "")
-    kernel, kernel_backward = getattr(aten, name), getattr(aten, f"{name}_backward")
     group = dist.group.WORLD
     assert group is not None
 
-    def step() -> object:
-        out, lse, *rest = forward(group, 2, kernel, q, k, v, is_causal=True)
+    def step(name: str) -> object:
+        kernel, kernel_backward = getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward")
+        bias: dict[str, Any] = {"attn_bias": None} if "cudnn" in name else {}
+        with_lse: dict[str, Any] = {"compute_log_sumexp": True} if "cudnn" in name else {}
+        out, lse, *rest = forward(group, 2, kernel, q, k, v, is_causal=True, **bias, **with_lse)
         names = ("cum_seq_q", "cum_seq_k", "max_q", "max_k", "philox_seed", "philox_offset")
-        more = dict(zip(names, rest, strict=False))  # only the CUDA kernel has these
+        more = dict(zip(names, rest, strict=False)) | bias  # only the CUDA kernels have these
         return backward(group, 2, kernel_backward, dout, "grad_out", q, k, v, out, lse, True, dropout_p=0.0, **more)
 
-    return step
+    return {row: partial(step, name) for row, name in _ring_kernels(load, device).items()}

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...cache.params import InferenceParams
-from ...distributed.comm import Group
+from ...distributed.comm import Group, end_checked_calls
 from ...modules.multihead import MultiheadAttention
 from ...modules.te.dot_product import DotProductAttention
 from .. import timing
@@ -62,6 +62,7 @@ def decode(args: argparse.Namespace, load: Workload, device: torch.device) -> tu
     attend = DotProductAttention(*sizes, qkv_format="bshd", window_size=load.mask.window, cp_group=dist.group.WORLD)
     paging: dict[str, Any] = {"is_paged": True, "page_size": args.page_size} if args.page_size else {}
     torch.manual_seed(args.seed or 0)
+    end_checked_calls([world])
 
     def inputs(tokens: int) -> list[Tensor]:
         heads = load.heads, load.kv_heads, load.kv_heads

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...distributed import comm
 from ...distributed.comm import Group
-from ...distributed.context import ContextParallel
+from ...distributed.context import ContextParallel, team_of
 from ...distributed.sharding import Sharding
 from ...fp8 import fp8_autocast
 from ...functional import attention
@@ -62,6 +62,8 @@ class Comparison:
 
     def attend(self, strategy: str, load: Workload) -> tuple[Callable[..., Tensor], Sharding]:
         cp = ContextParallel(None, strategy, a2a_size=self.a2a_size if strategy == "a2a+p2p" else None)
+        if cp.size > 1:  # on a GPU each of a job's first calls waits for all ranks, which its later calls do not
+            comm.end_checked_calls(team_of(cp).groups())
         sharding = cp.sharding(load.seq_len, layout=load.layout, mask=load.mask)
         return partial(attention, mask=load.mask, sharding=sharding, backend=self.args.backend), sharding
 
@@ -147,10 +149,7 @@ class Comparison:
         return machine.measured(self.machine, links.measure(self.world, self.device)._replace(flops=int(flops)))
 
     def _steps(self) -> dict[str, Step]:
-        steps = {}
-        ring = None if self.args.replay else baselines.pytorch_ring(self.load, self.device)
-        if ring is not None:
-            steps["pytorch_ring"] = ring
+        steps = {} if self.args.replay else baselines.pytorch_rings(self.load, self.device)
         if self.args.peers:
             steps |= baselines.peers(self.load, self.ranks, self.device)
         for strategy in self.strategies():
