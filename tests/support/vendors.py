@@ -65,10 +65,12 @@ class Vendors:
         )
         self._arch, self.compiles, self.compiled = arch, compiles, []
         self._mode = FakeTensorMode()
-        self._cute = importlib.import_module("cutlass.cute")
+        warnings.filterwarnings("ignore", message="Accessing the data pointer of FakeTensor")
+        with warnings.catch_warnings(record=True):
+            self._cute = importlib.import_module("cutlass.cute")
+            self._flash = importlib.import_module("flash_attn.cute.interface")
+            self._flex = importlib.import_module("cudnn.flex_attention")
         self._real_compile = self._cute.compile
-        self._flash = importlib.import_module("flash_attn.cute.interface")
-        self._flex = importlib.import_module("cudnn.flex_attention")
 
     def _compile(self, kernel, *arguments, **keywords):
         self.compiled.append(type(kernel).__name__)
