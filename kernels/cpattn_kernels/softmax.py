@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import gpu
 from .bands import FAR
 from .merge import accum_dtype
 from .ranges import cdiv
@@ -17,7 +18,8 @@ _PER_PROGRAM = 4096  # scores that a program holds at once
 
 
 def is_fused(device: torch.device, dtype: torch.dtype) -> bool:
-    return launch.refusal(device, dtype) is None
+    """On AMD's GPUs only kernels with a self-check run, and these have none."""
+    return launch.refusal(device, dtype) is None and not gpu.is_amd(device)
 
 
 def rows_per_program(keys: int) -> int:

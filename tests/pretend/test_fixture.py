@@ -67,6 +67,7 @@ def ring_with_one_buffer():
             return str(error)
 
 
+@pytest.mark.long
 def test_it_catches_a_ring_that_reuses_a_buffer_too_early(on_pretend_gpu, ranks):
     pool = ranks(4, "interpreter")
     assert all(

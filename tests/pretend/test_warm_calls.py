@@ -60,7 +60,18 @@ def check_strategy(strategy, two_groups):
             check_warm_call(gpu, replace(case, lse=True), cp)
 
 
-@pytest.mark.parametrize("strategy, two_groups", [*((each, False) for each in cases.STRATEGIES), ("a2a+p2p", True)])
+def in_the_long_run(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
+@pytest.mark.parametrize(
+    "strategy, two_groups",
+    [
+        *((each, False) for each in cases.STRATEGIES[:4]),
+        in_the_long_run("auto", False),
+        in_the_long_run("a2a+p2p", True),
+    ],
+)
 def test_every_strategy(on_pretend_gpu, strategy, two_groups):
     on_pretend_gpu(4, check_strategy, strategy, two_groups)
 
@@ -90,7 +101,14 @@ def default_backends(model, extra):
 
 @pytest.mark.parametrize(
     "model, extra",
-    [("H100", True), ("B200", True), ("H100", False), ("B200", False), ("A100", False), ("MI300", False)],
+    [
+        ("H100", True),
+        ("B200", True),
+        ("H100", False),
+        ("MI300", False),
+        in_the_long_run("B200", False),
+        in_the_long_run("A100", False),
+    ],
 )
 def test_the_manual_names_each_gpus_default_backends(on_pretend_gpu, model, extra):
     row = manual.table("backends.md", "## Which backend a call gets")
