@@ -22,8 +22,8 @@ def for_mask(request: Request, mask: Mask, batch: int, q_len: int, kv_len: int) 
     if geometry.is_plain(mask):
         return request
     bands = geometry.bands(mask, q_len, kv_len).end_to_end(batch, q_len, kv_len)
-    if packing.are_plain_segments(bands):
-        return request
+    if packing.are_plain_segments(bands):  # a mask that is made from others states no window of its own
+        return request._replace(work="window") if bands.lower_corner.any() else request
     used = len(Ranges(bands.q0, bands.q1)), len(Ranges(bands.k0, bands.k1))
     return request._replace(
         work="irregular",

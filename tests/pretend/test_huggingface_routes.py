@@ -21,7 +21,7 @@ HYBRID = {
 
 
 def moved(tensors, device):
-    return {name: x.to(device) for name, x in tensors.items()}
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in tensors.items()}
 
 
 def on_gpu(model):
@@ -72,6 +72,23 @@ def check_route(prepare, name, changes, kinds):
 )
 def test_a_training_step(on_pretend_gpu, prepare, name, changes, kinds):
     on_pretend_gpu(2, check_route, prepare, name, changes, kinds)
+
+
+def check_logits_at_padding():
+    """There the padding sees the real tokens, as in transformers."""
+    batches = [collate("padded", seed) | {"skip_logits": False} for seed in range(2)]
+    cp = cases.context("p2p")
+    with pretend_gpu() as gpu, cases.unchecked():
+        step = parallelized(on_gpu(build("mistral", **ONE_LAYER).bfloat16()), cp)
+        warm(gpu, cp, lambda: step(moved(batches[0], CUDA)))
+        batch = moved(batches[1], CUDA)
+        gpu.forget()
+        step(batch)
+        assert len(gpu.syncs) == 1 and gpu.launches["_flash_attn_fwd"], gpu.syncs
+
+
+def test_a_new_padding_stays_on_flash_attn_4_when_its_results_are_used(on_pretend_gpu):
+    on_pretend_gpu(2, check_logits_at_padding)
 
 
 SEQUENCES = [[5, 6, 7, 8, 9, 1, 2], [5, 6, 7, 8, 9, 3], [4, 4, 4]]

@@ -129,12 +129,12 @@ def _distinct_keys(bands: Bands) -> int:
 
 
 def are_plain_segments(bands: Bands) -> bool:
-    """Whether one call takes these bands, which lie end to end, with no row repeated."""
+    """Whether no two of these bands, which lie end to end, share a query or a key."""
     if not len(bands):
         return True
     shares_queries = (bands.q1 - bands.q0).sum() > len(Ranges(bands.q0, bands.q1))
     shares_keys = (bands.k1 - bands.k0).sum() > _distinct_keys(bands)
-    return not shares_queries and not shares_keys and _common_window(bands) is not None
+    return not shares_queries and not shares_keys
 
 
 def is_staircase(bands: Bands) -> bool:
