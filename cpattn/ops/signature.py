@@ -110,11 +110,9 @@ class Setup:
         forced, switched_off = self.signature.options.backend, self.signature.options.switched_off
         groups = sorted({heads // kv_heads for heads, kv_heads in calls})
         request = self._requests[direction]._replace(groups=tuple(groups))
-        preferred = dispatch.choose(request, forced, switched_off)
+        preferred = dispatch.for_calls(request, calls, forced, switched_off)
         if preferred.plans_each_shape:
             return dispatch.choose_for_shape(request, self._shapes, forced, switched_off)
-        for counts in calls:
-            dispatch.warm_up(preferred, request, counts)
         self._backends[direction, calls] = preferred
         return preferred
 

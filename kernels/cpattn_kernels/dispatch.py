@@ -15,6 +15,7 @@ from .preference import BACKENDS
 from .shape_history import ShapeHistory
 
 _SHAPES = ShapeHistory()
+_PACKED_JOBS: set[Hashable] = set()  # the calls for which this process has compiled kernels with documents
 
 
 @cached(256)
@@ -119,10 +120,28 @@ def choose(request: Request, forced: str | None = None, switched_off: str = "", 
 
 
 @cached(256)
-def warm_up(backend: Backend, request: Request, counts: HeadCounts) -> None:
+def _warm_up(backend: Backend, request: Request, counts: HeadCounts) -> None:
     if request.device.type == "cuda":
         with suppress(torch.OutOfMemoryError):  # it will then compile each kernel when that is needed
             backend.warm_up(request, counts)
+
+
+def for_calls(
+    request: Request, calls: frozenset[HeadCounts], forced: str | None = None, switched_off: str = ""
+) -> Backend:
+    """As `choose`, for kernel calls with these numbers of heads, and ready for the job's later batches.
+
+    Now and then a packed job has a batch that is one document, and whose mask has none. That keeps the job's kernels.
+    """
+    with_documents = request.with_documents(), calls, forced, switched_off
+    if with_documents in _PACKED_JOBS:
+        request = request.with_documents()
+    backend = choose(request, forced, switched_off)
+    if backend.compiles_for_documents and request.has_documents:
+        _PACKED_JOBS.add(with_documents)
+    for counts in calls:
+        _warm_up(backend, request, counts)
+    return backend
 
 
 def explain(request: Request) -> tuple[str, str]:

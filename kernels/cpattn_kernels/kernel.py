@@ -149,6 +149,11 @@ class Request(NamedTuple):
     def is_deterministic(self) -> bool:
         return not self.features.isdisjoint(DETERMINISM)
 
+    def with_documents(self) -> Request:
+        """The request of the same layer on packed documents."""
+        work = "packed" if self.work == "dense" else self.work
+        return self._replace(features=self.features | {ANY_MASK}, work=work, has_documents=True)
+
     def for_job(self, work: str, direction: str) -> Request:
         """A request for one of `WORK` in one of `DIRECTIONS`, with no options."""
         return self._replace(
@@ -174,6 +179,7 @@ class Backend(ABC):
     may_hang = False  # whether a fault in it can hang the device, which no check in this process would survive
     plans_each_shape = False  # whether every new shape costs it a long preparation
     gathers_keys = False  # whether it needs a copy, or a call, for each band that shares its keys
+    compiles_for_documents = False  # whether masks with and without documents need different kernels
     syncs_for_each_block = False  # whether a new block makes the host wait for the device; see `prepare`
 
     @abstractmethod

@@ -105,6 +105,19 @@ def test_flash_attn_4_gets_no_cu_seqlens_unless_the_job_has_documents(mask, batc
 
 
 @pytest.mark.skipif(not flash_models.available("flash_attn_4"), reason="run scripts/fetch-flash-attn")
+@pytest.mark.parametrize("window", [None, (5, 0)])
+def test_a_packed_job_keeps_its_kernels_and_its_check_for_a_batch_that_is_one_document(window):
+    packed = Case(24, Mask(causal=True, window=window, cu_seqlens=[0, 9, 24]), dtype=torch.float16)
+    whole = replace(packed, mask=Mask(causal=True, window=window))
+    with modelled("flash_attn_4"):
+        cases.local(packed)
+        flash_models.BATCHES.clear()
+        with mock.patch.object(selfcheck, "Check", side_effect=AssertionError):
+            cases.assert_matches(whole, cases.local(whole))
+    assert flash_models.BATCHES == []
+
+
+@pytest.mark.skipif(not flash_models.available("flash_attn_4"), reason="run scripts/fetch-flash-attn")
 @pytest.mark.parametrize("kv_heads, backward_width", [(2, 128), (1, 192)])
 def test_flash_attn_4_pads_192_128_only_for_grouped_backward_on_hopper(kv_heads, backward_width):
     case = Case(heads=2, kv_heads=kv_heads, dim=192, v_dim=128, dtype=torch.float16, backend="flash_attn_4")

@@ -277,6 +277,7 @@ def available(name):
 def forget_choices():
     caches.clear()
     advice._WARNED.clear()
+    dispatch._PACKED_JOBS.clear()
     dispatch._SHAPES = ShapeHistory()
 
 

@@ -10,6 +10,7 @@ The adapter therefore keeps them fixed, and compiles the few that remain in the 
 | More than 256 segments                  | It makes several calls.                                |
 | Many segments that are nearly empty     | It switches that scheduler off.                        |
 | A window with only one edge             | It adds another edge, which hides nothing.             |
+| A batch that is one whole document     | It gets the packed kernels; see `dispatch.for_calls`.  |
 | Full, causal or windowed segments       | `warm_up` runs each.                                   |
 | Query heads that share a backward tile  | `warm_up` runs each way. Only Blackwell has several.   |
 """
@@ -80,6 +81,7 @@ class FlashAttn4(FlashAttn):
     distribution, versions, module_name = "flash-attn-4", ">=4.0.0b36,<4.1", "flash_attn.cute.interface"
     disk_cache_switch = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"
     capabilities = range(9, 12)
+    compiles_for_documents = True
 
     @cached_property
     def _is_recent(self) -> bool:
