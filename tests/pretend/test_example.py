@@ -1,4 +1,4 @@
-"""`examples/train.py` with no flag for it takes flash-attn 4, whose own Python layer judges every call."""
+"""Whole scripts on the pretend GPU, where the vendors' own Python layers judge every call."""
 
 import json
 import os
@@ -28,15 +28,36 @@ def on_a_cpu(tmp_path_factory):
     return losses(log)
 
 
-@pytest.mark.parametrize("model", ["H100", "B200"])
-def test_it_trains_on_flash_attn_4_and_compiles_only_in_its_first_step(tmp_path, on_a_cpu, model):
+def steps_by_rank(model, *script):
     paths = os.pathsep.join([str(ROOT / "tests"), os.environ["PYTHONPATH"]])
-    command = ["support.pretend_gpu", model, ROOT / "examples" / "train.py", *FLAGS, "--log", tmp_path / "log"]
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": paths}
-    printed = run("-m", "cpattn.cli.launch", 2, "-m", "--", *command, env=environment)
+    printed = run("-m", "cpattn.cli.launch", 2, "-m", "--", "support.pretend_gpu", model, *script, env=environment)
     records = [json.loads(line.partition(": ")[2]) for line in printed.splitlines() if line.startswith("pretend")]
-    for rank in range(2):
-        steps = [record for record in records if record["rank"] == rank]
+    return [[record for record in records if record["rank"] == rank] for rank in range(2)]
+
+
+TREES = """
+import torch, cpattn
+torch.distributed.init_process_group("nccl")
+cp, x = cpattn.ContextParallel(strategy="p2p"), torch.ones(1, 32, 2, 64, device="cuda").bfloat16().requires_grad_()
+for lengths in ([20, 14, 30], [40, 1, 23]):
+    mask = cpattn.Mask.tree(lengths, [-1, 0, 0])
+    cpattn.attention(x, x, x, mask, cp.sharding(64, mask=mask)).sum().backward()
+    torch.optim.SGD([x]).step()
+"""
+
+
+@pytest.mark.parametrize("model", ["H100", "B200"])
+def test_trees_run_on_cudnn_flex_and_compile_only_in_the_first_step(tmp_path, model):
+    (tmp_path / "trees.py").write_text(TREES)
+    for steps in steps_by_rank(model, tmp_path / "trees.py"):
+        assert [bool(step["compiled"]) for step in steps] == [True, False]
+        assert all(step["launches"]["FlexAttentionBwd"] for step in steps)
+
+
+@pytest.mark.parametrize("model", ["H100", "B200"])
+def test_the_example_trains_on_flash_attn_4_and_compiles_only_in_its_first_step(tmp_path, on_a_cpu, model):
+    for steps in steps_by_rank(model, ROOT / "examples" / "train.py", *FLAGS, "--log", tmp_path / "log"):
         assert [bool(step["compiled"]) for step in steps] == [True, False, False]
         for step in steps:
             kernels = {name for name in step["launches"] if not name.startswith(("NCCL", "triton.rows"))}

@@ -77,7 +77,7 @@ class _Methods:
 
         return {
             "device": property(self.device),
-            "is_cuda": property(self.is_cuda),
+            "is_cuda": property(lambda x: x.device.type == "cuda"),  # the vendors' fake tensors have their own `device`
             "is_cpu": property(lambda x: REAL.is_cpu.__get__(x) and not self.is_cuda(x)),
             "get_device": lambda x: 0 if self.is_cuda(x) else -1,
             "to": lambda x, *arguments, **keywords: self.to(x, *arguments, **keywords),
