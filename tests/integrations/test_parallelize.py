@@ -274,3 +274,17 @@ def check_unsharded_calls_and_errors(folder):
 
 def test_generate_and_saving_work_and_unlike_batches_are_refused(ranks, tmp_path):
     ranks(2).run(check_unsharded_calls_and_errors, tmp_path)
+
+
+def check_unknown_label():
+    plain, model = pair(build("llama"))
+    batch = collate("packed")
+    labels = batch["labels"].clone()
+    labels[0, 1] = 64
+    with pytest.raises(ValueError, match=r"labels must be below the vocabulary's 64 tokens.*got 64"):
+        model(**batch | {"labels": labels})
+    assert_equal(plain, model, batch)
+
+
+def test_a_label_outside_the_vocabulary_is_refused_on_every_rank(ranks):
+    ranks(3).run(check_unknown_label)

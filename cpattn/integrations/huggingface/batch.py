@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from cpattn_kernels.uploads import upload
@@ -74,7 +73,7 @@ def count_labels(batches: Iterable[Mapping[str, Any]], group: Any = None) -> flo
     cp = ContextParallel(group)
     if cp.size == 1:
         return float(count)
-    mine = torch.tensor([count], device=comm.device_of(group))
+    mine = upload(np.array([count]), comm.device_of(group))
     return float(cp.sharding(cp.size).unshard(mine, 0).sum()) / cp.size
 
 

@@ -15,6 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
+from cpattn_kernels.ranges import Ints
+
 from ...utils.torch_state import untraced
 from . import log_probs
 from .log_probs import OutputLayer
@@ -149,15 +151,27 @@ class Scorer:
     def standing_in(self) -> Any:
         return _setting(self._model, "_loss_function", _loss)
 
+    def _targets_on_host(self) -> Ints:
+        return self._call.shard.structure.on_host.of(self._call.targets)
+
+    def _check_targets(self) -> None:
+        """Every rank checks the whole batch's, so that all of them raise."""
+        targets, shape = self._targets_on_host(), tuple(self._call.shard.structure.shape)
+        if targets.shape[:2] != shape:
+            raise ValueError(f"labels must be {shape}, one for each token")
+        unknown = targets[(targets != IGNORED) & ((targets < 0) | (targets >= self._form.vocabulary))]
+        if len(unknown):
+            raise ValueError(
+                f"labels must be below the vocabulary's {self._form.vocabulary} tokens, or {IGNORED} to leave a "
+                f"token out; got {unknown[0]}"
+            )
+
     @untraced
     def project(self, forward: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-        targets = self._call.targets
-        assert targets is not None
-        if targets.shape[:2] != self._call.shard.structure.shape:
-            raise ValueError(f"labels must be {tuple(self._call.shard.structure.shape)}, one for each token")
+        self._check_targets()
         layer = OutputLayer(forward, self._form.vocabulary, self._form.scale, self._form.softcap, self._temperature)
         weights = [weight for weight in self.head.parameters() if weight.requires_grad]
-        own, no_logits = log_probs.score(layer, weights, hidden, self._call.shard.own_part_on_host(targets))
+        own, no_logits = log_probs.score(layer, weights, hidden, self._call.shard.own_part_on_host(self._call.targets))
         self._own.append(own)
         return no_logits
 
@@ -165,7 +179,7 @@ class Scorer:
         if len(self._own) != 1 or self.scores is not None:
             raise NotImplementedError("the model uses its output layer more than once; pass skip_logits=False")
         self.scores = self._call.shard.sharding.unshard(self._own[0] + no_logits.sum(), 1)
-        count = (self._call.targets != IGNORED).sum() if count is None else count  # type: ignore[union-attr]
+        count = int((self._targets_on_host() != IGNORED).sum()) if count is None else count
         return -self.scores.sum() / (count.to(self.scores.device) if isinstance(count, Tensor) else count)
 
 
