@@ -22,7 +22,7 @@ from ..reference import reference_attention
 from ..sequence.mask import Mask
 from . import launch
 from .steps import differentiate
-from .workload import DTYPES, above, prompt_tree
+from .workload import DTYPES, above, head_sizes, prompt_tree
 
 _MASKS = Mask(causal=True), Mask(causal=True, window=(90, 0), cu_seqlens=[0, 170, 180, 250]), prompt_tree(257)
 
@@ -36,7 +36,9 @@ class Finding(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=DTYPES, help="default: fp32 on a CPU, bf16 on a GPU")
-    parser.add_argument("--dim", type=above(0), default=64, help="the head size (default: 64)")
+    parser.add_argument(
+        "--dim", type=head_sizes, default=(64, 64), help="the head size, or 192/128 for q and v (default: 64)"
+    )
     parser.add_argument("--group", type=above(0), default=4, help="the query heads per key head (default: 4)")
 
 
@@ -79,9 +81,9 @@ def _strategy(strategy: str, request: Request) -> Finding:
     a2a_size = launch.smallest_factor(dist.get_world_size()) if strategy == "a2a+p2p" else None
     cp = ContextParallel(None, strategy, a2a_size=a2a_size, timeout=120)
     generator = torch.Generator().manual_seed(0)
-    whole = [
-        torch.randn(1, 257, heads, request.qk_dim, generator=generator).to(request.dtype) for heads in (8, 2, 2, 8)
-    ]
+    heads, qk_dim, v_dim = 2 * request.groups[0], request.qk_dim, request.v_dim
+    shapes = (heads, qk_dim), (2, qk_dim), (2, v_dim), (heads, v_dim)
+    whole = [torch.randn(1, 257, *shape, generator=generator).to(request.dtype) for shape in shapes]
     for mask in _MASKS:
         sharding = cp.sharding(257, mask=mask)
         parts = (sharding.shard(x.to(request.device), 1) for x in whole)
@@ -99,10 +101,11 @@ def _strategy(strategy: str, request: Request) -> Finding:
 def run(args: argparse.Namespace) -> None:
     with launch.joined(args.device) as device:
         dtype = DTYPES[args.dtype or ("bf16" if device.type == "cuda" else "fp32")]
-        request, rank = Request(device, dtype, args.dim, args.dim, groups=(args.group,)), dist.get_rank()
+        request, rank = Request(device, dtype, *args.dim, groups=(args.group,)), dist.get_rank()
         if rank == 0:
+            dim = "/".join(map(str, dict.fromkeys(args.dim)))
             hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
-            print(f"cpattn {__version__}, torch {torch.__version__}, {hardware}, {dtype}, head size {args.dim}")
+            print(f"cpattn {__version__}, torch {torch.__version__}, {hardware}, {dtype}, head size {dim}")
         findings = list(_backends(request))
         if dist.get_world_size() > 1:
             findings += [_strategy(strategy, request) for strategy in STRATEGIES if strategy != "auto"]

@@ -38,6 +38,13 @@ def above(bound: float, kind: type = int) -> Callable[[str], float]:
     return number
 
 
+def head_sizes(text: str) -> tuple[int, int]:
+    sizes = text.split("/")
+    if len(sizes) > 2 or not all(size.isdecimal() and 0 < int(size) <= 1024 for size in sizes):
+        raise argparse.ArgumentTypeError(f"must be a head size up to 1024, such as 128 or 192/128; got {text}")
+    return int(sizes[0]), int(sizes[-1])
+
+
 def add_arguments(parser: argparse.ArgumentParser, several_masks: bool) -> None:
     group = parser.add_argument_group("workload", "Where two defaults are given, they are for CPUs and for GPUs.")
     add = group.add_argument

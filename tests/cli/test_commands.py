@@ -83,7 +83,8 @@ def test_bench_times_the_host(capsys):
 
 @pytest.mark.slow
 def test_doctor_checks_every_backend_and_strategy():
-    lines = run("-m", "cpattn.cli.launch", 2, "-m", "--", "cpattn", "doctor", "--device", "cpu").splitlines()
+    flags = "--device", "cpu", "--dim", "24/16", "--group", 3
+    lines = run("-m", "cpattn.cli.launch", 2, "-m", "--", "cpattn", "doctor", *flags).splitlines()
     found = {line[:18].strip(): line[19:] for line in lines[1:]}
     kinds = ("dense", "packed", "window", "irregular")
     jobs = [f"{work} {direction}" for work in kinds for direction in ("forward", "backward")]

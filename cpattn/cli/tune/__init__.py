@@ -12,7 +12,7 @@ from cpattn_kernels import caches, tuning
 from cpattn_kernels.kernel import Request
 
 from .. import report
-from ..workload import DTYPES, above
+from ..workload import DTYPES, above, head_sizes
 from . import cluster
 from .child import Child
 from .search import Search
@@ -29,20 +29,13 @@ _COLUMNS: report.Columns = {
 }
 
 
-def _head_sizes(text: str) -> tuple[int, int]:
-    sizes = text.split("/")
-    if len(sizes) > 2 or not all(size.isdecimal() and 0 < int(size) <= 1024 for size in sizes):
-        raise argparse.ArgumentTypeError(f"must be a head size up to 1024, such as 128 or 192/128; got {text}")
-    return int(sizes[0]), int(sizes[-1])
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=DTYPES, nargs="+", help="default: fp32 on a CPU, bf16 on a GPU")
     add(
         "--dim",
-        type=_head_sizes,
+        type=head_sizes,
         nargs="+",
         default=[(64, 64), (128, 128)],
         help="head sizes, such as 128, or 192/128 for q and v (default: 64 128)",
