@@ -135,7 +135,8 @@ def explain_backends(
         **options: The keywords of `attention`.
 
     Returns:
-        For each backend, in order of preference, why it would be passed over, or `None` if it can run.
+        For each backend, in order of preference, why it would be passed over, or `None` if it can run both
+        passes. One that can run only the forward pass may still be chosen for that.
 
     Raises:
         ValueError: If `attention` would refuse the arguments.

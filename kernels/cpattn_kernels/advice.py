@@ -1,4 +1,4 @@
-"""The one warning of a job that runs on a much slower kernel than it could."""
+"""What to tell a job that runs on a much slower kernel than it could: one warning, and the cure."""
 
 from __future__ import annotations
 
@@ -32,9 +32,16 @@ def _missing_package(request: Request, switched_off: str) -> str | None:
     return None
 
 
-def install_command() -> str:
-    requirements = (f"'{each.distribution}{each.versions}'" for each in map(_package, _IN_THE_GPU_EXTRA))
-    return f"pip install --upgrade {' '.join(requirements)}"
+def _how_to_install() -> str:
+    requirements = " ".join(f"'{each.distribution}{each.versions}'" for each in map(_package, _IN_THE_GPU_EXTRA))
+    return f'Run `pip install ".[gpu]"` in cpattn\'s clone, or `pip install --upgrade {requirements}`.'
+
+
+def cure_for(name: str, reason: str) -> str:
+    """For a backend that was named, and has refused a call for `reason`."""
+    if name in _IN_THE_GPU_EXTRA and reason == _package(name).missing():
+        return _how_to_install()
+    return "Pass None to pick one that can."
 
 
 def _warn_once(cause: str, message: str) -> None:
@@ -53,8 +60,7 @@ def warn_if_slow(request: Request, chosen: str, switched_off: str, passed_over: 
         _warn_once(
             "the gpu extra",
             f"cpattn runs {request.work} attention on its {chosen} backend, which is not written for this GPU and "
-            f'is much slower than one that is: {reason}. Run `pip install ".[gpu]"` in cpattn\'s clone, or '
-            f"`{install_command()}`.",
+            f"is much slower than one that is: {reason}. {_how_to_install()}",
         )
     elif chosen in _NOT_FUSED:
         _warn_once("no fused kernel", f"cpattn is using its slow {chosen} backend. " + "; ".join(passed_over))

@@ -34,7 +34,8 @@ def inability(name: str, request: Request) -> str | None:
     if reason := backend.refusal(request):
         return reason
     if lacking := request.features - backend.features:
-        return f"it has no {', '.join(sorted(lacking))}"
+        implied = {"deterministic backward"} if "determinism" in lacking else set()
+        return f"it has no {', '.join(sorted(lacking - implied))}"
     return None
 
 
@@ -102,7 +103,7 @@ def choose(request: Request, forced: str | None = None, switched_off: str = "", 
         if forced not in BACKENDS:
             raise ValueError(f"backend={forced!r} is unknown; pass None or one of {', '.join(BACKENDS)}")
         if reason := _refusal_when_named(forced, request):
-            raise ValueError(f"backend={forced!r} cannot run this call: {reason}. Pass None to pick one that can.")
+            raise ValueError(f"backend={forced!r} cannot run this call: {reason}. {advice.cure_for(forced, reason)}")
         return _configured(forced, request)
     passed_over: list[str] = []
     for name in order(request):

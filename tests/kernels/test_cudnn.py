@@ -61,7 +61,7 @@ def test_it_leaves_other_masks_and_a_deterministic_backward_to_others():
         )
         torch.use_deterministic_algorithms(True)
         try:
-            assert cpattn.explain_backends(x, x, x)["cudnn"] == "it has no determinism, deterministic backward"
+            assert cpattn.explain_backends(x, x, x)["cudnn"] == "it has no determinism"
             cases.assert_matches(Case(dtype=torch.float16), cases.local(Case(dtype=torch.float16)))
         finally:
             torch.use_deterministic_algorithms(False)

@@ -164,3 +164,8 @@ def test_a_request_for_determinism_reaches_the_kernel(monkeypatch):
         with modelled("cudnn_flex"):
             cpattn.DotProductAttention(2, 8, window_size=(3, 0))(x, x, x).sum().backward()
         assert flex_model.DETERMINISTIC[-1] == (allowed == "0")
+
+
+def test_naming_it_without_the_extra_gives_the_command_that_installs_it():
+    with modelled("torch_flash"), pytest.raises(ValueError, match=r'not installed. Run `pip install ".\[gpu\]"`'):
+        cases.local(flex_case())
