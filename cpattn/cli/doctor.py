@@ -101,7 +101,8 @@ def _strategy(strategy: str, request: Request) -> Finding:
 def run(args: argparse.Namespace) -> None:
     with launch.joined(args.device) as device:
         dtype = DTYPES[args.dtype or ("bf16" if device.type == "cuda" else "fp32")]
-        request, rank = Request(device, dtype, *args.dim, groups=(args.group,)), dist.get_rank()
+        qk_dim, v_dim = args.dim
+        request, rank = Request(device, dtype, qk_dim, v_dim, groups=(args.group,)), dist.get_rank()
         if rank == 0:
             dim = "/".join(map(str, dict.fromkeys(args.dim)))
             hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
