@@ -24,6 +24,7 @@ def test_parts_that_fail_or_hang_stop_no_other(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_benchmark_of_the_targets_goes_on_without_its_peers():
     printed = run(str(ROOT / "benchmarks" / "gpu_targets.py"), "--device", "cpu", "--seq-len", 128, "--repeats", 1)
     assert printed.count("one rank of 8") == 5 and "flash-attn 4 does not run here" in printed

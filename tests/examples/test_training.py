@@ -65,6 +65,7 @@ def test_training_on_a_gpu(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_wheel_runs_the_example_outside_the_checkout(tmp_path, alone):
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "*.egg-info"))
     run("-c", "from setuptools.build_meta import build_wheel; build_wheel('..')", cwd=source)

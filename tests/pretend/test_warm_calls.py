@@ -67,8 +67,8 @@ def in_the_long_run(*values):
 @pytest.mark.parametrize(
     "strategy, two_groups",
     [
-        *((each, False) for each in cases.STRATEGIES[:4]),
-        in_the_long_run("auto", False),
+        ("p2p", False),
+        *(in_the_long_run(each, False) for each in cases.STRATEGIES[1:]),
         in_the_long_run("a2a+p2p", True),
     ],
 )
@@ -101,14 +101,8 @@ def default_backends(model, extra):
 
 @pytest.mark.parametrize(
     "model, extra",
-    [
-        ("H100", True),
-        ("B200", True),
-        ("H100", False),
-        ("MI300", False),
-        in_the_long_run("B200", False),
-        in_the_long_run("A100", False),
-    ],
+    [("H100", True), ("H100", False), in_the_long_run("B200", True)]
+    + [in_the_long_run(model, False) for model in ("B200", "A100", "MI300")],
 )
 def test_the_manual_names_each_gpus_default_backends(on_pretend_gpu, model, extra):
     row = manual.table("backends.md", "## Which backend a call gets")
@@ -144,7 +138,7 @@ def check_new_masks(strategy):
         assert order[:plans] == ["create_mask_plan"] * plans and len(gpu.syncs) == plans > 0
 
 
-@pytest.mark.parametrize("strategy", cases.STRATEGIES[:3])
+@pytest.mark.parametrize("strategy", ["p2p", in_the_long_run("all_gather"), in_the_long_run("a2a")])
 def test_a_new_packing_costs_no_sync_and_a_new_tree_has_all_its_syncs_first(on_pretend_gpu, strategy):
     on_pretend_gpu(2, check_new_masks, strategy)
 
@@ -195,6 +189,6 @@ def check_decoding(paging):
     torch.testing.assert_close(got.double(), want, rtol=0, atol=4e-3)
 
 
-@pytest.mark.parametrize("paging", [{}, {"is_paged": True, "page_size": 4}])
+@pytest.mark.parametrize("paging", [in_the_long_run({}), {"is_paged": True, "page_size": 4}])
 def test_decoding(on_pretend_gpu, paging):
     on_pretend_gpu(2, check_decoding, paging)
