@@ -126,6 +126,7 @@ def test_flash_attn_4_pads_192_128_only_for_grouped_backward_on_hopper(kv_heads,
     assert [call.args[2].shape[2] for call in model.call_args_list[-2:]] == [128, backward_width]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="on ROCm the adapter needs torch 2.13")
 def test_on_rocm_pytorchs_operator_gets_no_window():
     """It would measure one from the other corner."""
     with (

@@ -105,6 +105,8 @@ def default_backends(model, extra):
     + [in_the_long_run(model, False) for model in ("B200", "A100", "MI300")],
 )
 def test_the_manual_names_each_gpus_default_backends(on_pretend_gpu, model, extra):
+    if model == "MI300" and torch.__version__ < "2.13":
+        pytest.skip("on ROCm torch_flash needs torch 2.13")
     row = manual.table("backends.md", "## Which backend a call gets")
     wanted = row[f"{model}, with the extra" if extra else model]
     for found, messages in on_pretend_gpu(2, default_backends, model, extra):
