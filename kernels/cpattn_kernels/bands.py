@@ -117,9 +117,13 @@ class Bands:
         """The same bands with queries and keys exchanged."""
         return Bands(np.stack([self.k0, self.k1, self.q0, self.q1, -self.hi, -self.lo, self.b0, self.b1]))
 
+    def by_batch_row(self, batch: int) -> tuple[Ints, Ints]:
+        """For each band in each of its batch rows: the band's number, and that row."""
+        return expand(self.b0, np.minimum(self.b1, batch))
+
     def end_to_end(self, batch: int, queries: int, keys: int) -> Bands:
         """A band for each batch row, with the batch rows laid end to end. Each has so many queries and keys."""
-        which, row = expand(self.b0, np.minimum(self.b1, batch))
+        which, row = self.by_batch_row(batch)
         moved = self[which].shift(row * queries, row * keys)
         return Bands.of(*moved.table[:6])
 

@@ -28,13 +28,6 @@ def is_amd(device: torch.device) -> bool:
     return device.type == "cuda" and bool(torch.version.hip)
 
 
-def architecture(device: torch.device) -> str:
-    """As far as the order of the backends depends on it."""
-    if is_amd(device):
-        return "AMD"
-    return {HOPPER: "Hopper", BLACKWELL: "Blackwell"}.get(capability(device) or 0, "other")
-
-
 @cache
 def multiprocessors(device: torch.device) -> int:
     if device.type != "cuda":

@@ -38,11 +38,11 @@ BACKENDS: dict[str, Backend] = {
 
 # Those that are written for an architecture: first for plain segments, and then for irregular masks.
 _NATIVE = {
-    "Hopper": (
+    gpu.HOPPER: (
         ("flash_attn_3", "flash_attn_4", "hopper", "cudnn", "cudnn_flex"),
         ("cudnn_flex", "hopper", "flash_attn_3", "flash_attn_4"),
     ),
-    "Blackwell": (
+    gpu.BLACKWELL: (
         ("flash_attn_4", "cudnn", "cudnn_flex"),
         ("cudnn_flex", "flash_attn_4"),
     ),
@@ -51,7 +51,7 @@ _NATIVE = {
 
 def native(request: Request) -> tuple[str, ...]:
     """The backends that are written for the device, the fastest at this kind of work first."""
-    for_segments, for_irregular_masks = _NATIVE.get(gpu.architecture(request.device), ((), ()))
+    for_segments, for_irregular_masks = _NATIVE.get(gpu.capability(request.device) or 0, ((), ()))
     return for_irregular_masks if request.work == "irregular" else for_segments
 
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 import torch
 
 from cpattn import Layout, Mask
+from cpattn.cli.workload import staircase
 from cpattn.reference import dense_mask
 from support import cases
 
@@ -17,8 +18,7 @@ def binary_tree(length, segments=15):
 
 
 def frames(length, count=16):
-    size = length // count
-    return Mask(bands=[(start, start + size, 0, start + size) for start in range(0, length, size)])
+    return staircase(length, length // count)
 
 
 def lower_edges(length, count=8):

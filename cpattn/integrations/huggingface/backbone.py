@@ -47,8 +47,9 @@ def _own_deepstack(keywords: Mapping[str, Any], shard: WholeShard) -> list[Tenso
     """Qwen3-VL adds features to its first layers, with a row for each image token of the batch."""
     is_image = keywords["visual_pos_masks"]
     numbers = shard.structure.on_host.of(is_image).cumsum().reshape(is_image.shape) - 1
-    rows = numbers[:, shard.sharding.positions.numpy()][shard.own_part_on_host(is_image) > 0]
-    return [features[upload(rows, features.device)] for features in keywords["deepstack_visual_embeds"]]
+    own_numbers = numbers[:, shard.sharding.positions.numpy()]
+    rows = upload(own_numbers[shard.own_part_on_host(is_image) > 0], is_image.device)
+    return [features[rows.to(features.device)] for features in keywords["deepstack_visual_embeds"]]
 
 
 class ShardsTokens(Forward):

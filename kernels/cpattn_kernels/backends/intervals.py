@@ -42,7 +42,7 @@ class IntervalCall(Call, Derives):
     def endpoints(self) -> NDArray[np.int32]:
         """`[1, odd, batch * queries]`"""
         bands, height = self.bands, self.queries.count
-        which, batch_row = expand(bands.b0, np.minimum(bands.b1, self.batch))
+        which, batch_row = bands.by_batch_row(self.batch)
         entry, query = expand(bands.q0[which], bands.q1[which])
         band = which[entry]
         start = np.maximum(bands.k0[band], query + bands.lo[band])

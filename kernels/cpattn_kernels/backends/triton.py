@@ -132,7 +132,6 @@ class Triton(Backend):
     def __init__(self, short: bool = False, settings: Settings | None = None, deterministic: bool = False) -> None:
         """`short` says that forward has few queries per sequence."""
         self._short = short
-        self._settings = settings
         self._tuned = {kernel: tiling.Tiling(*sizes) for kernel, sizes in (settings or {}).items()}
         self._deterministic = deterministic
 
@@ -158,7 +157,7 @@ class Triton(Backend):
         return Triton(self._short, settings, self._deterministic)
 
     def for_request(self, request: Request) -> Backend:
-        return Triton(self._short, self._settings, request.is_deterministic)
+        return Triton(self._short, self._tuned, request.is_deterministic)
 
     def _tilings(self, q: Tensor, v: Tensor, scores: Scores) -> tiling.Tilings:
         width = tile_columns(max(q.shape[3], v.shape[3]), q.element_size())

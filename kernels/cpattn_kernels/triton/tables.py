@@ -76,7 +76,7 @@ def _gaps(starts: Ints, stops: Ints, length: int) -> Rows | None:
 def build(bands: Bands, batch: int, rows: int, block_m: int, block_n: int, device: torch.device) -> Table:
     """The table for tiles of `block_m` of the `rows` rows, and steps of `block_n`."""
     # Lay the batch rows end to end, and find the runs.
-    which, batch_row = expand(bands.b0, np.minimum(bands.b1, batch))
+    which, batch_row = bands.by_batch_row(batch)
     order = np.lexsort((bands.q0[which], batch_row))
     bands, batch_row = bands[which[order]], batch_row[order]
     starts, stops = batch_row * rows + bands.q0, batch_row * rows + bands.q1
