@@ -15,7 +15,7 @@ import torch
 import cpattn
 from cpattn import Layout, Mask
 from cpattn.planning import plan
-from cpattn_kernels import gpu, selfcheck
+from cpattn_kernels import dispatch, gpu, selfcheck
 from cpattn_kernels.backends import flash_attn, package, packing
 from cpattn_kernels.backends.torch_flash import TorchFlash
 from cpattn_kernels.bands import Bands
@@ -347,6 +347,19 @@ def test_the_check_leaves_the_random_state_alone_and_runs_in_inference_mode():
 def test_versions_outside_the_tested_range_are_passed_over():
     with mock.patch.object(package.metadata, "version", lambda name: "2.5.8"):
         assert "not 2.5.8" in flash_attn.FlashAttn2().missing()
+
+
+@pytest.mark.parametrize("given, seen", [(None, "1"), ("0", "0")])
+def test_a_packages_disk_cache_is_on_when_it_is_imported_unless_the_user_has_set_it(given, seen):
+    switch = "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"
+    with (
+        mock.patch.dict(os.environ, {switch: given} if given else {}, clear=True),
+        mock.patch.object(package.metadata, "version", lambda name: "4.0.0b43"),
+        mock.patch.object(package.importlib, "import_module", lambda name: found.append(os.environ[switch])),
+    ):
+        found = []
+        assert dispatch.BACKENDS["flash_attn_4"].missing() is None
+    assert found == [seen]
 
 
 def test_flash_attn_3_fills_the_newer_spelling_of_its_entries():
