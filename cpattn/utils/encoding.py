@@ -13,7 +13,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cpattn_kernels.caches import cached
+from cpattn_kernels.caches import cached, lasting_tensors
 from cpattn_kernels.ranges import Ints, ints, offsets
 
 from . import torch_state
@@ -51,7 +51,7 @@ def store(value: Encoded, arrays: Sequence[ArrayLike | None]) -> None:
     sizes = [-1 if array is None else len(array) for array in given]
     present = [array for array in given if array is not None]
     numbers = np.concatenate([[len(sizes), *sizes], *present])
-    with torch.inference_mode(False):
+    with lasting_tensors():
         tensor = torch.from_numpy(numbers)
     torch_state.mark_length_dynamic(tensor)
     content = tensor.__dict__[_CONTENT] = numbers.tobytes()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from typing import Any, TypeVar, cast
+
+import torch
 
 T = TypeVar("T")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,6 +35,13 @@ def on_clear(clear_one: Callable[[], None]) -> None:
 def clear() -> None:
     for clear_one in _CLEARERS:
         clear_one()
+
+
+@contextmanager
+def lasting_tensors() -> Iterator[None]:
+    """For making tensors that outlive the call. Inference mode and `torch.func` would tie them to this one."""
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():
+        yield
 
 
 class Derives:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .caches import cached
+from .caches import cached, lasting_tensors
 from .merge import accum_dtype, merge_
 from .ranges import cdiv, ints, next_power_of_2, offsets
 from .rows import Rows
@@ -183,7 +183,7 @@ def _accumulate_traffic(parts: Sequence[Part], earlier: Tensor | None, target: T
 
 @cache
 def _no_total(device: torch.device, dtype: torch.dtype) -> Tensor:
-    with torch.inference_mode(False):
+    with lasting_tensors():
         return torch.empty(1, dtype=dtype, device=device)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from . import gpu
+from .caches import lasting_tensors
 
 _LIVE: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()  # by id
 _KEPT_FOR_GRAPHS: dict[int, object] = {}
@@ -37,7 +38,7 @@ def _staged(values: np.ndarray, device: torch.device) -> Tensor:
 
 def upload(values: np.ndarray, device: torch.device) -> Tensor:
     """A new tensor on `device` with these values."""
-    with torch.inference_mode(False):  # the tensor is cached, and may later meet autograd
+    with lasting_tensors():
         table = _staged(values, device).to(device, non_blocking=True)
     track(table)
     return table

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
+import cpattn
 from cpattn import DotProductAttention, Mask, MultiheadAttention, attention, reference_attention
 
 pytestmark = pytest.mark.filterwarnings("ignore:cpattn is using its slow", "ignore:.*torch.jit.script")
@@ -52,6 +53,15 @@ def test_a_constant_attention_may_run_beside_other_derivatives():
     want = attend(X)
     torch.testing.assert_close(with_dual(lambda dual: forward_ad.unpack_dual(dual * attend(X)).tangent), want)
     torch.testing.assert_close(torch.func.grad(lambda x: (x * attend(X)).sum())(X), want)
+
+
+def test_a_mask_first_made_under_a_transform_serves_compiled_calls():
+    """The module caches its mask, which must not stay wrapped in the transform's tensor."""
+    cpattn.clear_caches()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda x: DotProductAttention(2, 8)(x, x, x), (X,), (X,))
+    module, x = DotProductAttention(2, 8), X.clone().requires_grad_()
+    torch.testing.assert_close(torch.compile(module, backend="aot_eager", fullgraph=True)(x, x, x), module(x, x, x))
 
 
 @pytest.mark.parametrize("option", [{"softcap": 1e39}, {"softcap": 1e-46}, {"scale": -1e39}])

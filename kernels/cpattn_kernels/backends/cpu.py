@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..bands import Bands
-from ..caches import cached
+from ..caches import cached, lasting_tensors
 from ..kernel import ANY_MASK, DETERMINISM, Block, Queries, Request
 from ..merge import accum_dtype
 from ..scores import Scores
@@ -73,7 +73,7 @@ def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, boo
 
 @cached(2 * _VECTOR_KEYS)
 def _zeros(keys: int, dtype: torch.dtype) -> Tensor:
-    with torch.inference_mode(False):
+    with lasting_tensors():
         return torch.zeros(1, keys, dtype=accum_dtype(dtype), device="cpu")
 
 
