@@ -10,10 +10,10 @@ import os
 import warnings
 import weakref
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -48,6 +48,10 @@ class Pending(Generic[T]):
 
     def then(self, function: Callable[[T], U]) -> Pending[U]:
         return Pending(lambda: function(self.wait()))
+
+
+def wait_all(transfers: Iterable[Pending[T]]) -> list[T]:
+    return [transfer.wait() for transfer in transfers]
 
 
 class Message(NamedTuple):
@@ -178,7 +182,7 @@ class Group:
     def size(self) -> int:
         return len(self.members)
 
-    @property
+    @cached_property
     def rank(self) -> int:
         return self.members.index(self.process_group.rank())
 
@@ -186,9 +190,10 @@ class Group:
         """This rank's block of `size` consecutive ranks, and the ranks at its place in every block."""
         block, place = divmod(self.rank, size)
         inner = self.members[block * size : (block + 1) * size]
-        return replace(self, members=inner), replace(self, members=self.members[place::size])
+        across = self.members[place::size]
+        return Group(self.process_group, inner, self.timeout), Group(self.process_group, across, self.timeout)
 
-    @property
+    @cached_property
     def _state(self) -> _State:
         if self.process_group not in _STATES:
             config = dist.get_backend_config(self.process_group)
@@ -203,8 +208,7 @@ class Group:
         return self._state.sent
 
     def _count(self, rows: Tensor, send: dict[int, int]) -> None:
-        rank = self.rank
-        self._state.sent += sum(count for peer, count in send.items() if peer != rank) * _row_bytes(rows)
+        self._state.sent += (sum(send.values()) - send.get(self.rank, 0)) * _row_bytes(rows)
 
     def require(self, device: torch.device) -> None:
         """Refuse a group that has failed, or cannot carry tensors of `device`."""
@@ -223,8 +227,16 @@ class Group:
         clusters = self._state.clusters
         if device.type not in clusters:
             mine = torch.tensor([topology.this_host(device.type).encode()], device=device)
-            clusters[device.type] = Cluster.of([topology.Host.decode(host) for host in poll([self], mine)], device.type)
+            hosts = [topology.Host.decode(host) for host in poll([self], mine)]
+            self._connect(device)
+            clusters[device.type] = Cluster.of(hosts, device.type)
         return clusters[device.type]
+
+    def _connect(self, device: torch.device) -> None:
+        """Send every peer a byte. NCCL allocates a pair's buffers at its first send, and later memory may be full."""
+        one_each = dict.fromkeys(range(self.size), 1)
+        greetings = torch.zeros(self.size, dtype=torch.uint8, device=device)
+        self.all_to_all(greetings, one_each, one_each, is_poll=True).wait()
 
     def known_cluster(self, device_type: str) -> Cluster | None:
         return self._state.clusters.get(device_type)
@@ -233,22 +245,19 @@ class Group:
         """Refuse all later calls: what is still in flight would pair with them and corrupt them."""
         self._state.fault = self._state.fault or reason
 
-    @contextmanager
-    def _guard(self, operation: str, peers: Sequence[int]) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            everyone, own = dist.get_process_group_ranks(self.process_group), dist.get_rank()
-            global_peers = [everyone[self.members[peer]] for peer in sorted(set(peers))]
-            ranks = [rank for rank in global_peers if rank != own]
-            fault = f"{operation} between rank {own} and {name_ranks(ranks)} failed"
-            if late := absence.missing(self.process_group.get_group_store(), everyone, self._state.arrivals):
-                fault = f"{name_ranks(late)} died or never reached this call, so {fault}"
-            self.abandon(fault)
-            raise RuntimeError(
-                f"{fault}. Every rank must make the same calls in the same order; "
-                f"look for an earlier error on those ranks. The cause here: {error}"
-            ) from error
+    def _failure(self, operation: str, peers: Iterable[int], error: RuntimeError) -> RuntimeError:
+        """Abandon the group after a failed transfer, and say whose fault it is."""
+        everyone, own = dist.get_process_group_ranks(self.process_group), dist.get_rank()
+        global_peers = [everyone[self.members[peer]] for peer in sorted(set(peers))]
+        ranks = [rank for rank in global_peers if rank != own]
+        fault = f"{operation} between rank {own} and {name_ranks(ranks)} failed"
+        if late := absence.missing(self.process_group.get_group_store(), everyone, self._state.arrivals):
+            fault = f"{name_ranks(late)} died or never reached this call, so {fault}"
+        self.abandon(fault)
+        return RuntimeError(
+            f"{fault}. Every rank must make the same calls in the same order; "
+            f"look for an earlier error on those ranks. The cause here: {error}"
+        )
 
     def _post(
         self,
@@ -259,15 +268,19 @@ class Group:
         block: bool,
     ) -> Pending[T]:
         """Start a transfer. `block` says that the host may wait for it, which a timeout needs."""
-        with self._guard(operation, peers):
+        try:
             works = start()
+        except RuntimeError as error:
+            raise self._failure(operation, peers, error) from error
         # With a timeout, NCCL's wait would block the host.
         timeout = [self.timeout] if self.timeout and block else []
 
         def finish(keep_alive: Any = start) -> T:
-            with self._guard(operation, peers):
+            try:
                 for work in works:
                     work.wait(*timeout)
+            except RuntimeError as error:
+                raise self._failure(operation, peers, error) from error
             return result
 
         return Pending(finish)
@@ -279,7 +292,12 @@ class Group:
 
     def exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> Pending[None]:
         """One batch of sends and receives. The messages between two ranks pair up in order."""
-        self._state.sent += sum(message.buffer.nbytes for message in sends)
+        rank = self.rank
+        if to_itself := [buffer for peer, buffer in sends if peer == rank]:  # which gloo cannot send
+            for source, target in zip(to_itself, (buffer for peer, buffer in receives if peer == rank), strict=True):
+                target.copy_(source)
+            sends, receives = ([each for each in side if each.peer != rank] for side in (sends, receives))
+        self._state.sent += sum([message.buffer.nbytes for message in sends])
         operations = [
             dist.P2POp(operation, _bytes(buffer), group=self.process_group, group_peer=self.members[peer])
             for operation, messages in ((dist.irecv, receives), (dist.isend, sends))
@@ -317,13 +335,22 @@ class Group:
             sizes[self.members[peer]] = count * row_bytes
         return sizes
 
-    def all_to_all(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
+    def all_to_all(
+        self,
+        rows: Tensor,
+        send: dict[int, int],
+        receive: dict[int, int],
+        *,
+        into: Tensor | None = None,
+        is_poll: bool = False,
+    ) -> Pending[Tensor]:
         """Send `send[peer]` of `rows` to each peer in ascending order, and receive `receive[peer]` likewise.
 
         It is a collective of the whole process group.
         """
-        result = rows.new_empty(sum(receive.values()), *rows.shape[1:])
-        self._count(rows, send)
+        result = rows.new_empty(sum(receive.values()), *rows.shape[1:]) if into is None else into
+        if not is_poll:
+            self._count(rows, send)
         row_bytes = _row_bytes(rows)
         arguments = _bytes(result), _bytes(rows), self._splits(receive, row_bytes), self._splits(send, row_bytes)
 
@@ -332,7 +359,7 @@ class Group:
                 return [self.process_group.alltoall_base(*arguments, self._bounded(c10d.AllToAllOptions()))]
             return [dist.all_to_all_single(*arguments, group=self.process_group, async_op=True)]
 
-        return self._post("all_to_all", range(self.size), start, result, block=rows.is_cpu)
+        return self._post("all_to_all", range(self.size), start, result, block=is_poll or rows.is_cpu)
 
 
 def gather(groups: Sequence[Group], rows: Tensor, *, is_poll: bool = False) -> Tensor:

@@ -43,7 +43,8 @@ class ContextParallel:
             That doubles what attention saves, and spares a third of the exchange's bytes.
 
     Raises:
-        ValueError: If the strategy is unknown, `a2a_size` does not fit it or the group, or this rank is not a member.
+        ValueError: If the strategy is unknown, `a2a_size` or `keep_exchanged` does not fit it or the group, or this
+            rank is not a member.
     """
 
     # Of each rank, as far as torchrun's variables tell; and of each rank of the last group. Older pickles lack them.

@@ -17,7 +17,7 @@ from .heads import Stage
 from .machine import Cluster
 from .plan import GatherPlan
 from .problem import Problem
-from .ring_plan import RingPlan
+from .ring_plan import PlanOptions, RingPlan
 from .topology import numbered
 
 
@@ -42,20 +42,24 @@ on_clear(_MADE_AHEAD.clear)
 
 
 def _make(job: Job) -> Blueprint:
-    problem, strategy, nodes = job.problem, job.strategy, job.cluster.nodes
+    problem, strategy, (nodes, machine) = job.problem, job.strategy, job.cluster
     ranks = problem.layout.ranks
     size = job.a2a_size or (ranks if strategy == "a2a" else 1)
     if strategy == "auto":
-        strategy, size = cost.choose(problem, job.cluster.machine, nodes)
+        strategy, size = cost.choose(problem, machine, nodes)
     if strategy == "all_gather":
         return Blueprint(1, [], plan.gather_plan(problem.mask, problem.layout, problem.kv_layout, job.rank))
-    stages = problem.a2a_stages(size) if size > 1 else []
+    stages = problem.a2a_stages(machine, size) if size > 1 else []
     if size == ranks:
         return Blueprint(size, stages, None)
     block, place = divmod(job.rank, size)
-    ring = problem.ring(nodes if job.has_two_groups else numbered(nodes[place::size]), size)
-    head_start = job.has_two_groups and len(stages) > 1
-    return Blueprint(size, stages, plan.p2p_plan(ring, block, head_start, is_for_cpu=problem.device_type == "cpu"))
+    ring = problem.ring(machine, nodes if job.has_two_groups else numbered(nodes[place::size]), size)
+    options = PlanOptions(
+        head_start=job.has_two_groups and len(stages) > 1,
+        is_for_cpu=problem.device_type == "cpu",
+        most_direct_peers=problem.most_direct_peers(machine, nodes, 1 if job.has_two_groups else size),
+    )
+    return Blueprint(size, stages, plan.p2p_plan(ring, block, options))
 
 
 @cached(plan.CACHED_PLANS)

@@ -15,11 +15,12 @@ the rank's own node hide the extra hop.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.ranges import Bools, Ints, Ranges, cdiv, expand, offsets, sum_by
+from cpattn_kernels.ranges import Bools, Ints, Ranges, cdiv, distinct, expand, offsets, sum_by
 
 from .cutting import Parts, cut
 from .needs import Needs, Transfers
@@ -27,9 +28,14 @@ from .schedule import NEAR, RECEIVED, SENT, Load, Moves, Nodes, Schedule
 from .segments import Segments
 
 _SHARDS_PER_ROUND = 2  # what the busiest receiver gets in an average round, or twice that if its work is too little
+_CROSSING_SHARDS = 1 / 3  # per round and rank; more than that between nodes is spread over more rounds,
+_MOST_FOR_CROSSINGS = 3  # up to so many
+_LEAST_WORK_FOR_ENDS = 0.5  # in full rounds
 _SPARSE_SHARDS = 4  # rows that carry little work still count: this many shards of them make a round
-_MESSAGES_PER_SHARD = 32  # pieces are not cut finer than this, since each is a message
-_BUSY_PORT = 0.5  # shards per round; a rank that moves more between nodes is helped by its node's other ranks
+_PIECES_PER_SHARD = 32  # pieces are not cut finer than this, since each may be a band
+# In shards per round. A rank that moves more between nodes is helped by its node's other ranks.
+_BUSY_RECEIVER = 0.25
+_BUSY_SENDER = 0.7  # help for a sender costs one more hop
 _RELAY_GROUP = 8  # ranks; in a larger node, groups of this size relay too, so that no owner serves all
 
 
@@ -51,23 +57,22 @@ class _Crossings(NamedTuple):
 
 
 class CutSchedule(Schedule):
-    """`full_round` is the work that fills a device."""
+    """`full_round` is the work that makes a round long beside its fixed costs."""
 
     def __init__(self, needs: Needs, nodes: Nodes, full_round: int) -> None:
         self.needs = needs
         self.least_own_work = int(needs.own_work.min())
         self._shard = max(needs.keys.longest_shard, 1)
-        self._least_piece = cdiv(self._shard, _MESSAGES_PER_SHARD)
+        self._least_piece = cdiv(self._shard, _PIECES_PER_SHARD)
         self._nodes = Nodes(np.arange(needs.ranks) // _RELAY_GROUP) if nodes.count == 1 else nodes
         self._segments = segments = Segments(needs, self._nodes)
         self._foreign_work = np.maximum(needs.work - needs.own_work, 1)
 
         self._most_rounds = cdiv(int(needs.fetched.max()), _SHARDS_PER_ROUND * self._shard)
-        filled_rounds = self._foreign_work.max() // full_round
-        self._far_rounds = int(np.clip(filled_rounds, cdiv(self._most_rounds, 2), self._most_rounds))
-        is_relayed = (segments.needers[segments.far_segment] > 1).any()
         # A round costs a call, so those at the ends need work that is worth one.
-        self._has_near_ends = bool(is_relayed and filled_rounds)
+        is_relayed = (segments.needers[segments.far_segment] > 1).any()
+        self._has_near_ends = bool(is_relayed and self._foreign_work.max() >= full_round * _LEAST_WORK_FOR_ENDS)
+        self._far_rounds = self._count_far_rounds(full_round)
         self.rounds = self._far_rounds + 2 * self._has_near_ends
 
         self._near, self._near_work = self._cut_near()
@@ -84,6 +89,30 @@ class CutSchedule(Schedule):
         self.longest_lead = int(self._far.lead.max(initial=1))
         self.startup = int((self._far.lead - self._far.round).max(initial=1))
         self.wind_down = int((self._far.lead + self._far.round + 1 - self.rounds).max(initial=1))
+        self.most_peers = self._count_peers()
+
+    def _count_far_rounds(self, full_round: int) -> int:
+        # Each round has fixed costs, but makes the first transfer, which little can hide, a smaller part of the whole.
+        # The sum of the two is least at about the square root.
+        best = math.isqrt(int(self._foreign_work.max()) // full_round)
+        if self._has_near_ends:
+            far, nodes = self._segments.far, self._nodes
+            rows_per_port = (sum_by(far.receiver, far.rows, nodes.count) / nodes.sizes).max()
+            best = max(best, min(math.ceil(rows_per_port / self._shard / _CROSSING_SHARDS), _MOST_FOR_CROSSINGS))
+        return int(np.clip(best, cdiv(self._most_rounds, 2), self._most_rounds))
+
+    def _count_peers(self) -> Ints:
+        moves, ranks = Moves.join(self._near, self._far), self.needs.ranks
+        hop = (moves.lead - 1) * self.rounds + moves.round
+        hop, pair = np.divmod(distinct((hop * ranks + moves.sender) * ranks + moves.receiver), ranks * ranks)
+        most = np.zeros((self.longest_lead, self.rounds), dtype=np.int64)
+        for rank in np.divmod(pair, ranks):
+            peers = np.bincount(hop * ranks + rank, minlength=most.size * ranks)
+            most = np.maximum(most, peers.reshape(*most.shape, ranks).max(axis=2))
+        # The relays' hops are not listed. A relay has as many peers as need its rows.
+        crossings = self._crossings
+        np.maximum.at(most[0], crossings.round, self._segments.needers[crossings.segment] - self._is_needed)
+        return most
 
     def _weight_per_row(self, work_per_row: np.ndarray, rank: Ints) -> np.ndarray:
         """In rounds."""
@@ -134,7 +163,7 @@ class CutSchedule(Schedule):
         group, first = is_new.cumsum() - 1, by_round.which[is_new]
         rows = by_round.stop - by_round.start
         needers, node = segments.needers[segment[first]], far.receiver[first]
-        is_helped = audience_rows[audience[is_new]] > needers * self._busy_rows
+        is_helped = audience_rows[audience[is_new]] > needers * self._rows_in_all_rounds(_BUSY_RECEIVER)
         relays = np.where(is_helped, nodes.sizes[node], needers)
         parts = np.clip(sum_by(group, rows, len(first)) // self._least_piece, 1, relays)
         by_relay = cut(by_round.start, by_round.stop, rows / self._shard, group, Parts.equal(parts))
@@ -145,16 +174,15 @@ class CutSchedule(Schedule):
             segment[which], far.owner[which], by_relay.start, by_relay.stop, round_[by_relay.which], relay
         )
 
-    @property
-    def _busy_rows(self) -> float:
-        return _BUSY_PORT * self._shard * max(self._far_rounds, 2)
+    def _rows_in_all_rounds(self, shards_per_round: float) -> float:
+        return shards_per_round * self._shard * max(self._far_rounds, 2)
 
     def _spread_senders(self, crossings: _Crossings) -> tuple[_Crossings, Ints]:
         """Each crossing's sender. A busy owner's rows are dealt over its node in tiles."""
         nodes, tile, owner = self._nodes, self._least_piece, crossings.owner
         sent = sum_by(owner, crossings.stop - crossings.start, self.needs.ranks)
         node_mean = sum_by(nodes.of_rank, sent, nodes.count) / nodes.sizes
-        is_busy = (sent > np.maximum(self._busy_rows, 2 * node_mean[nodes.of_rank]))[owner]
+        is_busy = (sent > np.maximum(self._rows_in_all_rounds(_BUSY_SENDER), 2 * node_mean[nodes.of_rank]))[owner]
         if not is_busy.any():
             return crossings, owner
         first_tile = crossings.start // tile

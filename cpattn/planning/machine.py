@@ -10,6 +10,28 @@ from typing import NamedTuple
 from .rates import Rates
 from .topology import Host, numbered
 
+_SMALL_GROUP = 64
+
+
+def collective_growth(group_size: int) -> float:
+    """Of the host's time, over that in a small group. An all-to-all loops over all ranks, even for no rows."""
+    return max(group_size / _SMALL_GROUP, 1)
+
+
+@dataclass(frozen=True)
+class HostWork:
+    messages: int = 0  # sends and receives
+    collectives: int = 0
+    launches: int = 0
+
+    def __add__(self, other: HostWork) -> HostWork:
+        return HostWork(
+            self.messages + other.messages, self.collectives + other.collectives, self.launches + other.launches
+        )
+
+    def __mul__(self, count: int) -> HostWork:
+        return HostWork(self.messages * count, self.collectives * count, self.launches * count)
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -24,15 +46,22 @@ class Machine:
     ranks_per_node: int
     latency: float  # of one transfer inside a node
     network_latency: float
-    launch: float  # what one more round of the kernel costs
+    launch: float  # what one more round of the kernel costs the device
+    host_message: float  # what the host takes to post one send or one receive
+    host_collective: float  # likewise a collective, in a group of up to `_SMALL_GROUP` ranks
+    host_launch: float  # likewise a kernel, with the Python around it
 
     @property
     def network_bandwidth(self) -> float:
         """A rank's share of its node's links. It cannot use more than one."""
         return self.link_bandwidth * min(self.links / self.ranks_per_node, 1)
 
+    def host_seconds(self, work: HostWork, group_size: int) -> float:
+        collectives = work.collectives * self.host_collective * collective_growth(group_size)
+        return work.messages * self.host_message + collectives + work.launches * self.host_launch
 
-# The GPU figures are assumptions drawn from data sheets, not measurements.
+
+# The GPU figures are assumptions, not measurements: from data sheets, and for the host from its time without a GPU.
 MACHINES = {
     "h100": Machine(
         name="H100, NVLink, 400 Gbit/s InfiniBand",
@@ -45,6 +74,9 @@ MACHINES = {
         latency=30e-6,
         network_latency=30e-6,
         launch=80e-6,
+        host_message=20e-6,
+        host_collective=80e-6,
+        host_launch=30e-6,
     ),
     "a100": Machine(
         name="A100, NVLink, 200 Gbit/s InfiniBand",
@@ -57,6 +89,9 @@ MACHINES = {
         latency=30e-6,
         network_latency=30e-6,
         launch=80e-6,
+        host_message=20e-6,
+        host_collective=80e-6,
+        host_launch=30e-6,
     ),
     "cpu": Machine(
         name="one CPU core per rank, gloo, 10 Gbit/s Ethernet",
@@ -69,6 +104,9 @@ MACHINES = {
         latency=300e-6,
         network_latency=300e-6,
         launch=1e-3,
+        host_message=40e-6,
+        host_collective=100e-6,
+        host_launch=50e-6,
     ),
 }
 _ETHERNET_LINKS = 0.25  # a GPU node without InfiniBand is taken to have 100 Gbit/s
@@ -84,6 +122,10 @@ def measured(machine: Machine, rates: Rates) -> Machine:
         link_bandwidth = rates.network_bandwidth / rates.ranks_per_node
         machine = replace(machine, link_bandwidth=link_bandwidth, links=rates.ranks_per_node)
         machine = replace(machine, network_latency=rates.network_latency / 1e9)
+    if rates.host_message and rates.host_collective:
+        machine = replace(machine, host_message=rates.host_message / 1e9, host_collective=rates.host_collective / 1e9)
+    if rates.host_launch:
+        machine = replace(machine, host_launch=rates.host_launch / 1e9)
     return machine
 
 

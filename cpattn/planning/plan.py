@@ -13,7 +13,7 @@ from torch import Tensor
 from cpattn_kernels.caches import Derives, cached
 from cpattn_kernels.kernel import Block
 from cpattn_kernels.ranges import Ints, Ranges, ints, offsets, sum_by
-from cpattn_kernels.rows import Rows
+from cpattn_kernels.rows import RowMap, Rows
 from cpattn_kernels.uploads import upload
 
 from ..sequence.geometry import bands
@@ -22,13 +22,14 @@ from ..sequence.mask import Mask
 from . import ring_plan
 from .cut_schedule import CutSchedule
 from .needs import Needs, meet, needs_of
-from .ring_plan import RingPlan, pairs_of, split_by_work
+from .ring_plan import PlanOptions, RingPlan, pairs_of, split_by_work
 from .ring_schedule import RingSchedule
 from .schedule import Nodes, Schedule
 
 # A model has a few masks per batch, and a pipeline stage a few batches in flight.
 CACHED_PLANS = 32
 _EVEN = 1.02  # the ring is kept if its rounds cost no more than this factor over the busiest rank's work
+_PLAIN = PlanOptions()
 
 
 class RingProblem(NamedTuple):
@@ -38,7 +39,7 @@ class RingProblem(NamedTuple):
     layout: Layout
     kv_layout: Layout
     nodes: tuple[int, ...]  # of each rank
-    full_round: int  # the visible pairs that fill a device
+    full_round: int  # the visible pairs that make a round long beside its fixed costs
 
 
 def _has_even_ring(needs: Needs) -> bool:
@@ -63,8 +64,8 @@ def schedule_of(problem: RingProblem) -> Schedule:
 
 
 @cached(CACHED_PLANS)
-def p2p_plan(problem: RingProblem, rank: int, head_start: bool = False, is_for_cpu: bool = False) -> RingPlan:
-    return ring_plan.make(schedule_of(problem), rank, problem.full_round, head_start, is_for_cpu)
+def p2p_plan(problem: RingProblem, rank: int, options: PlanOptions = _PLAIN) -> RingPlan:
+    return ring_plan.make(schedule_of(problem), rank, problem.full_round, options)
 
 
 def _counts(peers: Ints, rows: Ints) -> dict[int, int]:
@@ -118,6 +119,11 @@ class GatherPlan:
     send: Rows  # the rows of this rank's keys that others need, peer after peer; their gradients return so
     send_counts: dict[int, int]
     is_needed: bool  # by any rank
+
+    @cached_property
+    def returned(self) -> RowMap:
+        """From the gradients that come back to this rank's keys."""
+        return RowMap(Rows([0], [self.send.count]), self.send)
 
     @cached_property
     def own_keys(self) -> Rows:

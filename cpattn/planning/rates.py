@@ -19,6 +19,9 @@ class Rates(NamedTuple):
     network_bandwidth: int = 0  # bytes per second, of a whole node
     network_latency: int = 0
     ranks_per_node: int = 0  # in the run that measured the network
+    host_message: int = 0  # nanoseconds; `Machine` explains these three
+    host_collective: int = 0
+    host_launch: int = 0
 
 
 def path(device_type: str) -> Path:
@@ -27,13 +30,16 @@ def path(device_type: str) -> Path:
 
 def load(device_type: str) -> Rates:
     try:
-        rates = Rates(**json.loads(path(device_type).read_bytes()))
+        stored = json.loads(path(device_type).read_bytes())
+        if not isinstance(stored, dict) or not set(stored) <= set(Rates._fields):
+            raise ValueError(f"it is not an object with some of the keys {', '.join(Rates._fields)}")
+        rates = Rates(**stored)
         if not all(type(rate) is int and 0 <= rate < 2**63 for rate in rates):
             raise ValueError("its rates are not whole numbers from 0 up")
         return rates
     except (FileNotFoundError, NotADirectoryError):
         return Rates()
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError) as error:
         warnings.warn(f"cpattn cannot use {path(device_type)} ({error}); run cpattn tune under torchrun", stacklevel=2)
         return Rates()
 

@@ -20,25 +20,29 @@ from cpattn_kernels.ranges import Bools, Ints, Ranges, cdiv, expand, ints
 from .needs import Needs, Spans, Transfers, meet
 from .schedule import FAR, NEAR, Load, Moves, Nodes, Schedule
 
-_SHARDS_PER_FAR_ROUND = 1.5  # relayed rounds take 7 buffers, where the plain ring has 6 of one shard
+_SHARDS_PER_FAR_ROUND = 1.5  # of one buffer, which also holds the rank's own crossing. The plain ring's have one.
 _LEAST_STRIPE = 16  # rows; shorter runs go whole to one stripe
 
 
 class RingSchedule(Schedule):
-    """`full_round` is the work that fills a device. Pairs of smaller rounds are joined."""
+    """`full_round` is the work that makes a round long beside its fixed costs. Smaller rounds are joined in pairs."""
 
     def __init__(self, needs: Needs, nodes: Nodes, full_round: int) -> None:
         self.needs = needs
         self._nodes = nodes if nodes.count < needs.ranks else Nodes([0] * needs.ranks)
         self._lanes = int(self._nodes.sizes.max())
         self.least_own_work = int(needs.work.min()) // needs.ranks
-        self._joined = 2 if self._nodes.count == 1 and needs.work.max() // needs.ranks < full_round else 1
+        self._joined = 2 if needs.work.max() // needs.ranks < full_round else 1
         self._near_rounds = cdiv(self._lanes - 1, self._joined)
-        self._stripes = int(np.ceil(self._lanes / _SHARDS_PER_FAR_ROUND))
+        self._stripes = int(np.ceil((self._lanes + 1) / (_SHARDS_PER_FAR_ROUND * self._joined)))
         self.rounds = self._near_rounds + (self._nodes.count - 1) * self._stripes
         self.longest_lead = 1 if self._nodes.count == 1 else 2
         self.startup, self.wind_down = 1, self.longest_lead
-        self.lone_rounds = self._near_rounds if self._joined == 1 else 0
+        self._near_peers = np.bincount(np.arange(self._lanes - 1) // self._joined)
+        self.most_peers = np.zeros((self.longest_lead, self.rounds), dtype=np.int64)
+        self.most_peers[0, : self._near_rounds] = self._near_peers
+        self.most_peers[0, self._near_rounds :] = self._lanes - 1
+        self.most_peers[1:, self._near_rounds :] = cdiv(self._lanes, int(self._nodes.sizes.min()))
 
     @cached_property
     def _striped(self) -> tuple[Spans, Ints]:
@@ -102,7 +106,7 @@ class RingSchedule(Schedule):
     def load(self, nodes: Nodes) -> Load:
         needs, lanes = self.needs, self._lanes
         work, rows = int(needs.work.max()) // needs.ranks, int(needs.fetched.max()) // (needs.ranks - 1)
-        peers = np.bincount(np.arange(lanes - 1) // self._joined)
+        peers = self._near_peers
         far_rounds = self.rounds - self._near_rounds
         remote = np.concatenate([peers * work, np.full(far_rounds, lanes * work // self._stripes)])
         table = np.zeros((self.longest_lead, 2, 2, self.rounds, 1), dtype=np.int64)

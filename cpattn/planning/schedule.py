@@ -25,6 +25,7 @@ from .needs import Needs, Transfers
 
 NEAR, FAR = 0, 1
 SENT, RECEIVED = 0, 1
+FETCH, RETURN = -1, 1  # a hop of keys comes `lead` phases before its round, and that of their gradients as many after
 
 
 class Nodes:
@@ -100,7 +101,7 @@ class Schedule(ABC):
     startup: int  # the phases before the first round's
     wind_down: int  # in backward, those after the last round's
     least_own_work: int  # of any rank, on its own keys
-    lone_rounds = 0  # in so many first rounds a rank has one peer, whose rows need no sorting
+    most_peers: Ints  # `[lead - 1, rounds]`: about the most that one rank sends to, or receives from, on a hop
 
     @abstractmethod
     def moves_of(self, rank: int) -> tuple[Moves, Moves]:
@@ -109,3 +110,18 @@ class Schedule(ABC):
     @abstractmethod
     def load(self, nodes: Nodes) -> Load:
         """With the traffic sorted by these nodes' links."""
+
+    def peers_by_phase(self, direction: int) -> Ints:
+        """`most_peers` of all hops of each phase of backward, whose first phases are also those of forward."""
+        return by_phase(self.most_peers, direction, self.startup, self.wind_down)
+
+
+def by_phase(by_hop: np.ndarray, direction: int, startup: int, wind_down: int) -> np.ndarray:
+    """From `[lead - 1, rounds, ...]` to `[phases, ...]`, for `FETCH` or `RETURN`."""
+    leads, rounds = by_hop.shape[:2]
+    # There is room at both ends for hops that no round has.
+    table = np.zeros((leads + startup + rounds + wind_down + leads, *by_hop.shape[2:]), dtype=by_hop.dtype)
+    for lead, values in enumerate(by_hop, 1):
+        first = leads + startup + direction * lead
+        table[first : first + rounds] += values
+    return table[leads:-leads]

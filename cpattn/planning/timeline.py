@@ -26,15 +26,17 @@ def overlap(direction: str, compute: list[float], fetch: list[float], give_back:
     return [Phase.of(direction, *times) for times in zip(compute, transfer.tolist(), strict=True)]
 
 
-def by_rank(direction: str, compute: np.ndarray, transfer: np.ndarray) -> list[Phase]:
-    """From `[phases, ranks]`. A phase's transfers begin when the last rank that takes part has posted them.
+def by_rank(direction: str, packing: np.ndarray, compute: np.ndarray, transfer: np.ndarray) -> list[Phase]:
+    """From `[phases, ranks]`. A phase's transfers begin when the last rank that takes part has packed and posted them.
 
     A rank goes on when its own compute and transfers are done, so one that is late in one phase may catch up.
     """
     now, phases = np.zeros(compute.shape[1]), []
-    for computing, transferring in zip(compute, transfer, strict=True):
-        began, posted = now.max(), now.max(where=transferring > 0, initial=0)
-        now = np.maximum(now + computing, np.where(transferring > 0, posted + transferring, 0))
+    for copying, computing, transferring in zip(packing, compute, transfer, strict=True):
+        began, packed = now.max(), now + copying
+        posted = packed.max(where=transferring > 0, initial=0)
+        now = np.maximum(packed + computing, np.where(transferring > 0, posted + transferring, 0))
         seconds = float(now.max() - began)
-        phases.append(Phase(direction, min(computing.max(), seconds), min(transferring.max(), seconds), seconds))
+        busy = (copying + computing).max()
+        phases.append(Phase(direction, min(busy, seconds), min(transferring.max(), seconds), seconds))
     return phases

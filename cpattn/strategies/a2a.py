@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,13 +22,11 @@ from cpattn_kernels.kernel import Block, HeadCounts, Kernel, Queries
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.scores import Dense
 
-from ..distributed.comm import Pending
+from ..distributed.comm import Pending, wait_all
 from ..planning.heads import Stage, width
 from .base import Local, traced
 from .head_exchange import HeadExchange
 from .p2p import Ring
-
-T = TypeVar("T")
 
 
 class _Arrived(NamedTuple):
@@ -40,12 +38,12 @@ class _Arrived(NamedTuple):
 
 
 class _Incoming(NamedTuple):
-    query_side: list[Pending[Tensor]]
-    key_side: list[Pending[Tensor]]
+    query_side: Pending[list[Tensor]]
+    key_side: Pending[list[Tensor]]
     options: list[Pending[Dense]]
 
     def wait(self) -> _Arrived:
-        return _Arrived(_wait(self.query_side), _wait(self.key_side), _wait(self.options))
+        return _Arrived(self.query_side.wait(), self.key_side.wait(), wait_all(self.options))
 
 
 @dataclass
@@ -56,12 +54,23 @@ class Kept:
     tensors: list[Tensor] = field(default_factory=list)  # stage after stage: `q`, perhaps the results, any new keys
 
 
-def _wait(transfers: Sequence[Pending[T]]) -> list[T]:
-    return [transfer.wait() for transfer in transfers]
-
-
 def _has_new_keys(stage: Stage) -> bool:
     return any(map(width, stage.new_kv))
+
+
+def _to_heads(exchange: HeadExchange, tensors: Sequence[Tensor], heads: list[slice]) -> Pending[list[Tensor]]:
+    """In one message for each dtype. `lse` and its gradient always go apart, or they would misalign the others."""
+    kinds = [(x.dtype, x.shape[3] == 1) for x in tensors]
+    transfers = {
+        kind: exchange.to_heads([x for x, its_kind in zip(tensors, kinds, strict=True) if its_kind == kind], heads)
+        for kind in dict.fromkeys(kinds)
+    }
+
+    def in_order() -> list[Tensor]:
+        arrived = {kind: iter(transfer.wait()) for kind, transfer in transfers.items()}
+        return [next(arrived[kind]) for kind in kinds]
+
+    return Pending(in_order)
 
 
 def _without_heads(exchange: HeadExchange, like: Tensor) -> Tensor:
@@ -110,8 +119,8 @@ class AllToAll:
 
         def fetch(stage: Stage) -> Pending[_Arrived]:
             incoming = _Incoming(
-                query_side=[self.queries.to_heads(x, stage.q) for x in query_side],
-                key_side=[self.keys.to_heads(x, stage.new_kv) for x in key_side if _has_new_keys(stage)],
+                query_side=_to_heads(self.queries, query_side, stage.q),
+                key_side=_to_heads(self.keys, key_side if _has_new_keys(stage) else [], stage.new_kv),
                 options=[self.queries.option_to_heads(option, stage.q) for option in options.values()],
             )
             return Pending(incoming.wait)
@@ -121,7 +130,7 @@ class AllToAll:
 
         def end_exchanges() -> None:
             arriving[:] = [Pending.done(each.wait()) for each in arriving]
-            _wait(returning)
+            wait_all(returning)
             returning.clear()
 
         inner = self.inner
@@ -135,9 +144,9 @@ class AllToAll:
                 results = run(stage, inner, part, arrived)
                 for moved, at_home in zip(arrived.options, options.values(), strict=True):
                     results += self.queries.option_to_rows(moved, stage.q, at_home)
-                _wait(returning)
+                wait_all(returning)
                 returning[:] = results
-        _wait(returning)
+        wait_all(returning)
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         out = q.new_empty(*q.shape[:3], v.shape[3])
@@ -155,8 +164,8 @@ class AllToAll:
                 results = [part_out, part_lse] if self.kept.with_results else []
                 self.kept.tensors += [*arrived.query_side, *results, *arrived.key_side]
             return [
-                self.queries.to_rows(part_out, stage.q, out, Tensor.copy_),
-                self.queries.to_rows(part_lse, stage.q, lse, Tensor.copy_),
+                self.queries.to_rows([part_out], stage.q, [out], Tensor.copy_),
+                self.queries.to_rows([part_lse], stage.q, [lse], Tensor.copy_),
             ]
 
         self._pipeline("forward", kernel, [q], [k, v], run)
@@ -174,13 +183,14 @@ class AllToAll:
         unsent_dk: list[Tensor] = []
         unsent_dv: list[Tensor] = []
 
-        def give_back(stage: Stage, unsent: list[Tensor], into: Tensor) -> Pending[None]:
+        def give_back(stage: Stage) -> Pending[None]:
             if width(stage.done_kv[self._rank]):
-                total = _total(unsent)
-                unsent.clear()
+                totals = [_total(unsent_dk), _total(unsent_dv)]
+                unsent_dk.clear()
+                unsent_dv.clear()
             else:
-                total = _without_heads(self.keys, into).to(dq.dtype)
-            return self.keys.to_rows(total, stage.done_kv, into, Tensor.add_ if is_summed else Tensor.copy_)
+                totals = [_without_heads(self.keys, x).to(dq.dtype) for x in (dk, dv)]
+            return self.keys.to_rows(totals, stage.done_kv, [dk, dv], Tensor.add_ if is_summed else Tensor.copy_)
 
         keys: list[Tensor] = []
         kept = iter([] if self.kept is None else self.kept.tensors)
@@ -197,9 +207,9 @@ class AllToAll:
                 unsent_dv.append(part_dv)
             else:
                 part_dq = _without_heads(self.queries, dq)
-            transfers = [self.queries.to_rows(part_dq, stage.q, dq, Tensor.copy_)]
+            transfers = [self.queries.to_rows([part_dq], stage.q, [dq], Tensor.copy_)]
             if any(map(width, stage.done_kv)):
-                transfers += [give_back(stage, unsent_dk, dk), give_back(stage, unsent_dv, dv)]
+                transfers.append(give_back(stage))
             return transfers
 
         self._pipeline("backward", kernel, queries.tensors()[kept_of_queries:], [] if self.kept else [k, v], run)

@@ -2,8 +2,6 @@
 
 Backward gathers again. Its reduce-scatter is an all-to-all and a local sum: a real one would add bf16
 gradients in bf16, and would carry the rows that a rank never looked at.
-
-A collective moves one tensor, so here a row's key and value lie side by side: `[rows, batch, heads, qk + v]`.
 """
 
 from __future__ import annotations
@@ -28,16 +26,11 @@ from .base import traced
 from .wire import KeyValue
 
 
-def _sides(message: Tensor, qk_dim: int) -> KeyValue:
-    both = wire.on_wire(message)
-    return KeyValue(both[..., :qk_dim], both[..., qk_dim:])
-
-
 def _message(rows: Rows, pair: KeyValue, length: int) -> Tensor:
     """Some rows of `pair`, padded with zeros to `length` rows."""
     batch, _, heads, qk_dim = pair.k.shape
     message = pair.k.new_empty(length, batch, heads, qk_dim + pair.v.shape[3])
-    row_ops.take_into(rows, pair, _sides(message[: rows.count], qk_dim))
+    row_ops.take_into(rows, pair, wire.sides(message[: rows.count], qk_dim))
     if rows.count < length:
         message[rows.count :].zero_()
     return message
@@ -65,7 +58,7 @@ class AllGather:
         needed = self.plan.arrival.sort_gathered(self.kv_layout)
 
         def pick_needed(gathered: Tensor) -> KeyValue:
-            return KeyValue(*row_ops.take(needed, _sides(gathered, k.shape[3])))
+            return KeyValue(*row_ops.take(needed, wire.sides(gathered, k.shape[3])))
 
         return self.group.all_gather(shard).then(pick_needed)
 
@@ -99,7 +92,7 @@ class AllGather:
         """Waiting completes the sums of a group of key heads, in `dk` and `dv`."""
 
         def finish(returned: Tensor) -> None:
-            wire.add_returned(_sides(returned, dk.shape[3]), self.plan.send, grads)
+            wire.add_returned(wire.sides(returned, dk.shape[3]), self.plan.returned, grads)
             grads.dk.strided_result(into=dk)
             grads.dv.strided_result(into=dv)
 

@@ -7,8 +7,9 @@
                fetch     round 0   round 1   round 2
                return                        round 0   round 1   round 2
 
-Each column is a phase, with one batch of transfers. Between nodes a row takes two hops, so its first comes a phase
-earlier, beside the second hop of the round before. `planning/schedule.py` has the routes.
+Each column is a phase. With few peers, it posts one batch of sends and receives. With many, it posts one
+`all_to_all_single` for the keys, and one for the gradients. Between nodes a row takes two hops, so its first comes
+a phase earlier, beside the second hop of the round before. `planning/schedule.py` has the routes.
 """
 
 from __future__ import annotations
@@ -21,10 +22,10 @@ from torch import Tensor
 from cpattn_kernels.accumulators import SoftmaxAccumulator
 from cpattn_kernels.kernel import Block, Grads, HeadCounts, Kernel, Queries
 
-from ..distributed.comm import Group
+from ..distributed.comm import Group, wait_all
 from ..planning.ring_plan import Phase, RingPlan
 from .base import traced
-from .ring_transfers import GradientReturns, KeyFetches
+from .ring_transfers import GradientReturns, KeyFetches, post
 from .wire import KeyValue
 
 
@@ -57,32 +58,34 @@ class Ring:
         fetches = KeyFetches(plan, KeyValue(k, v))
         for phase in plan.forward:
             with traced(f"p2p.forward.{_name(phase)}"):
-                transfers = self.group.exchange(*fetches.messages(phase))
+                transfers = post(self.group, fetches.posting(phase))
                 kernel.forward(q, k, v, phase.local, softmax)
-                if phase.round is not None and plan.rounds[phase.round].remote.has_work:
-                    kernel.forward(q, *fetches.keys(phase.round), plan.rounds[phase.round].remote, softmax)
-                transfers.wait()
+                if phase.round is not None:
+                    round_ = plan.rounds[phase.round]
+                    kernel.forward(q, *fetches.keys(phase, round_), round_.remote, softmax)
+                wait_all(transfers)
             if phase is plan.forward[0]:
                 self.after_first_phase()
         return softmax.result()
 
     def backward(self, kernel: Kernel, queries: Queries, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         plan = self.plan
-        is_one_call = _is_one_call(plan.backward, plan) and not any(phase.returns for phase in plan.backward)
+        is_one_call = _is_one_call(plan.backward, plan) and not any(each.own for each in plan.returns)
         grads = Grads.like(queries.q, k, v, one_call=is_one_call)
         fetches = KeyFetches(plan, KeyValue(k, v))
         returns = GradientReturns(plan, KeyValue(k, v), grads, queries.q.dtype)
         for phase in plan.backward:
             with traced(f"p2p.backward.{_name(phase)}"):
-                sends, receives = fetches.messages(phase)
-                returned_sends, returned_receives = returns.messages(phase)
-                transfers = self.group.exchange(sends + returned_sends, receives + returned_receives)
+                returning = returns.posting(phase)
+                transfers = post(self.group, fetches.posting(phase), returning)
                 kernel.backward(queries, k, v, phase.local, grads)
-                if phase.round is not None and plan.rounds[phase.round].rows:
-                    returns.compute(phase.round, kernel, queries, fetches.keys(phase.round))
-                transfers.wait()
-                returns.add_arrived()
+                if phase.round is not None:
+                    round_ = plan.rounds[phase.round]
+                    returns.compute(phase, round_, kernel, queries, fetches.keys(phase, round_))
+                wait_all(transfers)
+                if returning is not None:
+                    returns.add_arrived(phase, returning)
             if phase is plan.backward[0]:
                 self.after_first_phase()
-        del fetches, returns, sends, receives, returned_sends, returned_receives  # to make room for the results
+        del fetches, returns, returning  # to make room for the results
         return grads.result()

@@ -1,142 +1,166 @@
-"""The messages of one call of `p2p`, and their buffers. Keys and values are a message each."""
+"""The transfers of one call of `p2p`, and their buffers. `planning/transfers.py` says where each row lies."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from cpattn_kernels import row_ops
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 
-from ..distributed.comm import Message
-from ..planning.ring_plan import Hop, Outflow, Parcel, Phase, RingPlan
+from ..distributed.comm import Group, Message, Pending
+from ..planning.ring_plan import Phase, RingPlan, Round
+from ..planning.transfers import Transfer
 from . import wire
-from .wire import KeyValue, RoundBuffers
-
-Batch = tuple[list[Message], list[Message]]  # to send, and to receive
+from .wire import Buffer, Buffers, KeyValue
 
 
-def _messages(pair: KeyValue, parcels: Iterable[Parcel], first_row: int = 0) -> list[Message]:
-    """`pair` holds the rows from `first_row` on."""
-    sides = wire.on_wire(pair.k), wire.on_wire(pair.v)
-    return [
-        Message(peer, side[rows.start - first_row : rows.stop - first_row])
-        for peer, rows, _ in parcels
-        for side in sides
-    ]
+class Posting(NamedTuple):
+    """A transfer with its buffers, ready to be posted."""
+
+    transfer: Transfer
+    sent: Buffer
+    received: Buffer
 
 
-def _shares_memory(x: Tensor, other: Tensor) -> bool:
-    return x.untyped_storage() is other.untyped_storage()
+def _messages(buffer: Buffer, runs: Iterable[tuple[int, slice]]) -> list[Message]:
+    return [Message(peer, side[rows]) for peer, rows in runs for side in buffer.dense]
 
 
-def _outflows(hops: list[Hop]) -> list[tuple[Hop, Outflow]]:
-    return [(hop, outflow) for hop in hops for outflow in hop.outflows]
+def _runs(counts: dict[int, int]) -> Iterable[tuple[int, slice]]:
+    row = 0
+    for peer, rows in counts.items():
+        yield peer, slice(row, row + rows)
+        row += rows
+
+
+def post(group: Group, *postings: Posting | None) -> list[Pending[Any]]:
+    """Start a phase's transfers. Those that are no collectives share one batch."""
+    pending: list[Pending[Any]] = []
+    sends: list[Message] = []
+    receives: list[Message] = []
+    for transfer, sent, received in filter(None, postings):
+        if transfer.is_collective:
+            pending.append(group.all_to_all(sent.dense[0], transfer.sent, transfer.received, into=received.dense[0]))
+        else:
+            sends += _messages(sent, transfer.own_runs.items() if transfer.own_runs else _runs(transfer.sent))
+            receives += _messages(received, _runs(transfer.received))
+    if sends or receives:
+        pending.append(group.exchange(sends, receives))
+    return pending
 
 
 class KeyFetches:
     def __init__(self, plan: RingPlan, own: KeyValue) -> None:
-        self._plan = plan
         self._own = own
-        dtype = own.k.dtype
-        self._held = RoundBuffers(own, dtype, [each.rows for each in plan.rounds], plan.turns)
-        self._sorted = RoundBuffers(own, dtype, [each.sort.count for each in plan.rounds], turns=1)
-        packed_rows = (sum(outflow.packed.count for _, outflow in _outflows(each.fetches)) for each in plan.forward)
-        self._packed = RoundBuffers(own, dtype, [max(packed_rows)], turns=1)
-        self._own_on_wire: KeyValue | None = None
+        dtype, rows = own.k.dtype, plan.buffer_rows
+        self._sent = Buffers(own, dtype, rows.sent_keys)
+        self._received = Buffers(own, dtype, rows.received_keys)
+        self._sorted = Buffers(own, dtype, rows.sorted_keys)
+        self._plan = plan
+        self._own_on_wire: Buffer | None = None
+        self._arrived: dict[int, KeyValue] = {}  # by phase
 
-    def _sendable(self) -> KeyValue:
+    def _sendable(self) -> Buffer:
         """`plan.own_rows`, which are copied once if they lack the layout of the wire."""
         if self._own_on_wire is None:
-            rows = self._plan.own_rows
-            spare = RoundBuffers(self._own, self._own.k.dtype, [rows.stop - rows.start], turns=1)
-            self._own_on_wire = wire.select(self._plan.own_selection, self._own, spare, 0, to_send=True)
+            own, rows = self._own, self._plan.own_rows
+            views = own.take(rows)
+            if wire.can_travel(views.k) and wire.can_travel(views.v):
+                self._own_on_wire = Buffer.of(views)
+            else:
+                self._own_on_wire = Buffers(own, own.k.dtype, [rows.count]).take(0, rows.count)
+                row_ops.take_into(rows, own, self._own_on_wire.pair)
         return self._own_on_wire
 
-    def messages(self, phase: Phase) -> Batch:
-        sends, packed_rows = [], 0
-        for hop, outflow in _outflows(phase.fetches):
-            source = self._held.take(hop.round) if outflow.is_relayed else self._own
-            if outflow.packed.count:
-                packed = self._packed.take(0).rows(packed_rows, packed_rows + outflow.packed.count)
-                row_ops.take_into(outflow.packed, source, packed)
-                packed_rows += outflow.packed.count
-            for is_packed, parcels in outflow.parcels_by_buffer:
-                if is_packed or outflow.is_relayed:
-                    sends += _messages(packed if is_packed else source, parcels)
-                else:
-                    sends += _messages(self._sendable(), parcels, self._plan.own_rows.start)
-        arriving = (hop for hop in phase.fetches if hop.arrivals)
-        return sends, [each for hop in arriving for each in _messages(self._held.take(hop.round), hop.arrivals)]
+    def posting(self, phase: Phase) -> Posting | None:
+        fetch, number = phase.fetch, phase.number
+        if not (fetch.is_collective or fetch.has_rows):
+            return None
+        if fetch.own_runs is not None:
+            sent = self._sendable()
+        else:
+            sent = self._sent.take(number, fetch.sent_rows, fetch.is_together)
+            if fetch.own is not None:
+                row_ops.copy(fetch.own, self._own, sent.pair)
+            if fetch.relayed is not None:
+                row_ops.copy(fetch.relayed, self._arrived[number - 1], sent.pair)
+        received = self._received.take(number, fetch.received_rows, fetch.is_together)
+        self._arrived[number] = received.pair
+        return Posting(fetch, sent, received)
 
-    def keys(self, number: int) -> KeyValue:
-        """Those that a round computes on, in ascending position."""
-        return wire.select(self._plan.rounds[number].sort, self._held.take(number), self._sorted, number)
+    def keys(self, phase: Phase, round_: Round) -> KeyValue:
+        """Those that the phase computes on, in the order of its block."""
+        arrived = self._arrived[phase.number - 1]
+        if round_.keys.is_one_run:
+            return arrived.take(round_.keys)
+        in_order = self._sorted.take(0, round_.keys.count).pair
+        row_ops.take_into(round_.keys, arrived, in_order)
+        return in_order
 
 
 class GradientReturns:
-    """A round's gradients have a buffer like that of its keys. A relay adds its peers' to its own there."""
+    """A phase fills the buffer that the next one sends: with its round's gradients, and with a relay's sums."""
 
     def __init__(self, plan: RingPlan, own: KeyValue, grads: Grads, dtype: torch.dtype) -> None:
-        self._plan = plan
+        self._returns = plan.returns
         self._grads = grads
-        self._held = RoundBuffers(own, dtype, [each.rows for each in plan.rounds], plan.turns)
-        self._sorted = RoundBuffers(own, dtype, [each.sort.count for each in plan.rounds], turns=1)
+        rows = plan.buffer_rows
+        self._sent = Buffers(own, dtype, rows.sent_gradients)
+        self._unsorted = Buffers(own, dtype, rows.sorted_keys)
         # Where returned gradients wait for a fused sum, two phases share one pass over the totals.
-        self._phases_per_sum = 2 if grads.dk.lets_parts_wait and plan.turns == 2 else 1
-        returned_rows = [sum(outflow.rows.count for _, outflow in _outflows(each.returns)) for each in plan.backward]
-        self._returned = RoundBuffers(own, dtype, [rows for rows in returned_rows if rows], self._phases_per_sum)
+        self._phases_per_sum = turns = 2 if grads.dk.lets_parts_wait else 1
+        self._received = Buffers(own, dtype, [max(rows.received_gradients[i::turns], default=0) for i in range(turns)])
         self._returns_so_far = 0
-        self._by_turn: dict[int, KeyValue] = {}  # in `_held`, or where a kernel has left them
-        self._arriving: list[tuple[Hop, Outflow, KeyValue]] = []
+        self._to_send: dict[int, Buffer] = {}  # by phase
 
-    def compute(self, number: int, kernel: Kernel, queries: Queries, keys: KeyValue) -> None:
+    def _outgoing(self, number: int) -> Buffer:
+        if number not in self._to_send:
+            transfer = self._returns[number]
+            self._to_send[number] = self._sent.take(number, transfer.sent_rows, transfer.is_together)
+        return self._to_send[number]
+
+    def compute(self, phase: Phase, round_: Round, kernel: Kernel, queries: Queries, keys: KeyValue) -> None:
         """The gradients of a round's keys and values. It also adds to `dq`."""
-        step = self._plan.rounds[number]
-        needed = step.sort.count
-        if step.remote.has_work:
-            spare = self._held if step.sort.is_one_run else self._sorted
-            computed = wire.foreign_gradients(
-                kernel, queries, keys, step.remote, self._grads.dq, lambda: spare.take(number).rows(0, needed)
-            )
-            if step.sort.is_one_run and needed == step.rows and all(map(wire.can_travel, computed)):
-                self._by_turn[number % self._plan.turns] = computed
+        number, places = phase.number + 1, round_.gradients.target
+        spares: list[KeyValue] = []
+
+        def spare() -> KeyValue:
+            if not spares and places.is_one_run:
+                spares.append(self._outgoing(number).pair.take(places))
+            elif not spares:
+                spares.append(self._unsorted.take(0, places.count).pair)
+            return spares[0]
+
+        computed = wire.foreign_gradients(kernel, queries, keys, round_.remote, self._grads.dq, spare)
+        if places.is_one_run:
+            if spares and computed.k is spares[0].k and computed.v is spares[0].v:
                 return
-        held = self._by_turn[number % self._plan.turns] = self._held.take(number)
-        if step.remote.has_work and not all(map(_shares_memory, computed, held)):
-            row_ops.take_into(step.unsort, computed, held.rows(0, needed))
-        if needed < step.rows:
-            for passed_on in held.rows(needed, step.rows):
-                passed_on.zero_()
+            transfer = self._returns[number]
+            is_all_that_leaves = not transfer.is_together and places.count == transfer.sent_rows
+            if is_all_that_leaves and all(map(wire.can_travel, computed)):
+                self._to_send[number] = Buffer.of(computed)
+                return
+        row_ops.copy(round_.gradients, computed, self._outgoing(number).pair)
 
-    def _of_round(self, number: int) -> KeyValue:
-        return self._by_turn[number % self._plan.turns]
-
-    def messages(self, phase: Phase) -> Batch:
-        leaving = (hop for hop in phase.returns if hop.arrivals)
-        sends = [each for hop in leaving for each in _messages(self._of_round(hop.round), hop.arrivals)]
-        outflows = _outflows(phase.returns)
-        if not outflows:
-            return sends, []
-        if self._returns_so_far % self._phases_per_sum == 0:
+    def posting(self, phase: Phase) -> Posting | None:
+        transfer = self._returns[phase.number]
+        if not (transfer.is_collective or transfer.has_rows):
+            return None
+        if transfer.received and self._returns_so_far % self._phases_per_sum == 0:
             wire.flush_returned(self._grads)
-        buffer = self._returned.take(self._returns_so_far)
-        self._returns_so_far += 1
-        receives, row = [], 0
-        for hop, outflow in outflows:
-            returned = buffer.rows(row, row + outflow.rows.count)
-            receives += _messages(returned, outflow.returned_parcels)
-            self._arriving.append((hop, outflow, returned))
-            row += outflow.rows.count
-        return sends, receives
+        received = self._received.take(self._returns_so_far, transfer.received_rows, transfer.is_together)
+        self._returns_so_far += bool(transfer.received)
+        posting = Posting(transfer, self._outgoing(phase.number), received)
+        del self._to_send[phase.number]  # it may be a kernel's result, whose memory is free once it has left
+        return posting
 
-    def add_arrived(self) -> None:
-        for hop, outflow, returned in self._arriving:
-            if outflow.is_relayed:
-                for part, total in zip(returned, self._of_round(hop.round), strict=True):
-                    row_ops.add_in_fp32(outflow.rows, part, total)
-            else:
-                wire.add_returned(returned, outflow.rows, self._grads)
-        self._arriving = []
+    def add_arrived(self, phase: Phase, posting: Posting) -> None:
+        transfer, returned = posting.transfer, posting.received.pair
+        if transfer.own is not None:
+            wire.add_returned(returned, transfer.own, self._grads)
+        if transfer.relayed is not None:
+            for x, target in zip(returned, self._outgoing(phase.number + 1).pair, strict=True):
+                row_ops.write_sums(transfer.relayed, x, target)

@@ -1,21 +1,25 @@
 """Keys and values, or their gradients, in the form in which they travel.
 
-On the wire a tensor is `[rows, batch, heads, dim]` and contiguous, so that each peer's rows are one piece of
-memory. With one batch row that is the layout of a contiguous input, which is then sent without a copy.
+On the wire a tensor is `[rows, batch, heads, dim]` and contiguous, so that each peer's rows are one piece of memory.
+Where rows are copied anyway, a row's key and value lie side by side, and `dim` is the sum of their head sizes.
+Between few peers they travel apart. With one batch row, a contiguous input is then sent without a copy.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from cpattn_kernels import row_ops
 from cpattn_kernels.accumulators import GradAccumulator
 from cpattn_kernels.kernel import Block, Grads, Kernel, Queries
-from cpattn_kernels.rows import Rows
+from cpattn_kernels.ranges import cdiv
+from cpattn_kernels.rows import RowMap, Rows
+
+_ALIGNMENT = 128  # elements, for values that follow their keys in one allocation
 
 
 class KeyValue(NamedTuple):
@@ -24,8 +28,8 @@ class KeyValue(NamedTuple):
     k: Tensor
     v: Tensor
 
-    def rows(self, start: int, stop: int) -> KeyValue:
-        return KeyValue(self.k[:, start:stop], self.v[:, start:stop])
+    def take(self, rows: Rows) -> KeyValue:
+        return KeyValue(rows.take(self.k), rows.take(self.v))
 
 
 def on_wire(x: Tensor) -> Tensor:
@@ -37,47 +41,63 @@ def can_travel(x: Tensor) -> bool:
     return on_wire(x).is_contiguous()
 
 
-class RoundBuffers:
-    """Memory in the layout of the wire, which the rounds of one call take in turn.
+def side_by_side(message: Tensor, dims: Sequence[int]) -> list[Tensor]:
+    """Views `[batch, rows, heads, dim]` of the tensors whose head sizes add up to that of the contiguous `message`."""
+    rows, batch, heads, width = message.shape
+    strides = heads * width, batch * heads * width, width, 1
+    starts = accumulate(dims, initial=message.storage_offset())
+    return [message.as_strided((batch, rows, heads, dim), strides, at) for dim, at in zip(dims, starts, strict=False)]
+
+
+def sides(message: Tensor, qk_dim: int) -> KeyValue:
+    """The keys and the values that lie side by side in `message`."""
+    return KeyValue(*side_by_side(message, (qk_dim, message.shape[3] - qk_dim)))
+
+
+class Buffer(NamedTuple):
+    pair: KeyValue
+    dense: tuple[Tensor, ...]  # the same memory in the layout of the wire: one tensor, or keys and values apart
+
+    @staticmethod
+    def of(pair: KeyValue) -> Buffer:
+        """For tensors that can travel."""
+        return Buffer(pair, (on_wire(pair.k), on_wire(pair.v)))
+
+
+class Buffers:
+    """Memory in the layout of the wire, which the phases of one call take in turn.
 
     A tensor that NCCL has used goes back to PyTorch's allocator only when the GPU is done with it, and the
-    host runs many rounds ahead. New tensors for each round would therefore pile up.
+    host runs many phases ahead. New tensors for each phase would therefore pile up.
 
     Args:
         like: Gives the shapes, but for the rows.
-        rows: How many each round needs.
-        turns: How many rounds use their buffers at the same time.
+        most_rows: For each turn, the most that it needs.
     """
 
-    def __init__(self, like: KeyValue, dtype: torch.dtype, rows: Sequence[int], turns: int) -> None:
+    def __init__(self, like: KeyValue, dtype: torch.dtype, most_rows: Sequence[int]) -> None:
         self._like = like
         self._dtype = dtype
-        self._rows = rows
-        self._turns = turns
-        self._memory: dict[tuple[int, int], Tensor] = {}
+        self._most_rows = most_rows
+        self._memory: dict[int, Tensor] = {}
 
-    def _take_one(self, number: int, field: int) -> Tensor:
-        """The buffer of round `number` for one field of `KeyValue`."""
-        turn = number % self._turns
-        if (turn, field) not in self._memory:
-            like = self._like[field]
-            shape = max(self._rows[turn :: self._turns]), like.shape[0], *like.shape[2:]
-            self._memory[turn, field] = like.new_empty(shape, dtype=self._dtype)
-        return on_wire(self._memory[turn, field][: self._rows[number]])
+    def take(self, number: int, rows: int, together: bool = False) -> Buffer:
+        """The buffer whose turn it is at this number. `together` lays keys and values side by side."""
+        batch, _, heads, qk_dim = self._like.k.shape
+        v_dim, turn = self._like.v.shape[3], number % len(self._most_rows)
+        memory = self._memory.get(turn)
+        if memory is None:
+            size = self._most_rows[turn] * batch * heads * (qk_dim + v_dim) + _ALIGNMENT
+            memory = self._memory[turn] = torch.empty(size, dtype=self._dtype, device=self._like.k.device)
 
-    def take(self, number: int) -> KeyValue:
-        return KeyValue(self._take_one(number, 0), self._take_one(number, 1))
+        def dense(dim: int, offset: int) -> Tensor:
+            return memory.as_strided((rows, batch, heads, dim), (batch * heads * dim, heads * dim, dim, 1), offset)
 
-
-def select(rows: Rows, pair: KeyValue, spare: RoundBuffers, number: int, to_send: bool = False) -> KeyValue:
-    """Some rows of `pair`: views where those will do, and else a copy in the spare buffers of round `number`."""
-    if rows.is_one_run:
-        views = KeyValue(rows.take(pair.k), rows.take(pair.v))
-        if not to_send or (can_travel(views.k) and can_travel(views.v)):
-            return views
-    copies = spare.take(number)
-    row_ops.take_into(rows, pair, copies)
-    return copies
+        if together:
+            both = dense(qk_dim + v_dim, 0)
+            return Buffer(sides(both, qk_dim), (both,))
+        k, v = dense(qk_dim, 0), dense(v_dim, cdiv(rows * batch * heads * qk_dim, _ALIGNMENT) * _ALIGNMENT)
+        return Buffer(KeyValue(on_wire(k), on_wire(v)), (k, v))
 
 
 def foreign_gradients(
@@ -96,11 +116,11 @@ def foreign_gradients(
     return KeyValue(dk.strided_result(), dv.strided_result())
 
 
-def add_returned(returned: KeyValue, rows: Rows, grads: Grads) -> None:
+def add_returned(returned: KeyValue, row_map: RowMap, grads: Grads) -> None:
     """Add the gradients that other ranks have sent back. Their memory is in use until `flush_returned`."""
     if returned.k.numel():
-        grads.dk.add(rows, returned.k, borrowed=True)
-        grads.dv.add(rows, returned.v, borrowed=True)
+        grads.dk.add_from(row_map, returned.k)
+        grads.dv.add_from(row_map, returned.v)
 
 
 def flush_returned(grads: Grads) -> None:

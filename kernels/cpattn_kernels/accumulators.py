@@ -21,9 +21,9 @@ from torch import Tensor
 from . import row_ops
 from .merge import accum_dtype, merge_
 from .row_ops import Part
-from .rows import Rows
+from .rows import RowMap, Rows
 
-_WAITING_TOTALS = 2  # parts wait until they have this many times the total's rows: the size of an fp32 total
+_WAITING_TOTALS = 2  # parts wait until their own memory has this many times the total's rows, as an fp32 total
 
 
 def as_own_tensor(x: Tensor) -> Tensor:
@@ -64,6 +64,7 @@ class _Accumulator:
         self._allocate = allocate
         self._total: Tensor | None = None
         self._waiting: list[Part] = []
+        self._waiting_rows = 0
 
     @property
     def is_empty(self) -> bool:
@@ -91,8 +92,12 @@ class _Accumulator:
 
     def _wait(self, part: Part) -> None:
         self._waiting.append(part)
-        rows = sum(each.values.shape[0] * each.values.shape[1] for each in self._waiting)
-        if len(self._waiting) == row_ops.MOST_PARTS or rows > _WAITING_TOTALS * self.shape[0] * self.shape[1]:
+        if part.picked is None:  # else it lies in a buffer that is there anyway
+            self._waiting_rows += part.values.shape[0] * part.values.shape[1]
+        if (
+            len(self._waiting) == row_ops.MOST_PARTS
+            or self._waiting_rows > _WAITING_TOTALS * self.shape[0] * self.shape[1]
+        ):
             self.flush()
 
     def _lse_for_fused_kernel(self) -> Tensor | None:
@@ -103,6 +108,7 @@ class _Accumulator:
         row_ops.accumulate(self._waiting, self._total, target, lse)
         self._total = target
         self._waiting = []
+        self._waiting_rows = 0
 
     def _is_accumulating(self) -> bool:
         """Whether the total is contiguous and in the accumulation dtype."""
@@ -155,14 +161,21 @@ class _Accumulator:
 class GradAccumulator(_Accumulator):
     """The sum of partial gradients."""
 
-    def add(self, rows: Rows, part: Tensor, *, borrowed: bool = False) -> None:
-        """Add `part` to some rows. It may be kept and changed, unless it is `borrowed` until the next `flush`."""
-        if not borrowed and self._adopt(rows, part):
+    def add(self, rows: Rows, part: Tensor) -> None:
+        """Add `part` to some rows. It may be kept and changed."""
+        if self._adopt(rows, part):
             return
         if self._can_wait(part):
             self._wait(Part(rows, part))
         else:
             rows.add(self.buffer(), part)
+
+    def add_from(self, row_map: RowMap, buffer: Tensor) -> None:
+        """Add some rows of `buffer`, which must stay as it is until the next `flush`."""
+        if self._can_wait(buffer):
+            self._wait(Part(row_map.target, buffer, picked=row_map.source))
+        else:
+            row_map.target.add(self.buffer(), row_map.source.take(buffer))
 
     def shared_target(self, gaps: Rows | None, writers: int) -> Target:
         """As `target`, for a kernel in which so many blocks add to each row."""
@@ -222,7 +235,7 @@ class SoftmaxAccumulator(_Accumulator):
         total = self.buffer()
         old_out, old_lse = rows.take(total), rows.take(self.lse)
         merge_(old_out, old_lse, out, lse)
-        if not rows.is_one_run:
+        if not rows.is_view_of(total):
             rows.put(total, old_out)
             rows.put(self.lse, old_lse)
 

@@ -113,6 +113,26 @@ class Bands:
         diagonals = self.lo + dk - dq, self.hi + dk - dq
         return Bands.of(self.q0 + dq, self.q1 + dq, self.k0 + dk, self.k1 + dk, *diagonals, self.b0, self.b1)
 
+    def with_keys_moved(self, starts: Ints, stops: Ints, places: Ints) -> Bands:
+        """These bands after each run of keys, of which `starts` ascend, has moved to begin at its place.
+
+        A band falls into a piece for each run. Rectangles that come to lie side by side, with the same queries, join.
+        """
+        band, run = overlaps(self.k0, self.k1, starts, stops)
+        pieces = self[band].clip(k0=starts[run], k1=stops[run]).shift(0, (places - starts)[run])
+        is_rectangle = pieces.is_rectangle
+        rectangles = pieces[is_rectangle]
+        if len(rectangles) < 2:
+            return pieces
+        sides = np.stack([rectangles.b1, rectangles.b0, rectangles.q1, rectangles.q0])
+        order = np.lexsort((rectangles.k0, *sides))
+        rectangles = rectangles[order]
+        has_same_queries = ~np.diff(sides[:, order]).any(axis=0)
+        first, last = runs(has_same_queries & (rectangles.k0[1:] == rectangles.k1[:-1]))
+        left = rectangles[first]
+        joined = Bands.of(left.q0, left.q1, left.k0, rectangles.k1[last], b0=left.b0, b1=left.b1)
+        return Bands.join([joined, pieces[~is_rectangle]])
+
     def transpose(self) -> Bands:
         """The same bands with queries and keys exchanged."""
         return Bands(np.stack([self.k0, self.k1, self.q0, self.q1, -self.hi, -self.lo, self.b0, self.b1]))
@@ -144,6 +164,10 @@ class Bands:
     def upper_corner(self) -> Ints:
         """The side of the triangle that `hi` cuts off the rectangle; 0 if it cuts nothing."""
         return (self.k1 - 1 - self.q0) - self.hi
+
+    @property
+    def is_rectangle(self) -> Bools:
+        return (self.lower_corner == 0) & (self.upper_corner == 0)
 
     @property
     def _batch_rows(self) -> Ints:

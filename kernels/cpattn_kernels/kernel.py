@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from torch import Tensor
 from .accumulators import GradAccumulator, SoftmaxAccumulator
 from .bands import Bands
 from .caches import Derives
-from .ranges import Ranges
+from .ranges import OrderedRanges, Ranges
 from .rows import Rows
 from .scores import Dense, Scores
 
@@ -55,17 +55,26 @@ class Positions(NamedTuple):
     keys: Rows
 
 
+class SortedKeys(NamedTuple):
+    """A block's work as it would be if its keys ascended."""
+
+    bands: Bands
+    rows: Rows  # of the buffer, in ascending position
+
+
 @dataclass(frozen=True, eq=False)
 class Block(Derives):
     """The work between a buffer of queries and a buffer of keys. Backends derive their tables from it.
 
     `bands` are in buffer rows. `queries` and `keys` are the global positions of those rows, for the
-    options that depend on position.
+    options that depend on position. Keys that lie as they have arrived may cut the work into more bands than
+    ascending ones would. A backend that gathers its keys anyway then does better with `if_sorted`.
     """
 
     bands: Bands
     queries: Ranges
-    keys: Ranges
+    keys: OrderedRanges
+    if_sorted: SortedKeys | None = field(default=None, kw_only=True)
 
     @classmethod
     def between(cls, bands: Bands, queries: Ranges, keys: Ranges) -> Block:

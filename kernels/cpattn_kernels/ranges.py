@@ -63,8 +63,26 @@ def runs(joined: Bools) -> tuple[Ints, Ints]:
     return np.concatenate(([0], breaks + 1)), np.concatenate((breaks, [len(joined)]))
 
 
-class Ranges:
-    """An ascending set of positions. A buffer that holds them has one row for each, in that order."""
+class OrderedRanges:
+    """Disjoint ranges of positions, in any order. A buffer that holds them has one row for each, in that order."""
+
+    def __init__(self, starts: Ints, stops: Ints) -> None:
+        self.starts = starts
+        self.stops = stops
+
+    @cached_property
+    def _offsets(self) -> Ints:
+        return offsets(self.stops - self.starts)
+
+    def __len__(self) -> int:
+        return int(self._offsets[-1])
+
+    def positions(self) -> Ints:
+        return expand(self.starts, self.stops)[1]
+
+
+class Ranges(OrderedRanges):
+    """An ascending set of positions."""
 
     def __init__(self, starts: Ints, stops: Ints) -> None:
         """The union of any ranges, which may be empty, overlap or come unsorted."""
@@ -74,19 +92,11 @@ class Ranges:
         if len(starts) > 1:
             first, last = runs(starts[1:] <= stops[:-1])
             starts, stops = starts[first], stops[last]
-        self.starts = starts
-        self.stops = stops
+        super().__init__(starts, stops)
 
     @classmethod
     def whole(cls, length: int) -> Ranges:
         return cls(ints(0), ints(length))
-
-    @cached_property
-    def _offsets(self) -> Ints:
-        return offsets(self.stops - self.starts)
-
-    def __len__(self) -> int:
-        return int(self._offsets[-1])
 
     def below(self, positions: Ints) -> Ints:
         """How many members lie below each position. For a member, that is its buffer row."""
@@ -100,6 +110,3 @@ class Ranges:
         edges = distinct(np.concatenate([self.starts, self.stops, other.starts, other.stops]))
         is_kept = np.diff(self.below(edges)) > np.diff(other.below(edges))
         return Ranges(edges[:-1][is_kept], edges[1:][is_kept])
-
-    def positions(self) -> Ints:
-        return expand(self.starts, self.stops)[1]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .caches import Derives
-from .ranges import Bools, Ints, expand, runs
+from .ranges import Bools, Ints, distinct, expand, runs
 from .uploads import upload
 
 _FEW_RUNS = 4  # up to here, slices beat an index
@@ -40,6 +41,13 @@ class Rows(Derives):
         self._packed = packed
         self._backwards = backwards if backwards is not None and backwards.any() else None
 
+    @classmethod
+    def of_numbers(cls, numbers: Ints, *, packed: bool = False) -> Rows:
+        if not len(numbers):
+            return cls(numbers, numbers, packed=packed)
+        first, last = runs(np.diff(numbers) == 1)
+        return cls(numbers[first], numbers[last] + 1, packed=packed)
+
     @cached_property
     def count(self) -> int:
         """The length of the selection along axis 1."""
@@ -60,7 +68,7 @@ class Rows(Derives):
             return None
         return list(map(slice, starts[first].tolist(), stops[last].tolist()))
 
-    def _numbers(self) -> Ints:
+    def numbers(self) -> Ints:
         starts, stops = np.asarray(self._starts, np.int64), np.asarray(self._stops, np.int64)
         run, numbers = expand(starts, stops)
         if self._backwards is None:
@@ -70,7 +78,7 @@ class Rows(Derives):
 
     def index(self, device: torch.device) -> Tensor:
         """The selected row numbers, uploaded once per device."""
-        return self.derive(device, lambda: upload(self._numbers(), device))
+        return self.derive(device, lambda: upload(self.numbers(), device))
 
     def _batch_rows(self, batch: int) -> range:
         return range(batch) if self._batch is None else range(batch)[self._batch]
@@ -78,14 +86,19 @@ class Rows(Derives):
     def flat_numbers(self, batch: int, rows: int) -> Ints:
         """For each row of the selection, batch row after batch row: `b * rows + r` of the row that it is."""
         if self._packed:
-            return self._numbers()
+            return self.numbers()
         first_rows = np.array(self._batch_rows(batch), dtype=np.int64) * rows
-        return (first_rows[:, None] + self._numbers()).ravel()
+        return (first_rows[:, None] + self.numbers()).ravel()
 
-    def shape_in(self, x: Tensor) -> tuple[int, ...]:
+    def through(self, places: Rows, batch: int) -> Rows:
+        """The same selection after a permutation of the rows, which has put row `i` at the `i`th of `places`."""
+        moved = places.flat_numbers(batch, places.count)[self.flat_numbers(batch, places.count)]
+        return Rows.of_numbers(moved, packed=True)
+
+    def shape_in(self, x: Tensor) -> tuple[int, int, int, int]:
         """The shape of `take(x)`."""
-        batch = 1 if self._packed else len(self._batch_rows(x.shape[0]))
-        return batch, self.count, *x.shape[2:]
+        batch, _, heads, dim = x.shape
+        return 1 if self._packed else len(self._batch_rows(batch)), self.count, heads, dim
 
     @cached_property
     def is_one_run(self) -> bool:
@@ -99,7 +112,7 @@ class Rows(Derives):
 
     def covers(self, batch: int, rows: int) -> bool:
         """Whether this selects all of a `[batch, rows, ...]` tensor, in order."""
-        if self._slices != [slice(0, batch * rows if self._packed else rows)]:
+        if not self.is_one_run or self.count != (batch * rows if self._packed else rows):
             return False
         return self._batch is None or len(self._batch_rows(batch)) == batch
 
@@ -116,7 +129,7 @@ class Rows(Derives):
             return x.index_select(1, self.index(x.device))
         if len(slices) > 1:
             return torch.cat([x[:, run] for run in slices], dim=1)
-        return x if slices[0] == slice(0, x.shape[1]) else x[:, slices[0]]
+        return x if self.count == x.shape[1] else x.narrow(1, slices[0].start, self.count)
 
     def take_into(self, x: Tensor, target: Tensor) -> None:
         """As `take`, into a tensor of that shape with any strides."""
@@ -137,7 +150,7 @@ class Rows(Derives):
         return part.split([run.stop - run.start for run in self._slices], dim=1)
 
     def put(self, x: Tensor, part: Tensor) -> None:
-        """Undo `take` into a contiguous `x`. The rows must not repeat."""
+        """Undo `take`. The rows must not repeat, and if they are packed, `x` must be contiguous."""
         self._frame(x).index_copy_(1, self.index(x.device), part)
 
     def fill(self, x: Tensor, value: float) -> None:
@@ -157,3 +170,38 @@ class Rows(Derives):
             x.transpose(0, 1).index_put_((self.index(x.device),), part.transpose(0, 1).to(x.dtype), accumulate=True)
         else:
             x.index_add_(1, self.index(x.device), part.to(x.dtype))
+
+
+class EvenlySpaced(Rows):
+    """Equally long runs in one batch row that do not overlap. The selection is a view `[runs, rows, ...]`."""
+
+    def __init__(self, start: int, stop: int, spacing: int, runs: int, batch_row: int) -> None:
+        shifts = np.arange(runs) * spacing
+        super().__init__(start + shifts, stop + shifts, batch=slice(batch_row, batch_row + 1))
+        self._span = batch_row, slice(start, stop + (runs - 1) * spacing)
+        self._run_rows = stop - start
+        self._spacing = spacing
+
+    def is_view_of(self, x: Tensor) -> bool:
+        return True
+
+    def take(self, x: Tensor) -> Tensor:
+        return x[self._span].unfold(0, self._run_rows, self._spacing).movedim(-1, 1)
+
+    def add(self, x: Tensor, part: Tensor) -> None:
+        self.take(x).add_(part)
+
+
+@dataclass(frozen=True, eq=False)
+class RowMap(Derives):
+    """Some rows of one tensor, each paired with a row of another. Both sides have all batch rows."""
+
+    source: Rows
+    target: Rows
+
+    @cached_property
+    def distinct_targets(self) -> tuple[Rows, Rows]:
+        """The target's rows without repeats, and each pair's place among those."""
+        numbers = self.target.numbers()
+        once = distinct(numbers)
+        return Rows.of_numbers(once), Rows.of_numbers(once.searchsorted(numbers))

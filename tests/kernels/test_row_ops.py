@@ -1,6 +1,8 @@
 """The fused kernels that gather, sum and merge rows: in Triton's interpreter, and on a GPU under `-m gpu`."""
 
+import gc
 import random
+import weakref
 from unittest import mock
 
 import numpy as np
@@ -10,7 +12,7 @@ import torch.distributed as dist
 
 from cpattn_kernels import row_ops
 from cpattn_kernels.accumulators import GradAccumulator, SoftmaxAccumulator
-from cpattn_kernels.rows import Rows
+from cpattn_kernels.rows import RowMap, Rows
 from cpattn_kernels.triton import launch
 
 
@@ -60,6 +62,56 @@ def test_random_gathers_sums_and_merges(with_triton):
     with_triton(2, check_totals)
 
 
+def check_row_maps(device):
+    """Each map is used on several tensors, since from the second time on its launch is prepared."""
+    for seed in range(dist.get_rank(), 8, 2):
+        rng, dtype = np.random.default_rng(seed), (torch.float32, torch.float16)[seed % 2]
+        repeating, once = rng.integers(0, 9, 12), rng.permutation(15)[:12]
+        spread = RowMap(Rows.of_numbers(repeating), Rows.of_numbers(once))
+        back = RowMap(spread.target, spread.source)
+        for batch, is_fused in ((1, True), (1, True), (2, True), (2, False)):
+            x = torch.randint(-9, 9, (9, batch, 2, 24)).to(device, dtype).transpose(0, 1)
+            target, sums = (torch.full((batch, rows, 2, 48), 77).to(x)[..., 24:] for rows in (15, 9))
+            want, want_sums = target.clone(), sums.clone()
+            want[:, once] = x[:, repeating]
+            want_sums[:, repeating] = (x * torch.tensor(np.bincount(repeating, minlength=9)).to(x)[:, None, None])[
+                :, repeating
+            ]
+            with mock.patch.object(row_ops, "is_fused", return_value=is_fused):
+                row_ops.copy(spread, [x], [target])
+                row_ops.write_sums(back, target, sums)
+            assert torch.equal(target, want) and torch.equal(sums, want_sums)
+
+
+def test_rows_are_spread_and_summed_back_and_the_others_stay(with_triton):
+    with_triton(2, check_row_maps)
+
+
+def test_a_prepared_launch_is_kept_for_tensors_that_triton_treats_alike():
+    rows, memory = Rows([4, 0], [6, 1]), torch.empty(200, dtype=torch.float16, device="meta")
+    x, misaligned = memory[:96].view(1, 6, 2, 8), memory[1:97].view(1, 6, 2, 8)
+    with launch.recording() as launches:
+        for each in (x, torch.empty_like(x), misaligned, x.bfloat16(), memory[:192].view(1, 6, 2, 16)[..., :8]):
+            row_ops.take(rows, [each])
+    assert launches[0].prepared is launches[1].prepared
+    assert len({id(each.prepared) for each in launches}) == 4
+
+
+def test_tables_are_freed_with_their_rows_even_without_the_collector():
+    x = torch.empty(1, 6, 2, 8, dtype=torch.float16, device="meta")
+    parts = [row_ops.Part(Rows([4, 0], [6, 4]), x) for _ in range(2)]
+    with launch.recording():
+        row_ops.accumulate(parts, None, x, None)
+        row_ops.accumulate(parts[::-1], None, x, None)
+    alive = [weakref.ref(part.rows) for part in parts]
+    gc.disable()
+    try:
+        del parts
+        assert [each() for each in alive] == [None, None]
+    finally:
+        gc.enable()
+
+
 def check_declared_traffic(device):
     from triton.runtime.interpreter import InterpreterBuilder
 
@@ -78,6 +130,8 @@ def check_declared_traffic(device):
     part, total, lse = row_ops.Part(rows, rows.take(x)), x.float(), x[..., :1].float().contiguous()
     with launch.recording() as launches:
         row_ops.take(rows, [x, lse])
+        row_ops.take(Rows([3, 0], [9, 5]), [x])  # which reads two rows once for two places
+        row_ops.write_sums(RowMap(Rows([0], [4]), Rows([5, 5], [7, 7])), x, x.clone())
         row_ops.accumulate([part, part], None, total, None)
         row_ops.accumulate([part], total, x, None)
         row_ops.accumulate([part._replace(lse=rows.take(lse))], total, total, lse)

@@ -1,7 +1,6 @@
 """Balanced layouts, rounds of equal work, and the cost model's choices."""
 
 import random
-import re
 from dataclasses import replace
 from itertools import pairwise
 
@@ -13,10 +12,12 @@ import cpattn
 from cpattn import Layout, Mask
 from cpattn.cli.workload import packed_boundaries
 from cpattn.planning import cost, plan
+from cpattn.planning.blueprint import Job, blueprint_of
 from cpattn.planning.cut_schedule import CutSchedule
-from cpattn.planning.machine import MACHINES, of_hosts
+from cpattn.planning.machine import MACHINES, Cluster, measured, of_hosts
 from cpattn.planning.needs import needs_of
 from cpattn.planning.problem import Problem
+from cpattn.planning.rates import Rates
 from cpattn.planning.schedule import RECEIVED, Nodes
 from cpattn.planning.topology import Host
 from cpattn.reference import dense_mask
@@ -58,7 +59,8 @@ def packed(size, seed, median=2048):
 
 
 @pytest.mark.parametrize("size", [8, 64])
-def test_packed_batches_get_even_work_few_rows_and_no_copies(size):
+def test_packed_batches_get_even_work_few_rows_and_little_sorting(size):
+    in_place, fetched = [], []
     for seed in range(4):
         ring = packed(size, seed)
         schedule = plan.schedule_of(ring)
@@ -68,13 +70,18 @@ def test_packed_batches_get_even_work_few_rows_and_no_copies(size):
         lengths = np.diff(ring.mask.cu_seqlens).astype(float)
         assert needs.fetched.sum() <= 1.5 * 0.75 * (lengths**3).sum() / 2 / needs.work.mean()
         for rank in range(0, size, 3):
-            rounds = plan.p2p_plan(ring, rank).rounds
-            assert all(each.rows < 6 * 8192 for each in rounds)
+            ring_plan = plan.p2p_plan(ring, rank)
+            rounds = ring_plan.rounds
+            assert all(phase.fetch.received_rows < 6 * 8192 for phase in ring_plan.forward)
+            in_place += [each.keys.count * each.keys.is_one_run for each in rounds]
+            fetched += [each.keys.count for each in rounds]
             if not isinstance(schedule, CutSchedule):  # the ring's load is that of a typical rank
                 continue
-            assert [each.rows for each in rounds] == load.rows[:, :, RECEIVED, :, rank].sum((0, 1)).tolist()
+            from_others = sum(each.fetch.received_rows - each.fetch.received.get(rank, 0) for each in ring_plan.forward)
+            assert from_others == load.rows[:, :, RECEIVED, :, rank].sum()
             work = [each.remote.bands.pairs().sum() for each in rounds]
             assert work == pytest.approx(load.remote[:, rank], abs=0.02 * needs.work.mean())
+    assert sum(in_place) > 0.9 * sum(fetched)
 
 
 def test_a_document_that_fits_stays_on_one_node():
@@ -139,14 +146,26 @@ def test_the_model_counts_the_bytes_that_are_sent(ranks, strategy, mask):
     assert cost.estimate(small, MACHINES["cpu"], (0,) * 4, strategy, size).sent == pytest.approx(sent, rel=0.01)
 
 
-def step_in_small_rounds(strategy, case):
-    with cases.on_nodes(None, round_pairs=1):
-        return step(strategy, case)
+def test_a_slow_host_gets_fewer_rounds_stages_and_messages():
+    fast = MACHINES["h100"]
+    slow = replace(fast, host_message=20e-4, host_collective=80e-4, host_launch=30e-4)
+    mask, nodes = Mask(causal=True, cu_seqlens=packed_boundaries(64 * 8192, 2048, 1.5, 0)), packed(64, 0).nodes
+    for each, its_nodes in ((problem(64, mask), nodes), (problem(8), (0,) * 8)):
+        with_fast, with_slow = (plan.schedule_of(each.ring(machine, its_nodes)).rounds for machine in (fast, slow))
+        assert with_slow < with_fast
+        assert len(each.a2a_stages(slow, 8)) == 1 < len(each.a2a_stages(fast, 8))
+    estimate = cost.estimate(problem(8), slow, (0,) * 8, "p2p", 1)
+    assert estimate.seconds == estimate.host_seconds > sum(phase.seconds for phase in estimate.phases)
 
 
-def test_transfers_are_posted_before_the_compute_that_hides_them(ranks):
-    names = ranks(4).run(step_in_small_rounds, "p2p", Case(64))[1]
-    assert {"cpattn.p2p.forward.round2", "cpattn.p2p.backward.round0"} <= set(names)
-    order = "".join("T" if name == "c10d::send" else "c" for name in names if name == "c10d::send" or "for_cpu" in name)
-    # Forward: fetch 0, local, then each round's compute follows the next fetch. Backward also ends in local work.
-    assert re.sub("T+", "T", order) == "TcTcTcc" + "TcTcTcTcTc"
+def test_auto_follows_the_price_of_a_message():
+    machine, one_node = MACHINES["h100"], (0,) * 8
+    assert cost.choose(problem(8, shard=4096), machine, one_node) == ("p2p", 1)
+    assert cost.choose(problem(8, shard=4096), replace(machine, host_message=1e-3), one_node)[0] != "p2p"
+
+
+@pytest.mark.parametrize("rate", [1, 2**63 - 1])
+def test_any_rates_that_a_file_can_hold_give_a_plan(rate):
+    machine, ring = measured(MACHINES["h100"], Rates._make([rate] * len(Rates._fields))), packed(16, 0)
+    for strategy in ("auto", "p2p", "a2a"):
+        assert blueprint_of(Job(problem(16, ring.mask), strategy, None, 3, Cluster(ring.nodes, machine))).a2a_size

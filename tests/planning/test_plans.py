@@ -12,12 +12,11 @@ import cpattn
 from cpattn import Layout, Mask
 from cpattn.planning import cut_schedule, heads, plan, ring_schedule
 from cpattn.planning.needs import Needs
+from cpattn.planning.ring_plan import PlanOptions
 from cpattn.reference import dense_mask
 from cpattn.sequence.layout import by_name
 from support.cases import LAYOUTS, random_mask
 from support.dense import draw
-
-CPU = torch.device("cpu")
 
 
 def test_layouts_deal_every_token_once_and_evenly():
@@ -61,52 +60,77 @@ def random_problem(rng):
     return plan.RingProblem(mask, layout, kv_layout, tuple(nodes), full_round=rng.choice([1, 100, 10**6]))
 
 
+def move(row_map, source, target, add=False):
+    if row_map is not None:
+        values = source[row_map.source.numbers()]
+        np.add.at(target, row_map.target.numbers(), values) if add else target.put(row_map.target.numbers(), values)
+
+
+def exchange(transfers, buffers):
+    """What each rank receives, and every message as (sender, receiver, rows)."""
+    assert len({(each.is_together, each.is_collective) for each in transfers}) == 1
+    messages = {}
+    for sender, (transfer, buffer) in enumerate(zip(transfers, buffers, strict=True)):
+        assert list(transfer.sent) == sorted(transfer.sent) and all(transfer.sent.values())
+        parts = np.split(buffer, np.cumsum(list(transfer.sent.values()), dtype=int))
+        messages |= {(sender, receiver): part for receiver, part in zip(transfer.sent, parts, strict=False)}
+    received = []
+    for receiver, transfer in enumerate(transfers):
+        mine = {sender: rows for (sender, to), rows in messages.items() if to == receiver}
+        assert [(sender, len(rows)) for sender, rows in mine.items()] == list(transfer.received.items())
+        received.append(np.concatenate([np.zeros(0, int), *mine.values()]))
+    return received, [(*pair, rows) for pair, rows in messages.items()]
+
+
 class Rank:
-    """Runs a plan on the positions of the keys in place of the keys."""
+    """Runs a plan on the positions of the keys in place of the keys. A key's gradient is its position plus one."""
 
-    def __init__(self, problem, rank, head_start):
-        self.plan = plan.p2p_plan(problem, rank, head_start, is_for_cpu=rank % 2 == 0)
+    def __init__(self, problem, rank, options):
+        self.plan = plan.p2p_plan(problem, rank, options._replace(is_for_cpu=rank % 2 == 0))
         self.own = problem.kv_layout.positions(rank).numpy()
-        self.held = [np.full(each.rows, -1) for each in self.plan.rounds]
+        self.received = []
+        self.gradients = np.zeros_like(self.own)
 
-    def sends(self, phase):
-        for hop in self.plan.forward[phase].fetches:
-            for outflow in hop.outflows:
-                source = self.held[hop.round] if outflow.is_relayed else self.own
-                packed = source[outflow.packed.index(CPU).numpy()]
-                parts = [
-                    (peer, (packed if is_packed else source)[rows].copy()) for peer, rows, is_packed in outflow.parcels
-                ]
-                assert (np.concatenate([rows for _, rows in parts]) == source[outflow.rows.index(CPU).numpy()]).all()
-                yield from parts
+    def pack(self, fetch):
+        buffer = np.full(fetch.sent_rows, -1)
+        move(fetch.own, self.own, buffer)
+        move(fetch.relayed, self.received[-1] if self.received else None, buffer)
+        assert (buffer >= 0).all()
+        if fetch.own_runs is not None:
+            sendable = self.own[self.plan.own_rows.numbers()]
+            assert (np.concatenate([sendable[rows] for rows in fetch.own_runs.values()]) == buffer).all()
+        return buffer
+
+    def keys(self, phase):
+        return self.received[phase.number - 1][self.plan.rounds[phase.round].keys.numbers()]
 
     def work(self, phases):
         for phase in phases:
             yield phase.local, self.own
             if phase.round is not None:
-                step, held = self.plan.rounds[phase.round], self.held[phase.round]
-                keys = held[step.sort.index(CPU).numpy()]
-                assert (keys[step.unsort.index(CPU).numpy()] == held[: len(keys)]).all()
-                yield step.remote, keys
+                yield self.plan.rounds[phase.round].remote, self.keys(phase)
 
 
-def run_plans(problem, head_start=False):
-    """The ranks after forward, and every message as (sender, receiver, positions)."""
-    ranks = [Rank(problem, rank, head_start) for rank in range(len(problem.nodes))]
+def run_plans(problem, **options):
+    """The ranks after backward, and every message of keys as (sender, receiver, positions)."""
+    ranks = [Rank(problem, rank, PlanOptions(**options)) for rank in range(len(problem.nodes))]
     log = []
-    for phase in range(len(ranks[0].plan.forward)):
-        posted = defaultdict(list)
-        for sender, each in enumerate(ranks):
-            for receiver, rows in each.sends(phase):
-                assert sender != receiver and len(rows) and (rows >= 0).all()
-                posted[sender, receiver].append(rows)
-                log.append((sender, receiver, rows))
-        for receiver, each in enumerate(ranks):
-            for hop in each.plan.forward[phase].fetches:
-                for sender, rows, _ in hop.arrivals:
-                    assert len(posted[sender, receiver][0]) == rows.stop - rows.start
-                    each.held[hop.round][rows] = posted[sender, receiver].pop(0)
-        assert not any(posted.values())
+    for number in range(len(ranks[0].plan.forward)):
+        fetches = [each.plan.forward[number].fetch for each in ranks]
+        received, messages = exchange(fetches, list(map(Rank.pack, ranks, fetches)))
+        log += messages
+        for each, buffer in zip(ranks, received, strict=True):
+            each.received.append(buffer)
+    to_send = [[np.zeros(transfer.sent_rows, int) for transfer in each.plan.returns] for each in ranks]
+    for number in range(len(ranks[0].plan.backward)):
+        received, _ = exchange([each.plan.returns[number] for each in ranks], [each[number] for each in to_send])
+        for each, buffer, outgoing in zip(ranks, received, to_send, strict=True):
+            phase = each.plan.backward[number]
+            if phase.round is not None:
+                move(each.plan.rounds[phase.round].gradients, each.keys(phase) + 1, outgoing[number + 1])
+            if phase.give_back.relayed is not None:
+                move(phase.give_back.relayed, buffer, outgoing[number + 1], add=True)
+            move(phase.give_back.own, buffer, each.gradients, add=True)
     return ranks, log
 
 
@@ -116,23 +140,32 @@ def test_plans_compute_each_visible_pair_once_and_a_row_enters_a_node_once(way, 
         monkeypatch.setattr(Needs, "is_finely_dealt", True)
         monkeypatch.setattr(ring_schedule, "_LEAST_STRIPE", 2)
     if way == "with busy ports":
-        monkeypatch.setattr(cut_schedule, "_BUSY_PORT", 0.1)
+        monkeypatch.setattr(cut_schedule, "_BUSY_SENDER", 0.1)
+        monkeypatch.setattr(cut_schedule, "_BUSY_RECEIVER", 0.1)
     cpattn.clear_caches()
     rng = random.Random(way)
     for _ in range(120):
         problem = mask, layout, kv_layout, nodes, _ = random_problem(rng)
         dense = dense_mask(mask, layout.seq_len, kv_layout.seq_len)[:, 0].numpy()
         ranks, log = run_plans(problem, head_start=rng.random() < 0.3)
-        needed = defaultdict(set)
+        needed, users = defaultdict(set), np.zeros(kv_layout.seq_len, int)
         for rank, each in enumerate(ranks):
             queries = layout.positions(rank).numpy()
             needed[nodes[rank]] |= set(dense[:, queries].any((0, 1)).nonzero()[0])
+            users += dense[:, queries].any((0, 1)) & ~np.isin(np.arange(len(users)), each.own)
             for phases in (each.plan.forward, each.plan.backward):
                 counts = np.zeros(dense[:, queries].shape, dtype=int)
                 for block, keys in each.work(phases):
                     assert (block.keys.positions() == keys).all()
-                    counts[:, :, keys] += draw(block.bands, len(queries), len(keys), len(dense))
+                    drawn = draw(block.bands, len(queries), len(keys), len(dense))
+                    counts[:, :, keys] += drawn
+                    if block.if_sorted is not None:
+                        ascending = block.if_sorted.rows.numbers()
+                        as_sorted = draw(block.if_sorted.bands, len(queries), len(keys), len(dense))
+                        assert (np.diff(keys[ascending]) > 0).all() and (drawn[:, :, ascending] == as_sorted).all()
                 assert (counts == dense[:, queries]).all(), problem
+        for each in ranks:
+            assert (each.gradients == (each.own + 1) * users[each.own]).all(), problem
         for node, keys in needed.items():
             own = {key for rank, each in enumerate(ranks) if nodes[rank] == node for key in each.own}
             crossed = [row for sender, to, rows in log if nodes[to] == node != nodes[sender] for row in rows]
@@ -166,8 +199,10 @@ def test_crossings_are_spread_over_a_nodes_ranks():
 def test_causal_zigzag_keeps_the_ring_and_joins_small_rounds(full_round, peers):
     layout = Layout.zigzag(4096, 8)
     ring = plan.p2p_plan(plan.RingProblem(Mask(causal=True), layout, layout, (0,) * 8, full_round), 2)
-    assert [sorted({each.peer for each in hop.arrivals}) for phase in ring.forward for hop in phase.fetches] == peers
-    assert all(each.sort.is_one_run for each in ring.rounds)
+    fetches = [phase.fetch for phase in ring.forward[:-1]]
+    assert [list(each.received) for each in fetches] == peers
+    assert all(each.own_runs and not each.is_together and not each.is_collective for each in fetches)
+    assert all(each.keys.is_one_run and each.remote.if_sorted is None for each in ring.rounds)
 
 
 def test_stages_give_every_head_to_one_rank_with_its_key_head():

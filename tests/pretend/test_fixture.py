@@ -25,8 +25,8 @@ def check_mixes():
             Group.world().all_gather(on_host)
     with pretend_gpu(), mock.patch.object(row_ops, "upload", lambda values, device: torch.from_numpy(values)):
         x = torch.ones(1, 8, 1, 16, device=CUDA)
-        with pytest.raises(DeviceMix, match=r"triton\.rows\.gather got a CPU tensor"):
-            row_ops._gather(Rows([4, 0], [8, 4]), [x], [torch.empty_like(x)])
+        with pytest.raises(DeviceMix, match=r"triton\.rows\.copy got a CPU tensor"):
+            row_ops._copy(Rows([4, 0], [8, 4]), None, [x], [torch.empty_like(x)])
 
 
 def test_it_catches_a_mix_of_devices(on_pretend_gpu):
@@ -53,14 +53,9 @@ def test_it_catches_a_touch_of_a_buffer_in_flight(on_pretend_gpu):
 
 
 def ring_with_one_buffer():
-    make = ring_plan.make
-
-    def too_few_turns(*arguments):
-        plan = make(*arguments)
-        return ring_plan.RingPlan(**vars(plan) | {"turns": 1})
-
     case = Case(64, dtype=torch.bfloat16, device="cuda")
-    with pretend_gpu(), cases.on_nodes(None, round_pairs=1), mock.patch.object(ring_plan, "make", too_few_turns):
+    one_turn = mock.patch.object(ring_plan, "_by_turn", lambda rows, turns: [max(rows, default=0)])
+    with pretend_gpu(), cases.on_nodes(None, round_pairs=1), one_turn:
         try:
             cases.sharded(case, cases.context("p2p"))
         except InFlight as error:

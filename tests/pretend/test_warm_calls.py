@@ -194,3 +194,16 @@ def check_decoding(paging):
 @pytest.mark.parametrize("paging", [in_the_long_run({}), {"is_paged": True, "page_size": 4}])
 def test_decoding(on_pretend_gpu, paging):
     on_pretend_gpu(2, check_decoding, paging)
+
+
+def check_collectives(name):
+    with pretend_gpu() as gpu, cases.on_nodes(None, round_pairs=2**30):
+        case = Case(64, MASKS[name], dim=16, dtype=torch.bfloat16, layout="contiguous")
+        check_warm_call(gpu, case, cases.context("p2p"))
+        return gpu.launches["NCCL's alltoall_base_"]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["packed", "tree"])
+def test_phases_that_are_collectives(on_pretend_gpu, name):
+    assert all(on_pretend_gpu(4, check_collectives, name))

@@ -27,7 +27,7 @@ def check_on_nodes(nodes, case, strategy="p2p", is_ring=False, **groups):
     cpattn.clear_caches()
     with (
         cases.on_nodes(nodes, round_pairs=1, stage_rows=1),
-        mock.patch.object(cut_schedule, "_BUSY_PORT", 0.2),
+        mock.patch.multiple(cut_schedule, _BUSY_SENDER=0.2, _BUSY_RECEIVER=0.2),
         mock.patch.object(Needs, "is_finely_dealt", is_ring),
     ):
         cases.check(case, strategy, **groups)
@@ -50,7 +50,7 @@ def test_a_row_crosses_to_a_node_once_and_its_gradient_back(ranks, nodes, mask, 
     ranks(8).run(check_on_nodes, nodes, case, is_ring=is_ring)
     crossed = 0
     for rank, log in enumerate(ranks(8).logs):
-        sends = (each for call in log if call.kind == "p2p" for each in call.sends)
+        sends = (each for call in nccl_rules.payload(log) if call.kind != "all_gather" for each in call.sends)
         crossed += sum(size for peer, size in sends if nodes[peer] != nodes[rank])
     split, dense, rows = cpattn.sequence.layout.by_name(layout, 256, 8, mask), dense_mask(mask, 256, 256)[0, 0], 0
     for node in set(nodes):
@@ -74,7 +74,7 @@ def test_the_exchange_of_heads_runs_beside_the_ring(ranks, two_groups):
     case = Case(64, CAUSAL, heads=8, kv_heads=4)
     ranks(4).run(check_on_nodes, None, case, "a2a+p2p", two_groups=two_groups)
     kinds = [call.kind for call in nccl_rules.payload(ranks(4).logs[0])]
-    assert kinds.index("p2p") == 6  # q, k and v of both stages are posted before the first stage's ring
+    assert kinds.index("p2p") == 4  # the queries, and the keys with their values, of both stages come first
 
 
 def sent_with_and_without_keeping(way):
@@ -153,6 +153,7 @@ def test_all_ranks_take_the_same_rates(ranks, tmp_path, monkeypatch):
     want = replace(machine.MACHINES["cpu"], node_bandwidth=2000, latency=5e-6, ranks_per_node=1)
     assert ranks(4).run(machine_with_unlike_files, str(tmp_path)) == [want] * 4
     monkeypatch.setenv("CPATTN_CACHE_DIR", str(tmp_path))
-    rates.path("cpu").write_text('{"flops": "many"}')
-    with pytest.warns(UserWarning, match="run cpattn tune"):
-        assert topology.this_host("cpu").rates == rates.Rates()
+    for text, cause in (('{"flops": "many"}', "whole numbers"), ("[1]", "the keys flops"), ('{"a": 1}', "the keys")):
+        rates.path("cpu").write_text(text)
+        with pytest.warns(UserWarning, match=f"{cause}.*run cpattn tune"):
+            assert topology.this_host("cpu").rates == rates.Rates()

@@ -203,7 +203,7 @@ def on_nodes(nodes, round_pairs=2**20, stage_rows=8192):
 
     with (
         mock.patch.object(comm.Group, "meet", pretending),
-        mock.patch.dict(problem._ROUND_PAIRS, cpu=round_pairs, cuda=round_pairs),
+        mock.patch.object(problem.Problem, "full_round", lambda self, machine, heads: max(round_pairs // heads, 1)),
         mock.patch.dict(problem._STAGE_ROWS, cpu=stage_rows),
         mock.patch.object(problem, "_PAIRS_TO_HIDE_A_ROW", 0),
     ):

@@ -57,6 +57,10 @@ def _log(kind, group, sends, receives, tensors):
     return call
 
 
+def _is_inside(function):
+    return any(frame.f_code.co_name == function for frame, _ in traceback.walk_stack(None))
+
+
 def record():
     """Wrap the calls of `torch.distributed` that cpattn may make, and return the list that they log to."""
     batch = dist.batch_isend_irecv
@@ -72,13 +76,12 @@ def record():
 
     def logged_gather(start, group, output, source):
         sizes = [(peer, source.nbytes) for peer in range(group.size())]
-        is_poll = any(frame.f_code.co_name == "poll" for frame, _ in traceback.walk_stack(None))
-        call = _log("poll" if is_poll else "all_gather", group, sizes, sizes, [output, source])
+        call = _log("poll" if _is_inside("poll") else "all_gather", group, sizes, sizes, [output, source])
         return _Work(call, [start()], [source])
 
     def logged_all_to_all(start, group, output, source, *splits):
         receives, sends = ([(peer, n * source.element_size()) for peer, n in enumerate(side)] for side in splits)
-        call = _log("all_to_all", group, sends, receives, [output, source])
+        call = _log("connect" if _is_inside("_connect") else "all_to_all", group, sends, receives, [output, source])
         return _Work(call, [start()], [source])
 
     def wrap(owner, name, logged):
@@ -158,8 +161,8 @@ def replay(logs):
 
 
 def payload(log):
-    """The calls but for the checks of agreement."""
-    return [call for call in log if call.kind != "poll"]
+    """The calls but for the checks of agreement, and a group's first greetings."""
+    return [call for call in log if call.kind not in ("poll", "connect")]
 
 
 def bytes_sent(log, rank):

@@ -33,7 +33,9 @@ class Saved(NamedTuple):
 
 
 def _heads_first(x: Tensor) -> Tensor:
-    return x[0, :, :, 0].T.contiguous()
+    """From `[1, tokens, heads, 1]`."""
+    _, tokens, heads, _ = x.shape
+    return x.as_strided((heads, tokens), (x.stride(2), x.stride(1))).contiguous()
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,15 @@ class Flash(Fused[Pack]):
         return replace(self, deterministic=request.is_deterministic)
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Pack]:
-        sizes = len(q), q.device, self.limits(q.device)
+        sizes = q.shape[0], q.device, self.limits(q.device)
         return block.derive((Pack, *sizes), lambda: packs(block, *sizes))
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Pack, scores: Scores) -> tuple[Tensor, Tensor]:
         out, lse, *_ = self.packed_forward(q[0], k[0], v[0], call, scores)
-        return out[None], lse.T[None, :, :, None]
+        heads, tokens = lse.shape
+        return out.unsqueeze(0), lse.as_strided(
+            (1, tokens, heads, 1), (heads * tokens, lse.stride(1), lse.stride(0), 1)
+        )
 
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Pack, scores: Scores) -> Sequence[Tensor]:
         saved = Saved(

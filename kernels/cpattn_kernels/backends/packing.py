@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -113,7 +113,7 @@ def _common_window(bands: Bands) -> Window | None:
 
 def _stack_rectangles(bands: Bands) -> Bands:
     """Join the rectangles that have the same keys and adjoining queries, as the branches of a tree do."""
-    is_rectangle = (bands.lower_corner == 0) & (bands.upper_corner == 0)
+    is_rectangle = bands.is_rectangle
     if is_rectangle.sum() < 2:
         return bands
     parts = bands[is_rectangle]
@@ -236,6 +236,10 @@ def _too_wide_to_copy(groups: list[_Group], most_keys: int, any_window: bool) ->
 
 
 def packs(block: Block, batch: int, device: torch.device, limits: Limits = _USUAL_LIMITS) -> list[Pack]:
+    if block.if_sorted is not None:  # the gather of each call's keys then also sorts them
+        bands, rows = block.if_sorted
+        as_sorted = packs(Block(bands, block.queries, block.keys), batch, device, limits)
+        return [replace(pack, keys=pack.keys.through(rows, batch)) for pack in as_sorted]
     bands = _stack_rectangles(block.bands.end_to_end(batch, len(block.queries), len(block.keys)))
     groups = _group(bands, limits.any_window)
     most_keys = _MOST_COPIES * max(batch * len(block.keys), _distinct_keys(bands))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from packaging.version import Version
 from torch import Tensor
 
 from .. import gpu
+from ..caches import lasting_tensors
 from ..kernel import Request
 from ..scores import Scores
 from .flash import Flash, Saved
@@ -56,13 +58,15 @@ def _refusal_on_amd(request: Request) -> str | None:
     return None
 
 
-def _no_random_state(device: torch.device) -> tuple[Tensor, Tensor]:
+@cache
+def _no_random_state(device: torch.device, is_amd: bool) -> tuple[Tensor, Tensor]:
     """Backward reads these only under dropout."""
-    if gpu.is_amd(device):
-        seed = torch.empty((), dtype=torch.int64, device=device)
-        return seed, seed
-    state = torch.empty(2, dtype=torch.uint64, device=device)
-    return state, state[0]
+    with lasting_tensors():
+        if is_amd:
+            seed = torch.empty((), dtype=torch.int64, device=device)
+            return seed, seed
+        state = torch.empty(2, dtype=torch.uint64, device=device)
+        return state, state[0]
 
 
 class TorchFlash(Flash):
@@ -87,7 +91,8 @@ class TorchFlash(Flash):
         )
 
     def packed_backward(self, saved: Saved, pack: Pack, scores: Scores) -> Sequence[Tensor]:
-        state, unused = _no_random_state(saved.q.device)
+        device = saved.q.device
+        state, unused = _no_random_state(device, gpu.is_amd(device))
         with _strictly_deterministic() if self.deterministic else nullcontext():
             return torch.ops.aten._flash_attention_backward.default(
                 *saved.in_flash_order(), *_segments(pack), rng_state=state, unused=unused, **_options(pack, scores)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -12,8 +12,12 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from .. import gpu
+
+_OPTIONS = {"enable_fp_fusion": True}  # from Triton 3.10 on, multiply and add are fused only on request
+_ALIGNMENT = 64  # bytes; Triton asks for 16
 
 
 class Launch(NamedTuple):
@@ -21,6 +25,7 @@ class Launch(NamedTuple):
     programs: int
     arguments: dict[str, Any]
     traffic: Callable[[], int] | None  # the bytes that it reads and writes; `None` for attention itself
+    prepared: Prepared | None = None
 
 
 class Deferred(NamedTuple):
@@ -81,11 +86,7 @@ def recording() -> Iterator[list[Launch]]:
         _RECORDED.reset(token)
 
 
-def start(
-    kernel: str, programs: int, device: torch.device, /, traffic: Callable[[], int] | None = None, **arguments: Any
-) -> None:
-    # From Triton 3.10 on, multiply and add are fused only on request.
-    launch = Launch(kernel, programs, arguments | {"enable_fp_fusion": True}, traffic)
+def _submit(launch: Launch, device: torch.device) -> None:
     if (recorded := _RECORDED.get()) is not None:
         recorded.append(launch)
     elif device.type == "cuda" and device.index != torch.cuda.current_device():
@@ -95,9 +96,44 @@ def start(
         run(launch)
 
 
+def start(
+    kernel: str, programs: int, device: torch.device, /, traffic: Callable[[], int] | None = None, **arguments: Any
+) -> None:
+    _submit(Launch(kernel, programs, arguments | _OPTIONS, traffic), device)
+
+
+def signatures(tensors: Iterable[Tensor]) -> tuple[Any, ...]:
+    """All that a `Prepared` launch may depend on. Triton compiles for a tensor's dtype and its address's alignment."""
+    return tuple([(x.shape, x.stride(), x.dtype, x.data_ptr() % _ALIGNMENT) for x in tensors])
+
+
+class Prepared:
+    """A launch with all its arguments but the tensors that change, which must keep their `signatures`.
+
+    Triton takes longer to find a launch's compiled kernel than a small kernel takes to run. Here it looks once.
+    """
+
+    def __init__(self, kernel: str, programs: int, device: torch.device, /, **arguments: Any) -> None:
+        self._kernel = kernel
+        self._programs = programs
+        self._device = device
+        self._arguments = arguments | _OPTIONS
+        self.compiled: Callable[..., None] | None = None
+
+    def start(self, traffic: Callable[[], int], **tensors: Any) -> None:
+        _submit(Launch(self._kernel, self._programs, self._arguments | tensors, traffic, self), self._device)
+
+
 def arguments_of(launch: Launch) -> dict[str, Any]:
     return {name: find(x.maker)(x.source) if type(x) is Deferred else x for name, x in launch.arguments.items()}
 
 
 def run(launch: Launch) -> None:
-    find(launch.kernel)[(launch.programs,)](**arguments_of(launch))
+    kernel, arguments, prepared = find(launch.kernel), arguments_of(launch), launch.prepared
+    if prepared is not None and prepared.compiled is not None:
+        prepared.compiled(*[arguments[name] for name in kernel.arg_names])
+        return
+    compiled = kernel[(launch.programs,)](**arguments)
+    # The interpreter compiles nothing. For AMD's GPUs, Triton also compiles for the size of a tensor's storage.
+    if prepared is not None and compiled is not None and torch.version.hip is None:
+        prepared.compiled = compiled[(launch.programs, 1, 1)]

@@ -25,8 +25,17 @@ def absent(kind: Any) -> Any:
     return kind._make([None] * len(kind._fields))
 
 
+class Strides(NamedTuple):
+    """Those of a tensor `[batch, rows, heads, dim]`. If `dim` is 1, they are disguised; else `None` stands for 1."""
+
+    batch_stride: int | None
+    row_stride: int | None
+    head_stride: int | None
+    column_stride: int | None
+
+
 class Strided(NamedTuple):
-    """A tensor `[batch, rows, heads, dim]`. If `dim` is 1, its strides are disguised; else `None` stands for 1."""
+    """A tensor with its `Strides`."""
 
     pointer: Tensor
     batch_stride: int | None
@@ -35,7 +44,7 @@ class Strided(NamedTuple):
     column_stride: int | None
 
 
-def strided(x: Tensor) -> Strided:
+def strides(x: Tensor) -> Strides:
     batch, rows, heads, dim = x.shape
     batch_stride, row_stride, head_stride, column_stride = x.stride()
     # The stride of an axis of size 1 is unused, and may depend on the length.
@@ -46,24 +55,19 @@ def strided(x: Tensor) -> Strided:
     if heads == 1:
         head_stride = 0
     if dim == 1:
-        return Strided(x, disguise(batch_stride), disguise(row_stride), disguise(head_stride), 0)
-    strides = batch_stride, row_stride, head_stride, column_stride
-    return Strided(x, *[None if stride == 1 else stride for stride in strides])
+        return Strides(disguise(batch_stride), disguise(row_stride), disguise(head_stride), 0)
+    given = batch_stride, row_stride, head_stride, column_stride
+    return Strides(*[None if stride == 1 else stride for stride in given])
 
 
-class Part(NamedTuple):
-    """A partial result for `rows.accumulate`."""
-
-    table: Tensor
-    tensor: Strided
-    lse: Strided | None
+def strided(x: Tensor) -> Strided:
+    return Strided(x, *strides(x))
 
 
 class Total(NamedTuple):
-    """A tensor whose dtype is known only at run time. If neither flag is set, there is no such tensor."""
+    """What is known of a tensor whose dtype is chosen at run time. If neither flag is set, there is no such tensor."""
 
-    narrow: Strided
-    fp32: Strided
+    strides: Strides
     is_narrow: bool
     is_fp32: bool
 

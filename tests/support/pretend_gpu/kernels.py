@@ -10,7 +10,17 @@ from .. import flash_models
 from .state import place, tensors_in
 
 _EXTRA = ("flash_attn_4", "cudnn_flex")
-_WRITTEN = ("targets", "target", "dq", "dk", "dv", "dbias", "k_pool", "v_pool")  # the arguments of our kernels
+_WRITTEN = (
+    "targets",
+    "target_narrow",
+    "target_fp32",
+    "dq",
+    "dk",
+    "dv",
+    "dbias",
+    "k_pool",
+    "v_pool",
+)  # the arguments of our kernels
 _MOST_CELLS = 4096  # of a program of the row kernels
 
 

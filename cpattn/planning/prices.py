@@ -1,0 +1,65 @@
+"""What the cost models of all strategies share: a problem's sizes, and the time of its work and bytes on a machine."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from cpattn_kernels.ranges import ints
+
+from ..sequence.layout import runs_of
+from . import host
+from .machine import HostWork, Machine
+from .needs import needs_of
+from .problem import Problem
+
+Bytes = TypeVar("Bytes", float, np.ndarray)
+TILE = 128  # along a diagonal, kernels compute tiles this tall, half of them hidden
+
+
+class Direction(NamedTuple):
+    name: str
+    work: float  # in units of forward's: five matrix products to two
+    key_trips: int  # keys come, and in backward their gradients go back
+    kernel_call: HostWork
+
+
+FORWARD = Direction("forward", work=1, key_trips=1, kernel_call=host.FORWARD_CALL)
+BACKWARD = Direction("backward", work=2.5, key_trips=2, kernel_call=host.BACKWARD_CALL)
+# Passes in fp32 over the query rows of one more call. Our GPU kernels merge by themselves, and always sum dq in fp32.
+_QUERY_PASSES = {"cpu": {FORWARD: 3, BACKWARD: 5}, "cuda": {FORWARD: 2, BACKWARD: 0}}
+
+
+class Prices:
+    def __init__(self, problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> None:
+        self.problem = problem
+        self.machine = machine
+        self.nodes = ints(nodes)
+        self.ranks = len(nodes)
+        self.shard = runs_of(problem.layout).longest_shard
+        self.kv_shard = runs_of(problem.kv_layout).longest_shard
+        self.accum_growth = max(problem.element_size, 4) / problem.element_size  # of a tensor's bytes, in fp32
+        # Of one token and head: the bytes of q and out together, or of k and v.
+        self.row_bytes = problem.batch * (problem.qk_dim + problem.v_dim) * problem.element_size
+        self.q_bytes = self.shard * problem.heads * self.row_bytes / 2
+        self.kv_bytes = self.kv_shard * problem.kv_heads * self.row_bytes
+
+        self.query_passes = _QUERY_PASSES.get(problem.device_type, _QUERY_PASSES["cuda"])
+        self.needs = needs_of(problem.mask, problem.layout, problem.kv_layout)
+
+        whole = self.needs.bands
+        diagonal_length = float((whole.lower_corner + whole.upper_corner).sum())
+        waste = TILE / 2 * diagonal_length / max(int(whole.pairs().sum()), 1)
+        flop_per_pair = problem.batch * 2 * (problem.qk_dim + problem.v_dim)
+        self.pair_seconds = flop_per_pair * (1 + waste) / machine.flops  # in forward, for one head
+
+    def wire(self, near: Bytes, far: Bytes, messages: int = 1) -> Bytes:
+        """The time in which a rank moves these bytes inside its node and between nodes."""
+        machine = self.machine
+        near_seconds = near / machine.node_bandwidth + (near > 0) * messages * machine.latency
+        far_seconds = far / machine.network_bandwidth + (far > 0) * messages * machine.network_latency
+        return np.maximum(near_seconds, far_seconds)
+
+    def copying(self, size: Bytes) -> Bytes:
+        return size / self.machine.memory_bandwidth
