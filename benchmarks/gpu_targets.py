@@ -138,8 +138,8 @@ def steps_that_run(load: Workload, busiest: int, device: torch.device) -> dict[s
         for row, backend in own_backends(load, device).items()
     }
     steps |= peers_that_run(load, inputs, device)
-    setting = {"a2a_size": 1, "ranks": RANKS, "rank": busiest}
-    return steps | {REPLAYED: replay.step(load, strategy="p2p", device=device, backend=None, **setting)}
+    replayed = replay.step(load, strategy="p2p", a2a_size=1, ranks=RANKS, rank=busiest, device=device, backend=None)
+    return steps | {REPLAYED: replayed}
 
 
 def compare(load: Workload, device: torch.device, repeats: int) -> str:

@@ -61,6 +61,15 @@ def test_bench_counts_every_rank_without_a_gpu(capsys):
     assert [each["mask"] for each in results] == ["causal", "packed", "window"]
     for row in (row for each in results for row in each["rows"]):
         assert 0 < row["mean_share"] <= row["worst_share"] and 0 < row["mean_launches"] <= row["worst_launches"]
+        assert 0 < row["mean_host_seconds"] <= row["worst_host_seconds"] and 0 < row["mean_posts"] <= row["worst_posts"]
+    # The plain ring has three rounds. Keys go out twice and gradients back once, as k and v, sent and received.
+    assert {row["worst_posts"] for row in results[0]["rows"]} == {3 * 3 * 2 * 2}
+
+
+def test_bench_counts_the_strategy_that_auto_chooses(capsys):
+    main(["bench", "--overhead", "--strategy", "auto", "--mask", "packed", "--backend", "torch_flash", "--json"])
+    (row,) = json.loads(capsys.readouterr().out)["results"][0]["rows"]
+    assert (row["name"], row["worst_posts"]) == ("auto (p2p), torch_flash", 3)
 
 
 def test_the_count_charges_our_own_kernels_and_pytorchs_but_not_attention():

@@ -3,18 +3,22 @@
 import json
 import os
 import time
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import cpattn
 from cpattn import Mask
 from cpattn.cli import links, main
-from cpattn.cli.tune import trials
+from cpattn.cli.tune import cluster, trials
 from cpattn.cli.tune.child import Child, Lost, Raised
 from cpattn.cli.tune.search import Search
 from cpattn.distributed.comm import Group
+from cpattn.planning import rates
+from cpattn.planning.machine import MACHINES, measured
 from cpattn_kernels import dispatch, tuning
 from cpattn_kernels.backends.cpu import Cpu
 from cpattn_kernels.backends.hopper import Hopper
@@ -67,7 +71,8 @@ def measure_links():
 
 def test_all_ranks_measure_the_same_links_on_uneven_nodes(ranks):
     first, *others = ranks(4).run(measure_links)
-    assert others == [first] * 3 and first.ranks_per_node == 3 and min(first[1:]) > 0
+    assert others == [first] * 3 and first.ranks_per_node == 3
+    assert [name for name, rate in first._asdict().items() if rate <= 0] == ["flops", "host_launch"]  # no link's
 
 
 def test_a_folder_that_cannot_be_written_is_refused_before_any_trial(folder):
@@ -189,3 +194,28 @@ def test_cudnn_keeps_fixed_shapes_and_gives_up_changing_ones():
     with flash_models.modelled("cudnn"):
         assert [reaches_cudnn(length) for length in (10, 11, 12, 13, 14, 10)] == [True] * 3 + [False] * 2 + [True]
         assert any(reaches_cudnn(13) for _ in range(1024))  # a length that keeps coming back
+
+
+def tuned_machine(folder):
+    with (
+        mock.patch.dict(os.environ, CPATTN_CACHE_DIR=f"{folder}/{dist.get_rank()}"),
+        mock.patch.object(cluster.launch, "joined", lambda device_type: nullcontext(torch.device("cpu"))),
+    ):
+        cluster.tune("cpu", trials.Size(64, 2, 1), torch.float32, 8)
+        group = Group.named(dist.new_group().group_name, None)
+        return rates.load("cpu"), group.meet(torch.device("cpu")).machine
+
+
+@pytest.mark.slow
+def test_the_hosts_rates_are_measured_and_reach_the_model(ranks, tmp_path):
+    (found, machine), (_, other_machine) = ranks(2).run(tuned_machine, str(tmp_path))
+    assert machine == other_machine and min(found.host_message, found.host_collective, found.host_launch) > 0
+    on_host = machine.host_message, machine.host_collective, machine.host_launch
+    assert on_host == (found.host_message / 1e9, found.host_collective / 1e9, found.host_launch / 1e9)
+
+
+def test_rates_without_the_hosts_still_load(tmp_path, monkeypatch):
+    monkeypatch.setenv("CPATTN_CACHE_DIR", str(tmp_path))
+    rates.path("cuda").write_text('{"flops": 5, "node_bandwidth": 7, "node_latency": 9, "ranks_per_node": 0}')
+    machine = measured(MACHINES["h100"], rates.load("cuda"))
+    assert (machine.flops, machine.host_message) == (5, MACHINES["h100"].host_message)

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--jagged", action="store_true", help="time MultiheadAttention on 32 log-normal lengths, beside torch's")
     instead("--decode", type=above(0), nargs="*", metavar="CONTEXT", help="time decoding after so many tokens")
-    instead("--overhead", action="store_true", help="count a GPU's bytes and launches besides attention; needs no GPU")
+    instead("--overhead", action="store_true", help="count copies, launches and transfers, and time the host; no GPU")
     instead("--host-time", action="store_true", help="time a tiny call and a decoding step, beside SDPA")
     add("--page-size", type=above(0), help="for --decode: use a paged cache")
     report.add_argument(parser)

@@ -1,11 +1,13 @@
-"""What a GPU does besides attention, counted without one: each rank's forward and backward, on meta tensors.
+"""What a GPU and its host do besides attention, without a GPU: each rank's forward and backward, on meta tensors.
 
-Bytes and launches are counted. Times are modelled, from the two rates below.
+Bytes, launches and the calls into `torch.distributed` are counted. The GPU's times are modelled, from the two rates
+below. The host's time is measured, with transfers posted on a fake process group and no kernel started.
 """
 
 from __future__ import annotations
 
 import argparse
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import mean
@@ -17,18 +19,23 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cpattn_kernels import dispatch
+from cpattn_kernels.backends.fused import Fused
+from cpattn_kernels.kernel import Backend, Queries
 from cpattn_kernels.triton import launch
 
+from ...planning import cost
 from ...planning.needs import needs_of
 from .. import report, workload
 from ..launch import smallest_factor
 from ..workload import Workload
 from . import flags, replay
 
+_META = torch.device("meta")
 _FLOPS = 550e12  # of attention
 _BYTES_PER_SECOND = 2.5e12  # of all else
 _TOKENS_PER_RANK = 8192
 _MOST_RANKS = 128
+_TIMED_STEPS = 5
 _BACKENDS = ("hopper", "triton", "cudnn", "torch_flash")  # flash-attn gets the same calls as torch_flash
 _COLUMNS: report.Columns = {
     "name": ("", str),
@@ -39,12 +46,20 @@ _COLUMNS: report.Columns = {
     "mean_launches": ("launches, mean rank", "{:.0f}".format),
     "worst_launches": ("worst", str),
 }
+_HOST_COLUMNS: report.Columns = {
+    "name": ("", str),
+    "mean_posts": ("sends, receives, collectives, mean rank", "{:.0f}".format),
+    "worst_posts": ("worst", str),
+    "mean_host_seconds": ("host ms, mean rank", report.milliseconds),
+    "worst_host_seconds": ("worst", report.milliseconds),
+}
 
 
 @dataclass
 class Count:
     launches: int = 0
     bytes: int = 0  # read and written, by all kernels but attention's
+    posts: int = 0  # sends, receives and collectives
 
 
 def _traffic(name: str, inputs: list[int], outputs: list[int]) -> int:
@@ -71,6 +86,9 @@ class _Operators(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
         result, name = function(*arguments, **(keywords or {})), function.__name__
+        if function.namespace == "c10d":
+            self._count.posts += 1
+            return result
         inputs, outputs = (
             [x.nbytes for x in tree_leaves(side) if isinstance(x, Tensor) and x.is_meta] for side in (arguments, result)
         )
@@ -82,7 +100,7 @@ class _Operators(TorchDispatchMode):
 
 
 def count(step: Callable[[], object]) -> Count:
-    """Of a warm call. Transfers are left out."""
+    """Of a warm call. The bytes of transfers are left out."""
     found = Count()
     with launch.recording():
         step()
@@ -91,6 +109,34 @@ def count(step: Callable[[], object]) -> Count:
     found.launches += len(launches)
     found.bytes += sum(each.traffic() for each in launches if each.traffic is not None)
     return found
+
+
+class _WithoutOperator:
+    """For a `Fused` backend. An operator's meta function is written in Python, and takes longer than its launch."""
+
+    def call_forward(self, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+        out = torch.empty(*q.shape[:3], v.shape[3], dtype=q.dtype, device=q.device)
+        return out, torch.empty(*q.shape[:3], 1, device=q.device)
+
+    def call_backward(self, queries: Queries, k: Tensor, v: Tensor, *_: Any) -> Sequence[Tensor]:
+        return [torch.empty(x.shape, dtype=x.dtype, device=x.device) for x in (queries.q, k, v)]
+
+
+def _for_timing(backend: Backend) -> Backend:
+    if not isinstance(backend, Fused):
+        return backend
+    return type(type(backend).__name__, (_WithoutOperator, type(backend)), {})()
+
+
+def _host_seconds(step: Callable[[], object]) -> float:
+    """The least of a few warm calls."""
+    times = []
+    for _ in range(1 + _TIMED_STEPS):
+        with launch.recording():
+            began = time.perf_counter()
+            step()
+            times.append(time.perf_counter() - began)
+    return min(times)
 
 
 def _workloads(args: argparse.Namespace, ranks: int) -> list[Workload]:
@@ -112,7 +158,7 @@ def _backends(load: Workload, named: str | None) -> list[str]:
         raise ValueError(f"--overhead counts the backends {', '.join(_BACKENDS)}; flash-attn's are as torch_flash's")
     if load.dtype.itemsize != 2 or load.dim % 8 or load.dim > 128:
         raise ValueError("--overhead takes bf16 or fp16, and a --dim that is a multiple of 8 up to 128")
-    needed = replay.request_for(load, torch.device("meta"), "forward").features
+    needed = replay.request_for(load, _META, "forward").features
     able = [name for name in _BACKENDS if needed <= dispatch.BACKENDS[name].features]
     if named is not None and named not in able:
         raise ValueError(f"--backend {named} cannot run the {load.name} mask; choose another --mask")
@@ -120,32 +166,41 @@ def _backends(load: Workload, named: str | None) -> list[str]:
 
 
 def _rows(load: Workload, ranks: int, strategy: str, a2a_size: int, backend: str | None) -> list[dict[str, Any]]:
-    layout = load.problem(ranks, "cuda").layout
-    pairs = float(needs_of(load.mask, layout, layout).work.mean())
+    nodes, machine = replay.cluster_of(ranks, "cuda")
+    problem, title = load.problem(ranks, "cuda", nodes), strategy
+    if strategy == "auto":
+        strategy, a2a_size = cost.choose(problem, machine, nodes)
+        title = f"auto ({strategy})"
+    pairs = float(needs_of(load.mask, problem.layout, problem.layout).work.mean())
     attention_seconds = load.flop(pairs) / _FLOPS
+    setting: dict[str, Any] = {"strategy": strategy, "a2a_size": a2a_size, "ranks": ranks, "device": _META}
     found = []
     for name in _backends(load, backend):
-        setting: dict[str, Any] = {"strategy": strategy, "a2a_size": a2a_size, "ranks": ranks}
-        setting |= {"device": torch.device("meta"), "backend": dispatch.BACKENDS[name]}
-        counts = [count(replay.step(load, rank=rank, **setting)) for rank in range(ranks)]
-        shares = [each.bytes / _BYTES_PER_SECOND / attention_seconds for each in counts]
+        counted, timed = dispatch.BACKENDS[name], _for_timing(dispatch.BACKENDS[name])
+        counts, host_seconds = [], []
+        for rank in range(ranks):
+            with replay.fake_group(ranks, rank) as group:
+                counts.append(count(replay.step(load, rank=rank, backend=counted, group=group, **setting)))
+                host_seconds.append(_host_seconds(replay.step(load, rank=rank, backend=timed, group=group, **setting)))
+        by_rank: dict[str, Sequence[float]] = {
+            "share": [each.bytes / _BYTES_PER_SECOND / attention_seconds for each in counts],
+            "launches": [each.launches for each in counts],
+            "posts": [each.posts for each in counts],
+            "host_seconds": host_seconds,
+        }
         row = {
-            "name": f"{strategy}, {name}",
+            "name": f"{title}, {name}",
             "attention_seconds": attention_seconds,
             "mean_bytes": mean(each.bytes for each in counts),
-            "mean_share": mean(shares),
-            "worst_share": max(shares),
-            "mean_launches": mean(each.launches for each in counts),
-            "worst_launches": max(each.launches for each in counts),
         }
+        for measure, values in by_rank.items():
+            row |= {f"mean_{measure}": mean(values), f"worst_{measure}": max(values)}
         found.append(row)
     return found
 
 
 def run(args: argparse.Namespace) -> None:
     ranks, strategies = args.replay or 8, args.strategy or ["p2p"]
-    if "auto" in strategies:
-        raise ValueError("--overhead knows no machine for --strategy auto to choose by; name the strategies")
     flags.check_a2a_size(args, ranks, strategies)
     a2a_sizes = {"a2a": ranks, "a2a+p2p": args.a2a_size or smallest_factor(ranks)}
     rates = f"modelled at {_FLOPS / 1e12:.0f} TFLOP/s and {_BYTES_PER_SECOND / 1e12} TB/s"
@@ -156,6 +211,6 @@ def run(args: argparse.Namespace) -> None:
             rows += _rows(load, ranks, strategy, a2a_sizes.get(strategy, 1), args.backend)
         results.append({"mask": load.name, "workload": str(load), "rows": rows})
         if args.json != "-":
-            print(f"{load}\n{ranks} ranks; bytes and launches counted, times {rates}")
-            print(report.table(_COLUMNS, rows), end="\n\n", flush=True)
+            print(f"{load}\n{ranks} ranks in nodes of 8; the GPU's times {rates}, the host's measured here")
+            print(report.table(_COLUMNS, rows), report.table(_HOST_COLUMNS, rows), sep="\n", end="\n\n", flush=True)
     report.write_json(args.json, {"ranks": ranks, "times": rates, "results": results})

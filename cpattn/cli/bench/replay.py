@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from cpattn_kernels import dispatch
@@ -49,11 +51,27 @@ class _Offline:
             self._fill(message.buffer)
         return Pending(lambda: None)
 
-    def all_to_all(self, rows: Tensor, send: dict[int, int], receive: dict[int, int]) -> Pending[Tensor]:
-        return self._receive(rows, sum(receive.values()))
+    def all_to_all(
+        self, rows: Tensor, send: dict[int, int], receive: dict[int, int], *, into: Tensor | None = None
+    ) -> Pending[Tensor]:
+        return self._receive(rows, sum(receive.values())) if into is None else Pending.done(self._fill(into))
 
     def all_gather(self, rows: Tensor) -> Pending[Tensor]:
         return self._receive(rows, self.size * len(rows))
+
+
+@contextmanager
+def fake_group(ranks: int, rank: int) -> Iterator[Group]:
+    """A process group for meta tensors. Transfers are posted through `torch.distributed`, and then dropped."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore  # which also registers the backend
+
+    if "meta" not in dist.Backend.backend_capability["fake"]:
+        dist.Backend.backend_capability["fake"].append("meta")
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
+    try:
+        yield Group.world()
+    finally:
+        dist.destroy_process_group()
 
 
 def cluster_of(ranks: int, device_type: str) -> Cluster:
@@ -76,11 +94,13 @@ def step(
     rank: int,
     device: torch.device,
     backend: str | Backend | None,
+    group: Group | None = None,
 ) -> Step:
+    """Without a `group`, nothing is posted."""
     cluster = cluster_of(ranks, "cuda" if device.type == "meta" else device.type)
     problem = load.problem(ranks, "cuda" if device.type == "meta" else device.type, cluster.nodes)
     blueprint = blueprint_of(Job(problem, strategy, a2a_size, rank, cluster))
-    runner = build.from_blueprint(blueprint, problem, [cast(Group, _Offline(ranks, rank))])
+    runner = build.from_blueprint(blueprint, problem, [group or cast(Group, _Offline(ranks, rank))])
     q, k, v, dout = random_inputs(load, device, len(problem.layout.positions(rank)), load.heads, load.kv_heads)
 
     def kernel(direction: str) -> Kernel:
