@@ -1,5 +1,7 @@
 """Attention on one rank: the CPU backends, the operator's contract, and the reference itself."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -10,6 +12,7 @@ from cpattn import Mask
 from cpattn.planning import plan
 from cpattn_kernels import dispatch
 from cpattn_kernels.accumulators import SoftmaxAccumulator, merge_
+from cpattn_kernels.backends.cpu import Cpu
 from cpattn_kernels.kernel import Grads, Queries
 from cpattn_kernels.scores import Scores
 from support import cases
@@ -156,3 +159,11 @@ def test_a_second_derivative_is_refused():
     (grad,) = torch.autograd.grad(cpattn.attention(x, x, x).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="no autograd formula"):
         grad.sum().backward()
+
+
+@pytest.mark.parametrize("window, batch", [((1024, 0), 1), ((100, 0), 2), ((300, 500), 1)])
+def test_a_long_window_takes_few_calls_on_a_cpu(window, batch):
+    case = Case(2600, Mask(window=window, documents=[(7, 2590)]), batch=batch, heads=2, kv_heads=1, dim=4, lse=True)
+    with mock.patch.object(Cpu, "call_forward", autospec=True, side_effect=Cpu.call_forward) as call:
+        cases.assert_matches(case, cases.local(case))
+    assert max(len(each.args[1]) for each in call.call_args_list) > batch  # some tiles share a call

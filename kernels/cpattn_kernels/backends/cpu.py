@@ -14,47 +14,48 @@ from ..kernel import ANY_MASK, DETERMINISM, Block, Queries, Request
 from ..merge import accum_dtype
 from ..scores import Scores
 from .fused import Fused
-from .tiles import Tile, as_tiles, grid
+from .tiles import Tile, as_repeating_tiles, as_tiles, grid
 
 _SLAB_ROWS = 1024
 _TALL_ROWS = 768  # from here the kernel takes its largest blocks of queries
-_STRIP_KEYS = 256
+_LONG_WINDOW_ROWS = 2048
+_WIDE_WINDOW = 2048  # keys; beyond this, tall slabs waste little
+_WINDOW_SLAB_ROWS = 256
+_WINDOW_EDGE_ROWS = 64
 _CORE_KEYS = 512
 _VECTOR_KEYS = 16  # floats in the widest vector
 _forward = torch._scaled_dot_product_flash_attention_for_cpu
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
-def _tall_causal(bands: Bands, is_backward: bool) -> Bands:
-    """Bands with only an upper diagonal, as a rectangle and as calls under `is_causal`.
-
-    Backward merges nothing, so it can afford narrow strips of keys, which waste less.
-    """
-    diagonal_start = bands.q0 + bands.hi
-    causal = bands.clip(k0=diagonal_start)
-    if is_backward:
-        causal = causal.transpose().split_queries(_STRIP_KEYS).transpose()
-    return Bands.join([bands.clip(k1=diagonal_start), causal])
-
-
-def _cut(block: Block, edge_rows: int, is_backward: bool) -> list[Tile]:
-    """The kernel skips nothing under an explicit mask, and under `is_causal` only in steps of 512 keys.
-
-    It is slow on few queries, though, so tall causal bands stay tall. Of the others, tall slabs give unmasked
-    rectangles, and what is left along the diagonals goes in short tiles, which waste little.
-    """
-    bands = block.bands
-    full = (bands.lower_corner == 0) & (bands.upper_corner == 0)
-    is_tall_causal = ~full & (bands.lower_corner == 0) & (bands.q1 - bands.q0 >= _TALL_ROWS)
-    slabs = bands[~full & ~is_tall_causal].split_queries(_SLAB_ROWS)
+def _cores_and_edges(bands: Bands, slab_rows: int, edge_rows: int) -> tuple[Bands, Bands]:
+    """Slabs of each band give unmasked rectangles. What is left along the diagonals goes in short tiles."""
+    slabs = bands.split_queries(slab_rows)
     # One key more than needed goes to each edge, which keeps the widths multiples of the vector size.
     start = slabs.k0 + slabs.lower_corner + (slabs.lower_corner > 0)
     stop = slabs.k1 - slabs.upper_corner - (slabs.upper_corner > 0)
     has_core = stop - start >= _CORE_KEYS
     cored, start, stop = slabs[has_core], start[has_core], stop[has_core]
     edges = Bands.join([slabs[~has_core], cored.clip(k1=start), cored.clip(k0=stop)]).split_queries(edge_rows)
-    tall = _tall_causal(bands[is_tall_causal], is_backward)
-    return as_tiles(Bands.join([bands[full], tall, cored.clip(k0=start, k1=stop), edges]), block)
+    return cored.clip(k0=start, k1=stop), edges
+
+
+def _cut(block: Block, batch: int, edge_rows: int) -> list[Tile]:
+    """The kernel skips nothing under an explicit mask, and under `is_causal` only in steps of 512 keys.
+
+    A tall causal band is still best left to `is_causal`. Along a long window the tiles repeat, so they can be
+    shorter, and waste less, without taking more calls.
+    """
+    bands = block.bands
+    full, height = bands.is_rectangle, bands.q1 - bands.q0
+    is_tall_causal = ~full & (bands.lower_corner == 0) & (height >= _TALL_ROWS)
+    is_long_window = (bands.lower_corner > 0) & (height >= _LONG_WINDOW_ROWS) & (bands.hi - bands.lo <= _WIDE_WINDOW)
+    tall = bands[is_tall_causal]
+    diagonal_start = tall.q0 + tall.hi
+    rest = _cores_and_edges(bands[~full & ~is_tall_causal & ~is_long_window], _SLAB_ROWS, edge_rows)
+    cores, edges = _cores_and_edges(bands[is_long_window], _WINDOW_SLAB_ROWS, _WINDOW_EDGE_ROWS)
+    single = Bands.join([bands[full], tall.clip(k1=diagonal_start), tall.clip(k0=diagonal_start), *rest, cores])
+    return as_tiles(single, block) + as_repeating_tiles(edges, block, batch, _WINDOW_SLAB_ROWS)
 
 
 def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, bool, Tensor | None]:
@@ -87,11 +88,6 @@ def _swap(x: Tensor, group: int) -> Tensor:
     return x.transpose(1, 2) if group == 1 else x.unflatten(2, (-1, group)).transpose(1, 2).flatten(2, 3)
 
 
-def _keys(k: Tensor, v: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    k, v = k.transpose(1, 2), v.transpose(1, 2)
-    return (k, v) if group == 1 else (k.contiguous(), v.contiguous())
-
-
 class Cpu(Fused[Tile]):
     name = "cpu"
     features = frozenset(["alibi", "bias", "visible", ANY_MASK, "scale <= 0", *DETERMINISM, "lse gradient"])
@@ -100,23 +96,17 @@ class Cpu(Fused[Tile]):
         return None if request.device.type == "cpu" else "it needs CPU tensors"
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
-        return self._tiles(block, q, scores, is_backward=False)
-
-    def backward_calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
-        return self._tiles(block, q, scores, is_backward=True)
-
-    def _tiles(self, block: Block, q: Tensor, scores: Scores, is_backward: bool) -> Sequence[Tile]:
         if scores.has_terms:
             return grid(block, 256, 512)
         # With few heads per thread, a call's overhead outweighs what a taller tile wastes.
         edge_rows = 128 if len(q) * q.shape[2] > 2 * torch.get_num_threads() else 256
-        return block.derive((self.name, edge_rows, is_backward), lambda: _cut(block, edge_rows, is_backward))
+        return block.derive((self.name, len(q), edge_rows), lambda: _cut(block, len(q), edge_rows))
 
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> tuple[Tensor, Tensor]:
         group, causal, mask = _options(call, q, k, scores)
         if mask is None:
             mask = mask_that_keeps_nan(k.shape[1], q.dtype)
-        k, v = _keys(k, v, group)
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
         out, lse = _forward(_swap(q, group), k, v, 0.0, causal, attn_mask=mask, scale=scores.scale)
         if scores.dense and mask is not None:  # they can hide a whole row, whose lse the kernel gives as 0
             lse.masked_fill_(mask.amax(3) == -math.inf, -math.inf)
@@ -125,7 +115,7 @@ class Cpu(Fused[Tile]):
     def call_backward(self, queries: Queries, k: Tensor, v: Tensor, call: Tile, scores: Scores) -> Sequence[Tensor]:
         group, causal, mask = _options(call, queries.q, k, scores)
         q, out, dout = _swap(queries.q, group), _swap(queries.out, group), _swap(queries.dout, group)
-        k, v = _keys(k, v, group)
+        k, v = k.transpose(1, 2), v.transpose(1, 2)
         lse = _swap(queries.lse, group).squeeze(3)
         if scores.dense:
             lse = lse.where(lse != -math.inf, 0)  # or the kernel gives NaN

@@ -58,9 +58,6 @@ class Fused(Backend, Generic[C]):
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[C]:
         """`block` as calls of the operator, kept with `Block.derive`."""
 
-    def backward_calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[C]:
-        return self.calls(block, q, scores)
-
     @abstractmethod
     def call_forward(self, q: Tensor, k: Tensor, v: Tensor, call: C, scores: Scores) -> tuple[Tensor, Tensor]:
         """`out` and `lse` of one call."""
@@ -103,8 +100,7 @@ class Fused(Backend, Generic[C]):
         return block.derive(key, lambda: self._find_lone_call(block, q, v, scores, is_backward))
 
     def _find_lone_call(self, block: Block, q: Tensor, v: Tensor, scores: Scores, is_backward: bool) -> C | None:
-        cut = self.backward_calls if is_backward else self.calls
-        calls = cut(block, q, scores) if block.has_work and q.numel() else ()
+        calls = self.calls(block, q, scores) if block.has_work and q.numel() else ()
         dims = q.shape[3], v.shape[3]
         group = q.shape[2] // v.shape[2]
         widths = self.backward_widths(*dims, q.device, group) if is_backward else self.widths(*dims, q.device)
@@ -147,7 +143,7 @@ class Fused(Backend, Generic[C]):
             queries = given.derive(_with_dlse_in_a_column, lambda: _with_dlse_in_a_column(given))
             v = pad(v, (0, 1), value=1.0)
         qk_width, v_width = self.backward_widths(qk_dim, v.shape[3], k.device, queries.q.shape[2] // k.shape[2])
-        for call in self.backward_calls(block, queries.q, scores):
+        for call in self.calls(block, queries.q, scores):
             own = Queries(*row_ops.take(call.queries, queries.tensors()))
             own.q = self._fit(own.q, qk_width)
             own.out = self._fit(own.out, v_width)

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,9 +15,12 @@ from ..bands import FAR, Band, Bands
 from ..caches import cached
 from ..kernel import Block, Positions
 from ..merge import accum_dtype
-from ..rows import Rows
+from ..ranges import cdiv, runs
+from ..rows import EvenlySpaced, Rows
 from ..scores import LEAST_BIAS, Dense, Scores
 from .fused import Call
+
+_MOST_REPEATS = 8  # of a tile in one call, whose results then stay in the cache
 
 
 def _additive_mask(
@@ -132,6 +136,31 @@ def as_tiles(bands: Bands, block: Block) -> list[Tile]:
         batch = None if (band.b0, band.b1) == (0, FAR) else slice(band.b0, band.b1)
         rows = Rows([band.q0], [band.q1], batch=batch), Rows([band.k0], [band.k1], batch=batch)
         tiles.append(Tile(*rows, band, block.positions))
+    return tiles
+
+
+def as_repeating_tiles(bands: Bands, block: Block, batch: int, period: int) -> list[Tile]:
+    """Tiles of one shape that follow each other along a diagonal, some multiple of `period` apart, share one call.
+
+    They lie along its batch axis. Such a tile stands for them all, so it can have no options that depend on position.
+    """
+    if not len(bands):
+        return []
+    which, batch_row = bands.by_batch_row(batch)
+    bands = bands[which]
+    width, shift = bands.k1 - bands.k0, bands.k0 - bands.q0
+    spacing = cdiv(np.maximum(width, bands.q1 - bands.q0), period) * period  # so that no two share a row
+    stretch = bands.q0 // (_MOST_REPEATS * spacing)
+    kinds = np.stack([batch_row, bands.q1 - bands.q0, width, shift, bands.lo, bands.hi, bands.q0 % spacing, stretch])
+    order = np.lexsort((bands.q0, *kinds))
+    bands, batch_row, spacing = bands[order], batch_row[order], spacing[order]
+    first, last = runs(~np.diff(kinds[:, order]).any(axis=0) & (np.diff(bands.q0) == spacing[1:]))
+    tiles = []
+    for band, row, step, count in zip(
+        bands[first], batch_row[first].tolist(), spacing[first].tolist(), (last + 1 - first).tolist(), strict=True
+    ):
+        queries, keys = (EvenlySpaced(*run, step, count, row) for run in ((band.q0, band.q1), (band.k0, band.k1)))
+        tiles.append(Tile(queries, keys, band, block.positions))
     return tiles
 
 
