@@ -21,8 +21,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import cpattn
 from cpattn import Mask
-from cpattn.cli import launch, report, timing
-from cpattn.cli.bench import baselines, replay
+from cpattn.cli import launch, replay, report, timing
+from cpattn.cli.bench import baselines
 from cpattn.cli.steps import Step, differentiate, random_inputs
 from cpattn.cli.workload import Workload, packed_boundaries, prompt_tree, staircase
 from cpattn.planning.needs import needs_of

@@ -14,8 +14,7 @@ import numpy as np
 import torch
 
 from cpattn import Mask
-from cpattn.cli import report
-from cpattn.cli.bench import replay
+from cpattn.cli import replay, report
 from cpattn.cli.workload import Workload
 from cpattn_kernels.ranges import Ints, cdiv, offsets
 from cpattn_kernels.triton import launch, tables

@@ -11,8 +11,7 @@ from statistics import mean
 import torch
 from torch import Tensor
 
-from cpattn.cli import report
-from cpattn.cli.bench import replay
+from cpattn.cli import replay, report
 from cpattn.cli.workload import Workload
 from cpattn_kernels.accumulators import SoftmaxAccumulator
 from cpattn_kernels.backends.fused import Fused

@@ -25,10 +25,10 @@ from cpattn_kernels.triton import launch
 
 from ...planning import cost
 from ...planning.needs import needs_of
-from .. import report, workload
+from .. import replay, report, workload
 from ..launch import smallest_factor
 from ..workload import Workload
-from . import flags, replay
+from . import flags
 
 _META = torch.device("meta")
 _FLOPS = 550e12  # of attention

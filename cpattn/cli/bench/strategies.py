@@ -24,10 +24,10 @@ from ...planning.needs import needs_of
 from ...planning.problem import STRATEGIES
 from ...reference import reference_attention
 from ...sequence.mask import Mask
-from .. import launch, links, timing
+from .. import launch, links, replay, timing
 from ..steps import Step, differentiate, random_inputs
 from ..workload import Workload
-from . import baselines, measure, options, replay
+from . import baselines, measure, options
 
 _ERROR_TOKENS = 512  # the reference takes quadratic memory
 Row = dict[str, Any]

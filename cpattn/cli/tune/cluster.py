@@ -14,8 +14,7 @@ from ...planning import cost, rates
 from ...planning.needs import needs_of
 from ...planning.rates import Rates
 from ...sequence.mask import Mask
-from .. import launch, links, timing
-from ..bench import replay
+from .. import launch, links, replay, timing
 from ..steps import differentiate, random_inputs
 from ..workload import Workload, packed_boundaries
 from .trials import Size

@@ -14,13 +14,13 @@ from cpattn_kernels import dispatch
 from cpattn_kernels.kernel import Backend, Kernel, Queries, Request
 from cpattn_kernels.scores import Scores
 
-from ...distributed.comm import Group, Message, Pending
-from ...ops import work
-from ...planning.blueprint import Job, blueprint_of
-from ...planning.machine import MACHINES, Cluster
-from ...strategies import build
-from ..steps import Step, random_inputs
-from ..workload import Workload
+from ..distributed.comm import Group, Message, Pending
+from ..ops import work
+from ..planning.blueprint import Job, blueprint_of
+from ..planning.machine import MACHINES, Cluster
+from ..strategies import build
+from .steps import Step, random_inputs
+from .workload import Workload
 
 
 class _Offline:
