@@ -239,7 +239,8 @@ def packs(block: Block, batch: int, device: torch.device, limits: Limits = _USUA
     if block.if_sorted is not None:  # the gather of each call's keys then also sorts them
         bands, rows = block.if_sorted
         as_sorted = packs(Block(bands, block.queries, block.keys), batch, device, limits)
-        return [replace(pack, keys=pack.keys.through(rows, batch)) for pack in as_sorted]
+        if sum(pack.keys.count for pack in as_sorted) <= _MOST_COPIES * batch * len(block.keys):
+            return [replace(pack, keys=pack.keys.through(rows, batch)) for pack in as_sorted]
     bands = _stack_rectangles(block.bands.end_to_end(batch, len(block.queries), len(block.keys)))
     groups = _group(bands, limits.any_window)
     most_keys = _MOST_COPIES * max(batch * len(block.keys), _distinct_keys(bands))
