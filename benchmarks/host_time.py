@@ -92,7 +92,9 @@ def layer(strategy: str, ranks: int, node_size: int, tokens: int, seed: int, ran
         dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     nodes = tuple(each // node_size for each in range(ranks))
-    comm.Group.world()._state.clusters["meta"] = Cluster(nodes, MACHINES["h100"])
+    cluster = Cluster(nodes, MACHINES["h100"])
+    for method in ("meet", "known_cluster"):  # a fake group cannot tell where its ranks run
+        setattr(comm.Group, method, lambda self, device: cluster)
     mask = cpattn.Mask(causal=True, cu_seqlens=packed_boundaries(ranks * tokens, 2048, 1.5, seed))
     layout = cpattn.Layout.balanced(ranks * tokens, ranks, mask, nodes=nodes)
     sharding = cpattn.ContextParallel(None, strategy).sharding(ranks * tokens, layout=layout)
