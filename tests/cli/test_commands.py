@@ -90,6 +90,7 @@ def test_bench_times_the_host(capsys):
     assert len(rows) == 3 and rows[0]["over_sdpa"] == 1 and all(row["seconds"] > 0 for row in rows)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_doctor_checks_every_backend_and_strategy():
     flags = "--device", "cpu", "--dim", "24/16", "--group", 3

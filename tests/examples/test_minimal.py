@@ -12,6 +12,7 @@ def test_it_is_short():
     assert len(EXAMPLE.read_text().splitlines()) <= 80
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_it_learns_on_two_ranks():
     losses = [float(line.split()[-1]) for line in run("-m", "cpattn.cli.launch", 2, EXAMPLE).splitlines()]

@@ -29,6 +29,7 @@ def alone(ranks, tmp_path_factory):
         (8, "--cp-size 2 --tp-size 2 --recompute"),
     ],
 )
+@pytest.mark.long
 @pytest.mark.slow
 def test_any_split_gives_one_processs_losses(ranks, tmp_path, alone, size, flags):
     assert train_on(ranks(size), tmp_path, *flags.split()) == pytest.approx(alone, abs=1e-4)

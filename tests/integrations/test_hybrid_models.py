@@ -69,6 +69,7 @@ def check_compiled():
     assert_mean_is(loss_and_gradients(model, collate("packed")), one_by_one(plain, collate("packed")))
 
 
+@pytest.mark.long
 def test_a_hybrid_model_compiles(ranks):
     ranks(2).run(check_compiled)
 

@@ -197,7 +197,9 @@ def check_wrapped(way):
         torch.testing.assert_close(-scores.sum() / (batch["labels"][:, 1:] != -100).sum(), want["loss"])
 
 
-@pytest.mark.parametrize("way", ["ddp", "fsdp", "lora", "prompt", "compiled", "copied"])
+@pytest.mark.parametrize(
+    "way", ["ddp", "fsdp", "lora", "prompt", pytest.param("compiled", marks=pytest.mark.long), "copied"]
+)
 def test_under_wrappers(ranks, way):
     ranks(2).run(check_wrapped, way)
 

@@ -115,6 +115,7 @@ def check_settings(device):
             assert selfcheck.Check(request, trial).failure(backend) is None
 
 
+@pytest.mark.long
 def test_it_passes_its_checks_with_every_setting_that_the_tuner_tries(with_hopper):
     with_hopper(2, check_settings)
 

@@ -56,6 +56,7 @@ def test_the_table_lists_every_option_strategy_and_backend():
 
 
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_table_is_true(ranks, option):
     row = documented()[option]
