@@ -55,7 +55,7 @@ class BufferRows(NamedTuple):
     received_gradients: list[int]  # for each phase that has some
 
 
-def _by_turn(rows: list[int], turns: int) -> list[int]:
+def most_by_turn(rows: list[int], turns: int) -> list[int]:
     return [max(rows[turn::turns], default=0) for turn in range(turns)]
 
 
@@ -75,10 +75,10 @@ class RingPlan:
         fetches = [phase.fetch for phase in self.forward]
         moved = [each for each in self.rounds if not (each.keys.is_one_run and each.gradients.target.is_one_run)]
         return BufferRows(
-            sent_keys=_by_turn([each.sent_rows for each in fetches if each.own_runs is None], 1),
-            received_keys=_by_turn([each.received_rows for each in fetches], 2),
-            sorted_keys=_by_turn([each.keys.count for each in moved], 1),
-            sent_gradients=_by_turn([each.sent_rows for each in self.returns], 2),
+            sent_keys=most_by_turn([each.sent_rows for each in fetches if each.own_runs is None], 1),
+            received_keys=most_by_turn([each.received_rows for each in fetches], 2),
+            sorted_keys=most_by_turn([each.keys.count for each in moved], 1),
+            sent_gradients=most_by_turn([each.sent_rows for each in self.returns], 2),
             received_gradients=[each.received_rows for each in self.returns if each.received],
         )
 

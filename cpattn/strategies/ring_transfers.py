@@ -11,7 +11,7 @@ from cpattn_kernels import row_ops
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 
 from ..distributed.comm import Group, Message, Pending
-from ..planning.ring_plan import Phase, RingPlan, Round
+from ..planning.ring_plan import Phase, RingPlan, Round, most_by_turn
 from ..planning.transfers import Transfer
 from . import wire
 from .wire import Buffer, Buffers, KeyValue
@@ -112,7 +112,7 @@ class GradientReturns:
         self._unsorted = Buffers(own, dtype, rows.sorted_keys)
         # Where returned gradients wait for a fused sum, two phases share one pass over the totals.
         self._phases_per_sum = turns = 2 if grads.dk.lets_parts_wait else 1
-        self._received = Buffers(own, dtype, [max(rows.received_gradients[i::turns], default=0) for i in range(turns)])
+        self._received = Buffers(own, dtype, most_by_turn(rows.received_gradients, turns))
         self._returns_so_far = 0
         self._to_send: dict[int, Buffer] = {}  # by phase
 

@@ -52,7 +52,7 @@ def _joined(bands: Bands) -> Bands:
     """Neighbouring rectangles as one."""
     if not len(bands):
         return bands
-    is_full = (bands.lower_corner == 0) & (bands.upper_corner == 0)
+    is_full = bands.is_rectangle
     same_queries = (bands.q0[1:] == bands.q0[:-1]) & (bands.q1[1:] == bands.q1[:-1])
     keys_adjoin = bands.k0[1:] == bands.k1[:-1]
     first, last = runs(is_full[1:] & is_full[:-1] & same_queries & keys_adjoin)
