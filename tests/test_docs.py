@@ -45,6 +45,7 @@ def run_quietly(page):
     ids=lambda page: page.name,
 )
 @pytest.mark.slow
+@pytest.mark.long
 def test_examples_run(ranks, page):
     if not find_spec(NEEDS.get(page.name, "cpattn")):
         pytest.skip(f"needs {NEEDS[page.name]}")

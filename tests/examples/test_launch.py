@@ -30,6 +30,7 @@ print(json.dumps([sys.argv[1:], [row[1].split(":")[0] for row in rows if row[3] 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_local_launch_keeps_its_arguments_and_listens_on_loopback_only(tmp_path):
     (script := tmp_path / "my script.py").write_text(REPORT)
     command = ROOT / "launch" / "local.sh", "--nproc-per-node", 1, script, *AWKWARD

@@ -201,6 +201,7 @@ def check_checkpoint(folder):
     assert sinks.tolist() == [0, 1, 2, 3]
 
 
+@pytest.mark.long
 def test_a_distributed_checkpoint_loads_under_another_split(ranks, tmp_path):
     ranks(4).run(check_checkpoint, str(tmp_path), replay=False)
 

@@ -58,6 +58,7 @@ def test_random_problems(device):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", cases.STRATEGIES[:4])
+@pytest.mark.long
 def test_under_every_strategy(ranks, device, strategy):
     ranks(4, device).run(check_random, device, range(8), strategy)
 

@@ -196,6 +196,7 @@ def check_on_ranks(seeds):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_adapter_under_every_strategy(ranks):
     ranks(4).run(check_on_ranks, range(32))
 

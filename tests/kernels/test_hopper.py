@@ -72,6 +72,7 @@ def check_random_problems(device):
             cases.assert_matches(case, cases.local(case))
 
 
+@pytest.mark.long
 def test_random_problems_with_batches_sinks_and_softcap(with_hopper):
     with_hopper(2, check_random_problems)
 
@@ -101,6 +102,7 @@ def check_together(device, strategy, dim):
 
 
 @pytest.mark.parametrize("strategy, dim", [("p2p", 64), ("p2p", 192), ("all_gather", 128), ("a2a", 64)])
+@pytest.mark.long
 def test_through_the_strategies(with_hopper, strategy, dim):
     with_hopper(2, check_together, strategy, dim)
 

@@ -83,6 +83,7 @@ def check_together(device, strategy):
 
 
 @pytest.mark.parametrize("strategy", ["p2p", "all_gather", "a2a"])
+@pytest.mark.long
 def test_every_option_through_the_strategies(with_triton, strategy):
     with_triton(2, check_together, strategy)
 

@@ -40,6 +40,7 @@ def check_in_triton(device):
             cases.check(replace(case, backend="triton", device=device), "p2p")
 
 
+@pytest.mark.long
 def test_in_triton(with_triton):
     with_triton(2, check_in_triton)
 

@@ -138,6 +138,7 @@ def check_large_messages(strategy):
 
 @pytest.mark.parametrize("strategy", ["p2p", "all_gather", "a2a"])
 @pytest.mark.slow
+@pytest.mark.long
 def test_large_messages_with_a_late_rank(ranks, strategy):
     ranks(3).run(check_large_messages, strategy)
 

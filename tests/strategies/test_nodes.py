@@ -64,6 +64,7 @@ def relay_in_triton(device):
     check_on_nodes((0, 0, 1, 1), case)
 
 
+@pytest.mark.long
 def test_relays_sum_with_the_fused_kernel(with_triton):
     with_triton(4, relay_in_triton)
 
