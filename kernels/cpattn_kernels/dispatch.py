@@ -67,7 +67,7 @@ def distrust(name: str, request: Request) -> str | None:
     """Why the tuner's results, or the lack of them, let a backend run only when it is named."""
     results = tuning.results_for(request)
     if results is not None and name in results.failures:
-        return f"it failed in `cpattn tune`: {results.failures[name]}"
+        return f"it failed in `cpattn tune`: {results.failures[name]} (`{tune_command(request)} --force` tries again)"
     if BACKENDS[name].may_hang and (results is None or not results.has_passed(name, request.groups)):
         return f"it runs only when named, until `{tune_command(request)}` has passed it on this device"
     return None

@@ -174,7 +174,17 @@ def test_a_backend_that_hangs_under_any_setting_is_out_but_tiles_that_do_not_fit
 
     search_an_h100(fault)
     assert dispatch.choose(H100).name == "triton"
-    assert dispatch.refusal("hopper", H100) == "it failed in `cpattn tune`: it gave no result in 180 s"
+    refusal = dispatch.refusal("hopper", H100)
+    assert refusal.startswith("it failed in `cpattn tune`: it gave no result in 180 s") and "--force" in refusal
+
+
+def test_a_run_whose_trials_all_time_out_stores_nothing():
+    with (
+        mock.patch.object(Child, "call", side_effect=Lost("it gave no result in 1 s")),
+        pytest.raises(SystemExit, match=r"not stored: it gave no result in 1 s\. Pass a longer --timeout"),
+    ):
+        main(["tune", "--device", "cpu", "--dim", "8"])
+    assert tuning.results_for(CPU) is None and dispatch.choose(CPU).name == "cpu"
 
 
 @pytest.mark.slow

@@ -66,6 +66,15 @@ def _summary(results: tuning.Results) -> str:
     return "\n".join([report.table(_COLUMNS, rows), *failures])
 
 
+def _require_last_resort(results: tuning.Results) -> None:
+    """`tiled` is plain PyTorch, so its failure is the run's fault. Stored, it would leave some calls no backend."""
+    if why := results.failures.get("tiled"):
+        raise ValueError(
+            f"even the tiled backend failed, so these results are not stored: {why}. "
+            "Pass a longer --timeout or a shorter --seq-len, on a device that no other job uses"
+        )
+
+
 def _store(request: Request, results: tuning.Results) -> None:
     caches.clear()  # another node may have added to the file
     tuning.save(request.device, tuning.load(request.device).shapes | {tuning.shape(request): results})
@@ -82,6 +91,7 @@ def _tune(request: Request, size: Size, args: argparse.Namespace) -> None:
         request = request._replace(groups=tuple(sorted({*request.groups, *results.groups})))
     with Child(args.timeout) as child:
         for results in Search(request, size, child.call).run():
+            _require_last_resort(results)
             _store(request, results)  # as it goes, so that an interrupted run is not lost
     assert results is not None
     print(f"{title}, {size}\n{_summary(results)}\n", flush=True)
