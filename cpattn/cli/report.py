@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,22 @@ from typing import Any
 Columns = Mapping[str, tuple[str, Callable[[Any], str]]]  # by key: the heading, and how to write a value
 
 
+def _json_target(text: str) -> str:
+    """Checked before minutes of measuring, by the rank that will write it."""
+    will_write = text != "-" and os.environ.get("RANK", "0") == "0"
+    if will_write and (Path(text).is_dir() or not Path(text).parent.is_dir()):
+        raise argparse.ArgumentTypeError(f"must name a file in a folder that exists, got {text}")
+    return text
+
+
 def add_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--json", nargs="?", const="-", metavar="FILE", help="also write JSON to FILE; alone, print only JSON"
+        "--json",
+        type=_json_target,
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="also write JSON to FILE; alone, print only JSON",
     )
 
 

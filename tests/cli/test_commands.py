@@ -135,7 +135,8 @@ def test_plan_draws_a_picture(tmp_path, capsys):
         ("bench --replay 8 --ranks 2 --device cpu", "one process"),
         ("bench --jagged --window 5", "--window does not go with --jagged"),
         ("bench --page-size 16", "needs --decode"),
-        ("bench --overhead --repeats 3", "--repeats does not go with --overhead"),
+        ("bench --overhead --repeats 3", "--repeats does not go with --overhead; drop it"),
+        ("bench --overhead --ranks 4", "pass --replay"),
         ("bench --overhead --mask window --backend cudnn", "cannot run the window mask"),
         ("bench --host-time --seq-len 64", "--seq-len does not go with --host-time"),
         ("bench --ranks 4 --a2a-size 3 --device cpu", "must divide"),
@@ -144,3 +145,17 @@ def test_plan_draws_a_picture(tmp_path, capsys):
 def test_flags_that_cannot_be_honoured_are_refused(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(arguments.split())
+
+
+@pytest.mark.parametrize("mode", ["--overhead", "--host-time"])
+def test_under_torchrun_only_the_first_rank_times_the_host(mode, capsys, monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    main(["bench", mode])
+    assert capsys.readouterr().out == ""
+
+
+def test_a_json_file_that_cannot_be_written_is_refused_before_the_run(tmp_path, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", "--overhead", "--json", str(tmp_path / "missing" / "results.json")])
+    printed = capsys.readouterr()
+    assert "a folder that exists" in printed.err and printed.out == ""

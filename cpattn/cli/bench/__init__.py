@@ -71,6 +71,8 @@ def _run_as_rank(args: argparse.Namespace, loads: list[Workload], device: torch.
 
 def run(args: argparse.Namespace) -> None:
     flags.check_mode(args)
+    if (args.overhead or args.host_time) and os.environ.get("RANK", "0") != "0":
+        return  # they need one process, and others would compete for the CPU that they time
     if args.overhead:
         return overhead.run(args)
     if args.host_time:

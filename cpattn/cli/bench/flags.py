@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--replay",
         type=above(1),
         metavar="RANKS",
-        help="run the busiest rank of so many on one device, without transfers",
+        help="run the busiest rank of so many on one device, without transfers; --overhead counts each of them",
     )
     add("--strategy", choices=STRATEGIES, nargs="+", help="default: all that differ at this number of ranks")
     add("--a2a-size", type=above(0), help="for a2a+p2p (default: the smallest factor of the ranks)")
@@ -60,7 +60,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--jagged", action="store_true", help="time MultiheadAttention on 32 log-normal lengths, beside torch's")
     instead("--decode", type=above(0), nargs="*", metavar="CONTEXT", help="time decoding after so many tokens")
-    instead("--overhead", action="store_true", help="count copies, launches and transfers, and time the host; no GPU")
+    instead(
+        "--overhead",
+        action="store_true",
+        help="count copies, launches and transfers, and time the host, without a GPU. It takes bf16 or fp16 and heads "
+        "up to 128, and has its own defaults: --replay 8, 8192 tokens per rank, --strategy p2p, "
+        "--mask causal packed window, --window 4095, --median 2048, --sigma 1.5 and --seed 3",
+    )
     instead("--host-time", action="store_true", help="time a tiny call and a decoding step, beside SDPA")
     add("--page-size", type=above(0), help="for --decode: use a paged cache")
     report.add_argument(parser)
@@ -93,7 +99,8 @@ def check_mode(args: argparse.Namespace) -> None:
         raise ValueError("--page-size needs --decode")
     unused = [] if mode is None else _unused(args, mode)
     if unused:
-        raise ValueError(f"--{unused[0]} does not go with --{mode}".replace("_", "-"))
+        cure = "pass --replay for the number of ranks" if (mode, unused[0]) == ("overhead", "ranks") else "drop it"
+        raise ValueError(f"--{unused[0]} does not go with --{mode}; {cure}".replace("_", "-"))
 
 
 def check_a2a_size(args: argparse.Namespace, ranks: int, strategies: Sequence[str]) -> None:

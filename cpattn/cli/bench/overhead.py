@@ -211,6 +211,6 @@ def run(args: argparse.Namespace) -> None:
             rows += _rows(load, ranks, strategy, a2a_sizes.get(strategy, 1), args.backend)
         results.append({"mask": load.name, "workload": str(load), "rows": rows})
         if args.json != "-":
-            print(f"{load}\n{ranks} ranks in nodes of 8; the GPU's times {rates}, the host's measured here")
+            print(f"{load}\n{ranks} ranks, up to 8 per node; the GPU's times {rates}, the host's measured here")
             print(report.table(_COLUMNS, rows), report.table(_HOST_COLUMNS, rows), sep="\n", end="\n\n", flush=True)
     report.write_json(args.json, {"ranks": ranks, "times": rates, "results": results})
