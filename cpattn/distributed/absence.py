@@ -1,4 +1,4 @@
-"""Naming the ranks that never reached a call, from a count of calls that each leaves in the group's store."""
+"""Finding the ranks that never reached a call, from what each leaves in the group's store."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 
 from torch.distributed import Store
 
@@ -39,3 +40,15 @@ def missing(store: Store, ranks: Sequence[int], count: int) -> list[int]:
     thread.start()
     thread.join(_PATIENCE)
     return list(answer)
+
+
+def all_reach(store: Store, point: str, ranks: int, timeout: timedelta | None) -> bool:
+    """Whether all ranks come to `point` in time. Unlike a collective, the wait cannot pair with another transfer."""
+    count, everyone = f"cpattn/reached/{point}/count", f"cpattn/reached/{point}/everyone"
+    try:
+        if store.add(count, 1) == ranks:
+            store.set(everyone, "")
+        store.wait([everyone], timeout or store.timeout)
+    except RuntimeError:
+        return False
+    return True

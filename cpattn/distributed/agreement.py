@@ -36,13 +36,23 @@ _USUAL_CURE = (
 )
 _CURES = {  # by words in a field's name
     "whose Sharding": MAKE_YOUR_OWN,
-    "they refused": "A rank that catches an error must not go on alone: all ranks skip the call, or none.",
     FORWARD_CALL: "All ranks must run backward on their micro-batches in the same order.",
 }
 
 
 class DisagreementError(ValueError):
     """All ranks raise it in the same call."""
+
+
+def out_of_step(groups: Sequence[comm.Group], evidence: str) -> DisagreementError:
+    """Retire the groups. Whether a rank skipped its refused call or repeated it is unknown, so none can catch up."""
+    for group in groups:
+        group.abandon("its ranks fell out of step, when only some of them refused a call")
+    return DisagreementError(
+        f"the ranks disagree on how many calls they refused and then went on from: {evidence}. They are out of step, "
+        "so this process group takes no more calls; restart the job. A rank that catches an error must not go on "
+        "alone: all ranks skip the call, or none."
+    )
 
 
 def _digest(content: bytes) -> int:
@@ -114,6 +124,7 @@ class _Report(NamedTuple):
     """What each rank tells the others."""
 
     rank: int  # global
+    refused: int  # calls, since the last one that was opened
     digest: int  # of its fields
     checksum: int
     projection: int  # these two are the bits of a `_sketch`
@@ -152,12 +163,15 @@ def check(
     `checksums` are those of the call's shardings; a refusal marks them in place. `alike` must be equal up to rounding.
     """
     text = json.dumps(fields).encode()
-    own = torch.tensor([_Report(comm.own_global_rank(), _digest(text), 0, 0, 0)], device=device)
+    refused = comm.calls_on(groups).refused
+    own = torch.tensor([_Report(comm.own_global_rank(), refused, _digest(text), 0, 0, 0)], device=device)
     for checksum in checksums:
         own[0, _Report._fields.index("checksum")] += checksum & ~_REFUSED
     if alike is not None:
         own[0, _Report._fields.index("projection") :] = _sketch(alike)
     reports = [_Report(*row) for row in comm.poll(groups, own)]
+    if any(each.refused != refused for each in reports):
+        raise out_of_step(groups, _who_has_what({each.rank: each.refused for each in reports}))
     if len({each.digest for each in reports}) > 1:
         unlike_calls: str | None = _differences(groups, text, [each.rank for each in reports], device)
     else:

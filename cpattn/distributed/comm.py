@@ -64,7 +64,7 @@ class Calls:
     """This rank's calls on the mesh that some groups span."""
 
     opened: int = 0
-    refused: int = 0  # before they were opened, and since the ranks last disagreed
+    refused: int = 0  # by this rank alone as far as it knows, since the last call that was opened
 
 
 @dataclass
@@ -77,6 +77,7 @@ class _State:
     fault: str | None = None
     sent: int = 0
     arrivals: int = 0  # at checked calls
+    comparisons: int = 0  # of refused calls, through the store
     calls: dict[tuple[str, ...], Calls] = field(default_factory=dict)  # of each mesh that begins with this group
 
 
@@ -403,6 +404,17 @@ def arrive(groups: Sequence[Group], device: torch.device) -> bool:
     for group in groups:
         group.meet(device)
     return checked
+
+
+def all_refused_alike(groups: Sequence[Group]) -> bool:
+    """For an unchecked call that follows refused ones. Peers that refused nothing are elsewhere, and never come."""
+    calls = calls_on(groups)
+    for group in groups:
+        group._state.comparisons += 1
+        point = f"{group._state.comparisons}/{calls.opened}/{calls.refused}"
+        if not absence.all_reach(group.process_group.get_group_store(), point, group.size, group.timeout):
+            return False
+    return True
 
 
 def end_checked_calls(groups: Sequence[Group]) -> None:

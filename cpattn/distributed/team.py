@@ -58,7 +58,7 @@ class Team:
         """Count a call that this rank refused by itself.
 
         If the caller catches the error and goes on, its next call meets the call that its peers are still in.
-        The counts then differ, which the ranks notice.
+        The counts then differ, and the group takes no more calls.
         """
         if not self.group_names or isinstance(error, agreement.DisagreementError) or hasattr(error, "counted_by"):
             return
@@ -75,17 +75,14 @@ class Team:
         checksums: Sequence[Tensor],
         alike: Tensor | None,
     ) -> None:
-        calls = comm.calls_on(groups)
         first = {
             "the operation": operation,
             "whose Sharding or ContextParallel they use": "another's" if self.is_foreign(groups) else "their own",
-            "how many calls they refused and then went on from": calls.refused,
             "strategy": self.strategy,
             "a2a_size": self.a2a_size,
             "keep_exchanged": self.keep_exchanged,
         }
         last = {"CPATTN_CHECK_ALL_CALLS": comm.checks_all_calls()}
-        calls.refused = 0  # this check reports a difference, once
         agreement.check(groups, device, first | fields | last, checksums, alike)
 
     @contextmanager
@@ -102,8 +99,14 @@ class Team:
         `agreement.check` explains the last three arguments. The two functions run only in calls that are checked.
         """
         groups = self.groups()
-        if comm.arrive(groups, device):
-            self._agree(groups, device, operation, fields(), checksums, None if alike is None else alike())
+        is_checked, calls = comm.arrive(groups, device), comm.calls_on(groups)
+        try:
+            if is_checked:
+                self._agree(groups, device, operation, fields(), checksums, None if alike is None else alike())
+            elif calls.refused and not comm.all_refused_alike(groups):
+                raise agreement.out_of_step(groups, f"{calls.refused} on rank {comm.own_global_rank()}, but not on all")
+        finally:
+            calls.refused = 0
         if self.is_foreign(groups):
             raise agreement.DisagreementError(
                 "this Sharding or ContextParallel was made on another rank, or for a process group that has since "

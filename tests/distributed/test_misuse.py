@@ -108,28 +108,59 @@ def test_backward_must_pair_with_its_own_forward(ranks, way):
     ranks(2).run(backward_in_opposite_orders, way)
 
 
-def go_on_after_an_error():
-    sharding, x = ContextParallel().sharding(12), torch.ones(6, 2, 8)
-    for bad_call in (
-        lambda: attention(x, x, x.int(), CAUSAL, sharding),
-        lambda: attention(x[1:], x, x, CAUSAL, sharding),
-        lambda: sharding.unshard(x[1:], 0),
-        lambda: DotProductAttention(2, 8, cp_group=dist.group.WORLD)(x, x, x),
-        lambda: MultiheadAttention(8, 2)(x, x[0], x, sharding=sharding),
-    ):
-        with pytest.raises((TypeError, ValueError)):
+def go_on_after_an_error(kind):
+    group, x = dist.new_group(), torch.ones(6, 2, 8)
+    sharding = ContextParallel(group).sharding(12)
+    bad_call = {
+        "dtype": lambda: attention(x, x, x.int(), CAUSAL, sharding),
+        "length": lambda: attention(x[1:], x, x, CAUSAL, sharding),
+        "unshard": lambda: sharding.unshard(x[1:], 0),
+        "DotProductAttention": lambda: DotProductAttention(2, 8, cp_group=group)(x, x, x),
+        "MultiheadAttention": lambda: MultiheadAttention(8, 2)(x, x[0], x, sharding=sharding),
+    }[kind]
+    with pytest.raises((TypeError, ValueError)):
+        bad_call()
+    assert_works(sharding)  # all ranks skipped it
+    with suppress(TypeError, ValueError):
+        if dist.get_rank() == 1:
             bad_call()
-        assert_works(sharding)  # all ranks skipped it
-        with suppress(TypeError, ValueError):
-            if dist.get_rank() == 1:
-                bad_call()
-        with pytest.raises(ValueError, match="refused and then went on from: 0 on rank 0, 1 on rank 1"):
+    with pytest.raises(ValueError, match="refused and then went on from: 0 on rank 0, 1 on rank 1"):
+        assert_works(sharding) if dist.get_rank() else sharding.unshard(x, 0)
+    for later in (sharding, sharding, ContextParallel(group, "a2a").sharding(12)):
+        with pytest.raises(RuntimeError, match=r"fell out of step.*Restart"):
+            assert_works(later)
+    dist.destroy_process_group(group)
+
+
+@pytest.mark.parametrize("kind", ["dtype", "length", "unshard", "DotProductAttention", "MultiheadAttention"])
+def test_ranks_that_are_out_of_step_never_compute_together(ranks, kind):
+    ranks(2).run(go_on_after_an_error, kind)
+
+
+def go_on_past_the_checked_calls():
+    sharding, x = ContextParallel(dist.new_group(), timeout=2).sharding(12), torch.ones(6, 2, 8)
+    assert_works(sharding)
+    with mock.patch.object(comm, "_costs_a_sync", lambda device: True), mock.patch.object(comm, "CHECKED_CALLS", 0):
+        for _ in range(2):
+            with pytest.raises(TypeError):
+                attention(x, x, x.int(), CAUSAL, sharding)
+            assert_works(sharding)  # all ranks skipped it
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="failed"):  # it waits for keys in vain
+                assert_works(sharding)
+        else:
+            with pytest.raises(TypeError):
+                attention(x, x, x.int(), CAUSAL, sharding)
+            with pytest.raises(ValueError, match="1 on rank 1, but not on all"):
+                assert_works(sharding)
+        with pytest.raises(RuntimeError, match="unusable"):
             assert_works(sharding)
-        assert_works(sharding)
 
 
-def test_a_rank_cannot_skip_a_call_alone(ranks):
-    ranks(2).run(go_on_after_an_error)
+@pytest.mark.slow
+def test_nor_do_they_in_calls_that_nccl_leaves_unchecked(ranks):
+    ranks(2).run(go_on_past_the_checked_calls, replay=False)
+    ranks(2).close()
 
 
 def refuse_one_batch():
