@@ -99,6 +99,18 @@ def test_a_wrong_kernel_is_dropped():
             function(**per_token, **weights, backend="fla")
 
 
+def test_running_out_of_memory_in_the_check_drops_no_kernel():
+    function, _, per_token, weights, _ = problem("mamba2", random.Random(0), 1, 9)
+    per_token = {name: x.bfloat16() for name, x in per_token.items()}
+    with recurrences.fla_model() as calls:
+        full = mock.patch("cpattn_kernels.scans.fla.FlaScan.outputs", side_effect=torch.OutOfMemoryError)
+        with full, pytest.raises(torch.OutOfMemoryError):
+            function(**per_token, **weights)
+        calls.clear()
+        function(**per_token, **weights)
+    assert calls
+
+
 def check_checkpointed_and_compiled():
     cp = cpattn.ContextParallel()
     for seed, kind in enumerate(KINDS):

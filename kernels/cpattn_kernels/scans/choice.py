@@ -59,6 +59,8 @@ def _failed_check(request: _Request) -> str | None:
             pairs = zip(_trial(FlaScan, request), _trial(ChunkedScan, request), strict=True)
             error = float(torch.stack([(x.float() - y.float()).norm() / y.float().norm() for x, y in pairs]).max())
         failure = None if error <= _TOLERANCE else f"it is off by {error:.2g}"
+    except torch.OutOfMemoryError:
+        raise  # says nothing about the kernels
     except Exception as error:  # another package's kernels can fail in any way
         failure = f"{type(error).__name__}: {error}"
     if failure is None:
