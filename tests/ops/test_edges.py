@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 import cpattn
 from cpattn import DotProductAttention, Mask, MultiheadAttention, attention, reference_attention
+from support import cases
 
 pytestmark = pytest.mark.filterwarnings("ignore:cpattn is using its slow", "ignore:.*torch.jit.script")
 X = torch.randn(1, 6, 2, 8, generator=torch.Generator().manual_seed(0))
@@ -110,3 +111,15 @@ def test_multihead_attention_raises_what_torchs_callers_catch(key):
     for caught in (AssertionError, ValueError):
         with pytest.raises(caught, match="query, key and value"):
             MultiheadAttention(8, 2)(query, key, value, need_weights=False)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "unfused", "tiled"])
+@pytest.mark.parametrize("scale", [0.0, -0.0, -0.4, 1e-50, -1e-50])
+def test_a_scale_of_zero_or_less(backend, scale):
+    for length, mask, dtype in (
+        (9, Mask(causal=True), torch.float64),
+        (800, Mask(causal=True), torch.float32),
+        (40, Mask(causal=True, window=(7, 0), cu_seqlens=[0, 3, 40]), torch.bfloat16),
+    ):
+        case = cases.Case(length, mask, heads=2, dtype=dtype, scale=scale, backend=backend, lse=True)
+        cases.assert_matches(case, cases.local(case))

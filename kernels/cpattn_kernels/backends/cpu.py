@@ -16,6 +16,7 @@ from ..scores import Scores
 from .fused import Fused
 from .tiles import Tile, as_repeating_tiles, as_tiles, grid
 
+_LEAST_SCALE = torch.finfo(torch.float32).tiny
 _SLAB_ROWS = 1024
 _TALL_ROWS = 768  # from here the kernel takes its largest blocks of queries
 _LONG_WINDOW_ROWS = 2048
@@ -72,6 +73,17 @@ def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, boo
     return group, causal, mask
 
 
+def _split_scale(scale: float, is_causal: bool) -> tuple[float, float]:
+    """A factor for `q`, and the kernel's scale. Under `is_causal` the kernel scales the -inf of hidden scores too."""
+    if not is_causal or scale >= _LEAST_SCALE:
+        return 1.0, scale
+    return (-1.0, -scale) if scale <= -_LEAST_SCALE else (scale, 1.0)
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
 @cached(2 * _VECTOR_KEYS)
 def _zeros(keys: int, dtype: torch.dtype) -> Tensor:
     with lasting_tensors():
@@ -107,7 +119,8 @@ class Cpu(Fused[Tile]):
         if mask is None:
             mask = mask_that_keeps_nan(k.shape[1], q.dtype)
         k, v = k.transpose(1, 2), v.transpose(1, 2)
-        out, lse = _forward(_swap(q, group), k, v, 0.0, causal, attn_mask=mask, scale=scores.scale)
+        factor, scale = _split_scale(scores.scale, causal)
+        out, lse = _forward(_swap(_times(q, factor), group), k, v, 0.0, causal, attn_mask=mask, scale=scale)
         if scores.dense and mask is not None:  # they can hide a whole row, whose lse the kernel gives as 0
             lse.masked_fill_(mask.amax(3) == -math.inf, -math.inf)
         return _swap(out, group), _swap(lse.unsqueeze(3), group)
@@ -119,5 +132,6 @@ class Cpu(Fused[Tile]):
         lse = _swap(queries.lse, group).squeeze(3)
         if scores.dense:
             lse = lse.where(lse != -math.inf, 0)  # or the kernel gives NaN
-        dq, dk, dv = _backward(dout, q, k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scores.scale)
-        return _swap(dq, group), dk.transpose(1, 2), dv.transpose(1, 2)
+        factor, scale = _split_scale(scores.scale, causal)
+        dq, dk, dv = _backward(dout, _times(q, factor), k, v, out, lse, 0.0, causal, attn_mask=mask, scale=scale)
+        return _swap(_times(dq, factor), group), dk.transpose(1, 2), dv.transpose(1, 2)
