@@ -11,13 +11,14 @@ from support.pool import Pool, preload
 
 ROOT = Path(__file__).parent.parent
 # Subprocesses import this checkout, installed or not.
-os.environ["PYTHONPATH"] = os.pathsep.join(map(str, (ROOT, ROOT / "kernels")))
+os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])])
 # No test may see what `cpattn tune` has stored on this machine.
 _EMPTY_CACHE = tempfile.TemporaryDirectory()
 os.environ["CPATTN_CACHE_DIR"] = _EMPTY_CACHE.name
 torch.set_num_threads(1)
 STACKS = {
     "test_huggingface.py": "transformers.models.llama.modeling_llama",
+    "test_heads.py": "transformers.models.llama.modeling_llama",
     "test_parallelize.py": "transformers.models.llama.modeling_llama",
     "test_hybrid_models.py": "transformers.models.qwen3_5.modeling_qwen3_5",
     "test_vision_models.py": "transformers.models.qwen3_vl.modeling_qwen3_vl",

@@ -48,7 +48,10 @@ def all_reach(store: Store, point: str, ranks: int, timeout: timedelta | None) -
     try:
         if store.add(count, 1) == ranks:
             store.set(everyone, "")
-        store.wait([everyone], timeout or store.timeout)
+        if timeout is None:  # then it is the store's own
+            store.wait([everyone])
+        else:
+            store.wait([everyone], timeout)
     except RuntimeError:
         return False
     return True

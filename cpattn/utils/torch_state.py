@@ -4,18 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
+T = TypeVar("T", bound=Tensor)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 # For planning on the host: `torch.compile` breaks its graph there. `torch.compiler.disable` would import the compiler.
 untraced = torch._disable_dynamo
 # For a wrapper that `torch.compile` should pass over, while it still compiles what the wrapper calls.
 unguarded = torch._disable_dynamo(recursive=False)
+
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+
+def without_storage(kind: type[T], shape: tuple[int, ...], like: Tensor) -> T:
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def map_tensors(kind: type[T], function: Callable[[T], Tensor], nested: Any) -> Any:
+    return _pytree.tree_map_only(kind, function, nested)
+
+
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def is_fsdp_hook(hook: Any) -> bool:
+    """FSDP hooks a module's results only to learn when its backward pass begins."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed.fsdp.")
+
+
+def is_fsdp_marker(node: Any) -> bool:
+    """Whether `node` is the identity on a module's inputs, by which FSDP2 learns when its backward pass ends."""
+    return type(node).__name__ == "RegisterPostBackwardFunctionBackward"
 
 
 def mark_length_dynamic(x: Tensor) -> None:

@@ -37,7 +37,7 @@ def check_causal_models():
         batch = collate(kind)
         with mock.patch.dict("cpattn.integrations.huggingface.log_probs._LOGITS_PER_CHUNK", cpu=3 * 64):
             assert_equal(plain, model, batch)
-        assert model(**batch).logits is None, name
+        assert not model(**batch).logits.source.was_gathered, name
 
 
 def test_causal_models_build_no_logits(ranks):
@@ -46,13 +46,12 @@ def test_causal_models_build_no_logits(ranks):
 
 def check_what_travels():
     plain, model = pair(build("gemma2", final_logit_softcapping=1.5))
-    batch, shapes, rows = collate("packed"), [], []
+    batch, shapes = collate("packed"), []
     gather = cpattn.Sharding.unshard
-    model.lm_head.register_forward_pre_hook(lambda _, given: rows.append(given[0].shape[1]))
     with mock.patch.object(cpattn.Sharding, "unshard", lambda s, x, dim: shapes.append(x.shape) or gather(s, x, dim)):
         assert_equal(plain, model, batch)
-    assert shapes == [(2, rows[-1])] and rows[-1] in (9, 10)
-    for changes in ({"skip_logits": False}, {"labels": None}):
+    assert shapes in ([(2, 9)], [(2, 10)])
+    for changes in ({}, {"skip_logits": False}, {"labels": None}):
         torch.testing.assert_close(model(**batch | changes).logits, plain(**batch).logits, rtol=1e-4, atol=1e-5)
     assert model.eval()(**batch).logits.shape == (2, 19, 64) and model(**batch, skip_logits=True).logits is None
     loss, logits, states = model(
@@ -142,8 +141,9 @@ def check_experts():
         assert_equal(plain, model, collate(kind))
         assert_equal(plain, model, collate(kind), skip_logits=False)
     batch = collate("packed")
-    assert model(**batch).router_logits is None
-    torch.testing.assert_close(model(**batch, skip_logits=False).router_logits, plain(**batch).router_logits)
+    assert not any(x.source.was_gathered for x in model(**batch).router_logits)
+    for skip in (None, False):
+        torch.testing.assert_close(model(**batch, skip_logits=skip).router_logits, plain(**batch).router_logits)
     torch.testing.assert_close(model(**batch).aux_loss, plain(**batch).aux_loss)
 
 
@@ -180,7 +180,7 @@ def check_wrapped(way):
     for _ in range(2):
         model.zero_grad()
         (results := run(**batch)).loss.backward()
-    assert results.logits is None
+    assert not results.logits.source.was_gathered
     grads = {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
     assert_mean_is(
         {"loss": results.loss} | {n: x.full_tensor() if way == "fsdp" else x for n, x in grads.items()}, want

@@ -18,7 +18,7 @@ def check_model(name):
     assert_equal(plain, model, batch, skip_logits=False)
     model.gradient_checkpointing_enable()
     assert_equal(plain, model, batch)
-    assert model(**batch).logits is None
+    assert not model(**batch).logits.source.was_gathered
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -42,6 +42,9 @@ def collate(kind, seed=0):
     if kind == "packed":
         batch["position_ids"] = torch.stack([torch.cat([*map(torch.arange, row)]) for row in ((3, 5, 11), (1, 18))])
         batch["labels"][batch["position_ids"] == 0] = -100
+    elif kind == "padded on the right":  # on the left, the padding's own results depend on the implementation
+        batch["attention_mask"] = (torch.arange(19) < torch.tensor([[19], [8 + seed]])).long()
+        batch["labels"][batch["attention_mask"] == 0] = -100
     elif kind == "padded":
         batch["attention_mask"] = torch.ones_like(tokens)
         batch["attention_mask"][0, :4] = batch["attention_mask"][1, 8 + seed :] = 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -11,9 +12,10 @@ from transformers import PreTrainedModel
 
 from cpattn_kernels.uploads import upload
 
+from ...distributed.sharding import Sharding
 from ...sequence import geometry
 from ...utils.torch_state import unguarded, untraced
-from . import experts, limits
+from . import deferred, limits
 from .masks import LazyMask
 from .positions import Numbering
 from .shard import KEYWORD, current_shard, running
@@ -115,9 +117,16 @@ class ShardsTokens(Forward):
         return shard, own | ({KEYWORD: shard} if self.takes_any_keyword() else {})
 
 
+def _whole_tokens(sharding: Sharding, batch: int, x: Tensor) -> Tensor:
+    """Router logits have the batch's rows end to end."""
+    if x.ndim == 2:
+        return sharding.unshard(x.unflatten(0, (batch, -1)), 1).flatten(0, 1)
+    return sharding.unshard(x, 1)
+
+
 @untraced
 def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
-    batch, rows = shard.structure.shape[0], len(shard.sharding.positions)
+    (batch, length), rows = shard.structure.shape, len(shard.sharding.positions)
 
     def whole(x: Any, name: str) -> Any:
         if x is None or (name == "pooler_output" and shard.has_pooled_whole):
@@ -127,18 +136,30 @@ def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
         if isinstance(x, tuple | list):
             return tuple(whole(each, name) for each in x)
         if name == "router_logits" and x.ndim == 2:
-            return whole(x.unflatten(0, (batch, rows)), name).flatten(0, 1)
+            return _whole_tokens(shard.sharding, batch, x)
         if not isinstance(x, Tensor) or x.shape[:2] != (batch, rows):
             raise NotImplementedError(f"the backbone returns {name}, which cpattn cannot gather by tokens")
         return shard.sharding.unshard(x, 1)
 
+    def later(x: Tensor) -> deferred.Deferred:
+        leading = (batch, length) if x.ndim == 3 else (batch * length,)
+        gather = partial(_whole_tokens, shard.sharding, batch)
+        return deferred.of_own_part(x, deferred.Source(gather, leading, x.shape[-1], call.copies_weights))
+
     if not isinstance(results, Mapping):
-        if call.targets is not None:
+        if call.results == "sharded":
             raise NotImplementedError("the backbone must return a ModelOutput; drop return_dict=False")
         return whole(results, "a tuple")
-    kept = {} if call.targets is None else {"last_hidden_state": results["last_hidden_state"]}
-    if call.sums_router_logits and results.get("router_logits"):
-        kept["router_logits"] = experts.OwnRouterLogits.of(results["router_logits"], call)
+    kept: dict[str, Any] = {}
+    last = results.get("last_hidden_state")
+    if call.results == "sharded":
+        kept["last_hidden_state"] = last
+    elif call.results == "deferred" and last is not None and last.ndim == 3 and last.shape[:2] == (batch, rows):
+        kept["last_hidden_state"] = later(last)
+        call.hidden_states = kept["last_hidden_state"].source
+    routers = results.get("router_logits") or ()
+    if kept and routers and all(isinstance(x, Tensor) and x.shape[:-1] == (batch * rows,) for x in routers):
+        kept["router_logits"] = tuple(map(later, routers))
     return replaced(results, **{name: kept[name] if name in kept else whole(x, name) for name, x in results.items()})
 
 

@@ -2,34 +2,26 @@
 
     loss = experts * sum over experts of (share of the tokens that choose it) * (its mean probability)
 
-The models call a function of their own file for it. That function is wrapped, and unchanged for plain router logits.
+The models call a function of their own file for it. That function is wrapped, and unchanged unless the router
+logits are deferred.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...utils.torch_state import untraced
+from . import deferred
+from .shard import current_shard
+from .whole import WholeCall
 
 _NAME = "load_balancing_loss_func"
-
-
-class OwnRouterLogits(tuple[Tensor, ...]):
-    """This rank's router logits. As a tuple it holds NaN, so that no other reader takes a part for the whole."""
-
-    layers: Sequence[Tensor]
-    call: Any
-
-    @classmethod
-    def of(cls, layers: Sequence[Tensor], call: Any) -> OwnRouterLogits:
-        result = cls(x.new_full((1, x.shape[-1]), torch.nan) for x in layers)
-        result.layers, result.call = layers, call
-        return result
 
 
 def _sums(layers: Sequence[Tensor], top_k: int, real: Tensor | None) -> Tensor:
@@ -54,20 +46,24 @@ class _BalancingLoss:
     def __init__(self, own: Callable[..., Any]) -> None:
         self.__wrapped__ = own
 
+    @untraced
     def __call__(self, gate_logits: Any, *arguments: Any, **keywords: Any) -> Any:
-        function = self._over_ranks if isinstance(gate_logits, OwnRouterLogits) else self.__wrapped__
+        is_deferred = isinstance(gate_logits, tuple) and gate_logits and all(map(deferred.may_bypass, gate_logits))
+        function = self._over_ranks if is_deferred and isinstance(current_shard(), WholeCall) else self.__wrapped__
         return function(gate_logits, *arguments, **keywords)
 
-    @untraced
     def _over_ranks(
-        self, logits: OwnRouterLogits, num_experts: Any = None, top_k: int = 2, attention_mask: Tensor | None = None
+        self, logits: Sequence[Any], num_experts: Any = None, top_k: int = 2, attention_mask: Tensor | None = None
     ) -> Tensor:
-        cp, sharding = logits.call.cp, logits.call.shard.sharding
-        real = None if attention_mask is None else sharding.shard(attention_mask.bool(), 1)
-        own = _sums(logits.layers, top_k, real)
-        return _loss(cp.sharding(cp.size).unshard(own[None], 0).sum(0))
+        call: Any = current_shard()
+        if attention_mask is None:
+            call.note_scored(None)
+        real = None if attention_mask is None else call.shard.sharding.shard(attention_mask.bool(), 1)
+        own = _sums([deferred.own_part(each) for each in logits], top_k, real)
+        return _loss(call.cp.sharding(call.cp.size).unshard(own[None], 0).sum(0))
 
 
+@cache
 def _has_the_formula(function: Callable[..., Any]) -> bool:
     layers = tuple(torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0), device="cpu"))
     masks = None, torch.tensor([[1, 1, 0], [1, 1, 1]], device="cpu")
@@ -77,12 +73,9 @@ def _has_the_formula(function: Callable[..., Any]) -> bool:
         return False
 
 
-def take_over(module_names: Sequence[str]) -> bool:
-    """Wrap the function in the first of these modules that has it. False if the logits must be gathered instead."""
+def take_over(module_names: Sequence[str]) -> None:
+    """Wrap the function in the first of these modules that has it, unless it has another formula."""
     files = (vars(sys.modules[name]) for name in module_names if name in sys.modules)
     file = next((each for each in files if _NAME in each), None)
-    if file is None or "router_z_loss_func" in file:
-        return False
-    if not isinstance(file[_NAME], _BalancingLoss) and _has_the_formula(file[_NAME]):
+    if file is not None and not isinstance(file[_NAME], _BalancingLoss) and _has_the_formula(file[_NAME]):
         file[_NAME] = _BalancingLoss(file[_NAME])
-    return isinstance(file[_NAME], _BalancingLoss)

@@ -1,114 +1,95 @@
-"""The log-probabilities of labels, from an output layer that runs on a chunk of tokens at a time."""
+"""The log-probabilities of labels, from deferred logits that are computed a chunk of tokens at a time."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import get_device_states, set_device_states
 
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.ranges import Ints
 from cpattn_kernels.uploads import upload
 
+from .deferred import Deferred
+from .formula import Formula, Input
 from .structure import IGNORED
 
 _LOGITS_PER_CHUNK = {"cpu": 2**22, "cuda": 2**28}
 
 
-class OutputLayer(NamedTuple):
-    """`logits = softcap * tanh(scale * project(hidden) / softcap) / temperature`"""
+def of_logits(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    """`labels` has the axes of `logits`, with any number of labels in place of the vocabulary."""
+    logits = logits.to(accum_dtype(logits.dtype))
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, labels)
 
-    project: Callable[[Tensor], Tensor]
+
+class _Head(NamedTuple):
+    formula: Formula
+    names: list[Input]
     vocabulary: int
-    scale: float = 1.0
-    softcap: float | None = None
-    temperature: float = 1.0
-
-    def finish(self, projected: Tensor) -> Tensor:
-        logits = projected.to(accum_dtype(projected.dtype))
-        if self.softcap is not None:
-            return (logits * (self.scale / self.softcap)).tanh() * (self.softcap / self.temperature)
-        return logits if self.scale == self.temperature else logits * (self.scale / self.temperature)
-
-    def log_probs(self, hidden: Tensor, labels: Tensor) -> Tensor:
-        return self.finish(self.project(hidden)).log_softmax(1).gather(1, labels[:, None])[:, 0]
+    dtype: torch.dtype
+    temperature: float
 
     def chunks(self, rows: Tensor) -> list[slice]:
         size = max(_LOGITS_PER_CHUNK.get(rows.device.type, _LOGITS_PER_CHUNK["cuda"]) // self.vocabulary, 1)
         return [slice(start, start + size) for start in range(0, len(rows), size)]
 
+    def at_rows(self, inputs: list[Tensor], rows: Tensor) -> list[Tensor]:
+        return [x.flatten(0, 1)[rows] if name.has_tokens else x for name, x in zip(self.names, inputs, strict=True)]
 
-class _Conditions:
-    """The autocast and the random state of the forward pass, under which backward recomputes it."""
-
-    def __init__(self, x: Tensor) -> None:
-        self._device = x.device.type
-        self._autocast = torch.get_autocast_dtype(self._device), torch.is_autocast_enabled(self._device)
-        self._host_state = torch.get_rng_state()
-        self._device_states = get_device_states(x)
-
-    def casting(self) -> torch.autocast:
-        """A cast that autocast keeps from a pass without gradients would have none later."""
-        return torch.autocast(self._device, *self._autocast, cache_enabled=False)
-
-    @contextmanager
-    def same_randomness(self) -> Iterator[None]:
-        with torch.random.fork_rng(self._device_states[0]):
-            torch.set_rng_state(self._host_state)
-            if self._device_states[0]:
-                set_device_states(*self._device_states, device_type=self._device)
-            yield
+    def log_probs(self, inputs: list[Tensor], labels: Tensor) -> Tensor:
+        values = {name: x[None] if name.has_tokens else x for name, x in zip(self.names, inputs, strict=True)}
+        return of_logits(self.formula.evaluate(values)[0], labels[:, None], self.temperature)[:, 0]
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
     """No logits are saved. The weights' gradients are summed over the chunks in fp32."""
 
     @staticmethod
-    def forward(
-        ctx: Any, layer: OutputLayer, hidden: Tensor, rows: Tensor, labels: Tensor, *weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        ctx.layer, ctx.weights, ctx.conditions = layer, weights, _Conditions(hidden)
-        ctx.save_for_backward(hidden, rows, labels)
-        result = hidden.new_empty(len(rows), dtype=accum_dtype(hidden.dtype))
-        with ctx.conditions.casting():
-            for chunk in layer.chunks(rows):
-                result[chunk] = layer.log_probs(hidden[rows[chunk]], labels[chunk])
-        return result, hidden.new_empty(1, 0, layer.vocabulary)
+    def forward(ctx: Any, head: _Head, rows: Tensor, labels: Tensor, logits: Deferred, *inputs: Tensor) -> Tensor:
+        """`logits` gets no gradient. It is an input so that the hooks of FSDP on it still run."""
+        ctx.head = head
+        ctx.save_for_backward(rows, labels, *inputs)
+        result = rows.new_empty(len(rows), dtype=accum_dtype(head.dtype))
+        for chunk in head.chunks(rows):
+            result[chunk] = head.log_probs(head.at_rows(list(inputs), rows[chunk]), labels[chunk])
+        return result
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, rows, labels = ctx.saved_tensors
-        hidden_grad = torch.zeros_like(hidden)
-        totals = [torch.zeros_like(weight, dtype=accum_dtype(weight.dtype)) for weight in ctx.weights]
-        with ctx.conditions.same_randomness():
-            for chunk in ctx.layer.chunks(rows):
-                part = hidden[rows[chunk]].requires_grad_()
-                with torch.enable_grad(), ctx.conditions.casting():
-                    result = ctx.layer.log_probs(part, labels[chunk])
-                part_grad, *grads = torch.autograd.grad(result, [part, *ctx.weights], grad[chunk], allow_unused=True)
-                hidden_grad.index_add_(0, rows[chunk], part_grad)
-                for total, each in zip(totals, grads, strict=True):
-                    if each is not None:
-                        total += each
-        weight_grads = (total.to(weight.dtype) for total, weight in zip(totals, ctx.weights, strict=True))
-        return None, hidden_grad, None, None, *weight_grads
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        head, (rows, labels, *inputs) = ctx.head, ctx.saved_tensors
+        totals = {}
+        for index, (name, x) in enumerate(zip(head.names, inputs, strict=True)):
+            if ctx.needs_input_grad[4 + index]:
+                totals[index] = x.new_zeros(x.shape, dtype=x.dtype if name.has_tokens else accum_dtype(x.dtype))
+        for chunk in head.chunks(rows) if totals else ():
+            leaves = [x.detach() for x in head.at_rows(inputs, rows[chunk])]
+            wanted = [leaves[index].requires_grad_() for index in totals]
+            with torch.enable_grad():
+                result = head.log_probs(leaves, labels[chunk])
+            grads = torch.autograd.grad(result, wanted, grad[chunk], materialize_grads=True)
+            for (index, total), each in zip(totals.items(), grads, strict=True):
+                if head.names[index].has_tokens:
+                    total.flatten(0, 1).index_add_(0, rows[chunk], each)
+                else:
+                    total += each
+        found = (totals[index].to(x.dtype) if index in totals else None for index, x in enumerate(inputs))
+        return None, None, None, None, *found
 
 
-def score(layer: OutputLayer, weights: Sequence[Tensor], hidden: Tensor, labels: Ints) -> tuple[Tensor, Tensor]:
-    """The log-probability of each label, or 0 where it is ignored; and logits for no token.
+def of_own_tokens(logits: Deferred, labels: Ints, temperature: float) -> Tensor:
+    """The log-probability of each of this rank's labels, or 0 where it is ignored.
 
-    `hidden` is `[batch, tokens, width]`. `labels` is `[batch, tokens]`, or has one more axis for several per token.
-    The empty logits are for the output layer to return: FSDP gathers its weights when they get their gradient.
+    `labels` is `[batch, own tokens]`, or has one more axis for several per token.
     """
     counted = np.flatnonzero(labels != IGNORED)
     table = np.stack([counted, counted // math.prod(labels.shape[2:]), labels.flat[counted]])
-    places, rows, tokens = upload(table, hidden.device)
-    found, no_logits = _ChunkedLogProbs.apply(layer, hidden.flatten(0, 1), rows, tokens, *weights)
-    return found.new_zeros(labels.size).index_copy(0, places, found).view(labels.shape), no_logits
+    places, rows, tokens = upload(table, logits.device)
+    logits.is_bypassed = True
+    head = _Head(logits.formula, list(logits.inputs), logits.shape[2], logits.dtype, temperature)
+    found = _ChunkedLogProbs.apply(head, rows, tokens, logits, *logits.inputs.values())
+    return found.new_zeros(labels.size).index_copy(0, places, found).view(labels.shape)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...distributed.context import ContextParallel
@@ -14,12 +14,12 @@ from ...sequence import geometry
 from ...sequence.layout import NAMES
 from ...sequence.mask import Mask
 from ...utils import checks
-from ...utils.torch_state import unguarded, untraced
+from ...utils.torch_state import is_managed_by_fsdp, unguarded, untraced
 from . import attention, experts, head, limits, recurrent, trl_head
 from .backbone import CACHES, GathersInput, GathersKeyBias, ShardsTokens, backbone_of
 from .batch import Sealed
 from .shard import current_shard, is_suspended, running, suspended
-from .structure import BOUNDARY_KEYS, IGNORED
+from .structure import BOUNDARY_KEYS
 from .trial import can_run_alone
 from .whole import WholeCall
 from .wrapping import Forward, pretrained_in, replaced
@@ -37,7 +37,8 @@ class _Setup:
     backbone: Any
     is_causal: bool
     recurrent_files: list[str]
-    forms: dict[Any, head.Form | None] = field(default_factory=dict)
+    uses_padding: bool = False  # whether the head has used the results of padding that predicts no label
+    has_warned: bool = False
 
 
 class _Unsharded(Forward):
@@ -69,28 +70,32 @@ class _TakesWholeBatch(Forward):
         if wants_tuple:
             keywords["return_dict"] = True
 
-        call = self._open(keywords)
-        if call is None:
-            with suspended():
-                results = self.__wrapped__(**keywords)
-        elif keywords.get("fused_lm_head"):
-            with running(call):
-                return trl_head.run(self.module, self.__wrapped__, call, keywords)
-        elif (scorer := self._scorer(call, keywords, skip_logits, scoring)) is not None:
-            with running(call), scorer.standing_in():
-                results = self.__wrapped__(**keywords)
-            if scoring is not None:
-                return {"scores": scorer.scores}
-            skip_logits = True
-        else:
-            with running(call):
-                results = self.__wrapped__(**keywords)
-
-        if scoring is not None:
-            return {"scores": _scores_of(results["logits"], *scoring)}
+        results, call = self._run(dict(keywords), skip_logits, scoring)
+        if call is not None and call.misses_padding and not self.setup.uses_padding:
+            self.setup.uses_padding = True
+            results, call = self._run(dict(keywords), skip_logits, scoring)
+        if scoring is not None or keywords.get("fused_lm_head"):
+            return results
         if skip_logits:
             results = replaced(results, logits=None, router_logits=None)
         return results.to_tuple() if wants_tuple else results
+
+    @unguarded
+    def _run(self, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> tuple[Any, WholeCall | None]:
+        call = self._open(keywords)
+        if call is not None and keywords.get("fused_lm_head"):
+            with running(call):
+                return trl_head.run(self.module, self.__wrapped__, call, keywords), None
+        with ExitStack() as stack:
+            stack.enter_context(suspended() if call is None else running(call))
+            if call is not None and self._defers(call, keywords, skip_logits, scoring) and scoring is None:
+                stack.enter_context(head.standing_in(self.module))
+            results = self.__wrapped__(**keywords)
+        if scoring is not None:
+            results = {"scores": head.scores(results["logits"], scoring, call)}
+        if call is not None and call.results == "deferred":
+            self._note_if_gathered(call)
+        return results, call
 
     @untraced
     def _open(self, keywords: dict[str, Any]) -> WholeCall | None:
@@ -114,40 +119,38 @@ class _TakesWholeBatch(Forward):
         return None
 
     @untraced
-    def _scorer(self, call: WholeCall, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> head.Scorer | None:
-        """`None` for a call whose head gets gathered hidden states."""
-        model = self.module
-        has_loss = keywords.get("labels") is not None
-        if has_loss and call.given is not None and keywords.get("shift_labels") is None and model.can_generate():
+    def _defers(self, call: WholeCall, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> bool:
+        """Settle whether the head gets deferred hidden states, or gathered ones."""
+        model, labels, shifted = self.module, keywords.get("labels"), keywords.get("shift_labels")
+        if labels is not None and call.given is not None and shifted is None and model.can_generate():
             geometry.refuse_tree(call.given, "the model shifts labels", "use huggingface.token_log_probs")
-        is_wanted = scoring is not None or (has_loss and (model.training if skip_logits is None else skip_logits))
-        kept = keywords.get("logits_to_keep")
-        if not is_wanted or isinstance(kept, Tensor) or kept or not head.has_standard_loss(model):
-            return None
-        kind = id(model.get_output_embeddings()), model.get_input_embeddings().weight.shape, model.training
-        if kind not in self.setup.forms:
-            self.setup.forms[kind] = head.find_form(model, self.setup.backbone, self.__wrapped__)
-            if self.setup.forms[kind] is None:
-                warnings.warn(
-                    f"{type(model).__name__} does more than project, scale and softcap before its loss, so every rank "
-                    "computes the logits of the whole batch. The results are exact, but take more memory.",
-                    stacklevel=2,
-                )
-        form = self.setup.forms[kind]
-        if form is None:
-            return None
-        call.targets, temperature = scoring or (form.targets(keywords), 1.0)
-        if scoring is not None:
-            keywords["labels"] = call.targets  # so that the model calls its loss function
-        call.sums_router_logits = experts.take_over([each.__module__ for each in type(model).__mro__])
-        call.scorer = head.Scorer(model, call, form, temperature)
-        return call.scorer
+        if scoring is None:
+            is_wanted = labels is not None and (model.training if skip_logits is None else skip_logits)
+            kept = keywords.get("logits_to_keep")
+            if not is_wanted or isinstance(kept, Tensor) or kept or not head.has_standard_loss(model):
+                return False
+        call.results = "deferred"
+        call.copies_weights = any(map(is_managed_by_fsdp, filter(None, (model, model.get_output_embeddings()))))
+        experts.take_over([each.__module__ for each in type(model).__mro__])
+        if scoring is not None and not self.setup.uses_padding:
+            call.targets = scoring.targets
+        elif skip_logits and not self.setup.uses_padding:  # no one can read the logits of the padding
+            call.targets = head.next_labels(keywords["labels"]) if shifted is None else shifted
+        return True
 
-
-def _scores_of(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    labels = targets.reshape(*targets.shape[:2], -1).to(logits.device)
-    scaled = logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature
-    return scaled.log_softmax(2).gather(2, labels.clamp(min=0)).where(labels != IGNORED, 0).view(targets.shape)
+    @untraced
+    def _note_if_gathered(self, call: WholeCall) -> None:
+        if call.hidden_states is not None and not call.hidden_states.was_gathered:
+            return
+        if call.shard is not None:
+            call.note_scored(None)
+        if not self.setup.has_warned:
+            self.setup.has_warned = True
+            warnings.warn(
+                f"{type(self.module).__name__} or a hook on it needs all tokens at once after the backbone, so every "
+                "rank computes the logits of the whole batch. The results are exact, but take more memory.",
+                stacklevel=2,
+            )
 
 
 def _wrap(model: Any, setup: _Setup) -> None:
@@ -178,9 +181,9 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
     Every rank passes the same whole batch, as to the unsharded model, and gets its results. Averaged over the ranks,
     as DDP and FSDP2 do, the gradients are those of the unsharded model.
 
-    In training, a causal LM's standard loss never builds the logits, so they are `None`. The model takes the keyword
-    `skip_logits` to ask for them (`False`), or to skip them in evaluation too (`True`). `generate`, and any call with
-    a cache, runs unsharded.
+    In training, a causal LM's standard loss never builds the logits. They are computed if you read them, which all
+    ranks must then do. The model takes the keyword `skip_logits` to compute them at once (`False`), or to leave them
+    out, in evaluation too (`True`). `generate`, and any call with a cache, runs unsharded.
 
     Args:
         model: A `PreTrainedModel`, or a wrapper around one, such as PEFT's.

@@ -32,7 +32,7 @@ def _scores(model: nn.Module, targets: Tensor, temperature: float, inputs: dict[
         raise ValueError(f"temperature must be a positive number, got {temperature!r}")
     if unfit := sorted(inputs.keys() & {"logits_to_keep", "shift_labels", "skip_logits"}):
         raise TypeError(f"token_log_probs takes no {unfit[0]}; mark the tokens to leave out with -100 in labels")
-    return model(**inputs, **{SCORING: (targets, float(temperature))})["scores"]
+    return model(**inputs, **{SCORING: head.Scoring(targets, float(temperature))})["scores"]
 
 
 def _tree_log_probs(

@@ -22,9 +22,10 @@ _PER_LABEL = ("support_ids", "score_ids")
 def run(model: Any, forward: Callable[..., Any], call: WholeCall, keywords: dict[str, Any]) -> Any:
     is_shifted = keywords.get("shift_labels") is not None
     call.targets = targets = keywords["shift_labels"] if is_shifted else next_labels(keywords["labels"])
+    call.results = "sharded"
     config = model.config.get_text_config()
     if keywords.get("output_router_logits", getattr(config, "output_router_logits", False)):
-        call.sums_router_logits = experts.take_over([importlib.import_module(_MIXTRAL).__name__])
+        experts.take_over([importlib.import_module(_MIXTRAL).__name__])
     sharding = call.lay_out(keywords, for_good=True).sharding
 
     own = {"labels": None, "shift_labels": sharding.shard(targets, 1)}

@@ -14,6 +14,7 @@ from ...distributed.context import ContextParallel
 from ...distributed.sharding import add_to_checksum
 from ...sequence.mask import Mask, Regions, has_tree, of_regions, tree_of
 from . import masks
+from .deferred import Source
 from .masks import Edges, Function, LazyMask
 from .shard import Shard
 from .structure import IGNORED, Structure
@@ -25,6 +26,11 @@ def _real_keys(real: np.ndarray) -> Mask:
     batch, length = real.shape
     bands = Bands.of(0, length, edge[::2], edge[1::2], b0=row[::2], b1=row[::2] + 1)
     return of_regions(Regions(length, length, batch, bands))
+
+
+def _predicts_from_padding(targets: np.ndarray, structure: Structure) -> bool:
+    predicts = (targets != IGNORED).reshape(*targets.shape[:2], -1).any(2)
+    return predicts.shape != structure.shape or bool((predicts & ~structure.real).any())
 
 
 def _narrowed(given: Mask, edges: Edges) -> Mask:
@@ -60,6 +66,7 @@ class WholeShard(Shard):
         # In transformers padding sees the real tokens. That is wasted work unless its results are used.
         uses_padding = not structure.real.all() and call.uses_results_at_padding(structure)
         self._keys = _real_keys(structure.real) if uses_padding or structure.has_holes else None
+        self.skips_padding = self._keys is None and not structure.real.all()
         self._masks = {}
         self._documents = structure.documents()
         self._handed = {name: self._translated(each) for name, each in made.items()} if isinstance(made, dict) else {}
@@ -114,9 +121,12 @@ class WholeCall:
 
     Attributes:
         inputs: The tensors that all ranks must have alike.
-        targets: `[batch, seq, ...]`, the labels that each token predicts. If set, the backbone's result stays sharded.
-        scorer: What takes the place of the output layer.
-        sums_router_logits: Whether the balancing loss takes sums over the ranks, in place of gathered logits.
+        results: What the backbone makes of its last hidden states: "gathered", "deferred" or "sharded".
+        copies_weights: See `deferred.Source`.
+        hidden_states: The source of those that are deferred.
+        targets: `[batch, seq, ...]`, the labels that each token is expected to predict. If set, padding that predicts
+            none does not attend, so its results are not the unsharded model's.
+        misses_padding: Whether such results were then used after all.
         shard: That of the backbone's latest call.
     """
 
@@ -128,17 +138,24 @@ class WholeCall:
         self.given = given if isinstance(given, Mask) else None
         self.inputs = [x for _, x in sorted(keywords.items()) if isinstance(x, Tensor) and x.ndim]
         self.targets: Tensor | None = None
-        self.scorer: Any = None
-        self.sums_router_logits = False
+        self.results = "gathered"
+        self.copies_weights = False
+        self.hidden_states: Source | None = None
+        self.misses_padding = False
         self.shard: Any = None
         self._is_laid_out = False
+        self._labels = keywords.get("labels"), keywords.get("shift_labels")
         self._returns_states = bool(keywords.get("output_hidden_states"))
 
     def uses_results_at_padding(self, structure: Structure) -> bool:
         if self.targets is None or self._returns_states:
             return True
-        predicts = (structure.on_host.of(self.targets) != IGNORED).reshape(*self.targets.shape[:2], -1).any(2)
-        return predicts.shape != structure.shape or bool((predicts & ~structure.real).any())
+        return _predicts_from_padding(structure.on_host.of(self.targets), structure)
+
+    def note_scored(self, targets: np.ndarray | None) -> None:
+        """`None` stands for a use of every token's results."""
+        if self.shard.skips_padding and (targets is None or _predicts_from_padding(targets, self.shard.structure)):
+            self.misses_padding = True
 
     def lay_out(self, keywords: Mapping[str, Any], *, for_good: bool = False) -> WholeShard:
         """`keywords` are the backbone's; or with `for_good` the model's own, which settles the layout early."""
@@ -155,7 +172,8 @@ class WholeCall:
             "attention_mask": padding if isinstance(padding, Tensor) and padding.ndim == 2 else None,
             "position_ids": positions,
         }
-        others = [x for x in (self.targets, keywords.get("visual_pos_masks"), *masks.blocks_in(made)) if x is not None]
+        read_later = self.targets, *self._labels, keywords.get("visual_pos_masks"), *masks.blocks_in(made)
+        others = [x for x in read_later if isinstance(x, Tensor) and not x.is_floating_point()]
         structure = Structure({**keywords, **described}, allows_holes=True, others=others)
         self.shard = WholeShard(structure, self, made)
         self._is_laid_out = for_good

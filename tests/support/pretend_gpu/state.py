@@ -45,7 +45,8 @@ def storage_of(x):
     """That of a wrapper, such as a DTensor or a jagged tensor, is the storage of its values."""
     while hasattr(x, "__tensor_flatten__"):
         x = getattr(x, x.__tensor_flatten__()[0][0])
-    return REAL.untyped_storage(x)
+    with torch._C.DisableTorchFunctionSubclass():  # deferred logits would be computed
+        return REAL.untyped_storage(x)
 
 
 def is_on_gpu(x):

@@ -75,6 +75,9 @@ class _Methods:
         def new_tensor(x, data, dtype=None, device=None):
             return torch.tensor(data, dtype=dtype or x.dtype, device=device or self.device(x))
 
+        def make_wrapper(kind, shape, device, make=Tensor._make_wrapper_subclass, **keywords):
+            return place(make(kind, shape, device="cpu", **keywords), device.type == "cuda")
+
         return {
             "device": property(self.device),
             "is_cuda": property(lambda x: x.device.type == "cuda"),  # the vendors' fake tensors have their own `device`
@@ -87,6 +90,7 @@ class _Methods:
             "tolist": lambda x: self._read(x, "tolist"),
             "pin_memory": lambda x: self.pin_memory(x),
             "new_tensor": new_tensor,
+            "_make_wrapper_subclass": staticmethod(make_wrapper),
         }
 
 
