@@ -8,39 +8,30 @@ from __future__ import annotations
 import numpy as np
 
 from cpattn_kernels.bands import FAR, Bands
-from cpattn_kernels.ranges import Ints, expand, runs
+from cpattn_kernels.ranges import Ints, ints, runs
+
+from ..utils import limits
+from . import meeting
 
 
 def for_each_row(bands: Bands, batch: int) -> Bands:
     """With a band for each batch row, in place of those that hold for all."""
     if (bands.b1 != FAR).all():
         return bands
+    limits.check("the combined mask", len(bands) * batch, "bands")
     table = np.tile(bands.table, batch)
     row = np.arange(batch).repeat(len(bands))
     return Bands(np.concatenate([table[:6], [row, row + 1]]))
 
 
-def _starting_inside(outer: Bands, inner: Bands, side: str) -> tuple[Ints, Ints]:
-    """The pairs of one batch row in which `inner` has its first query among those of `outer`."""
-    stride = max(outer.q1.max(initial=0), inner.q1.max(initial=0)) + 1
-    starts = inner.b0 * stride + inner.q0
-    order = starts.argsort(kind="stable")
-    first = starts[order].searchsorted(outer.b0 * stride + outer.q0, side)
-    which, place = expand(first, starts[order].searchsorted(outer.b0 * stride + outer.q1))
-    return which, order[place]
-
-
-def _sharing_queries(a: Bands, b: Bands) -> tuple[Ints, Ints]:
-    a_earlier, b_later = _starting_inside(a, b, "left")
-    b_earlier, a_later = _starting_inside(b, a, "right")
-    return np.concatenate([a_earlier, a_later]), np.concatenate([b_later, b_earlier])
-
-
-def _meet(a: Bands, b: Bands) -> np.ndarray:
-    """Whether each band shows a pair that its counterpart shows too."""
-    q0, k0, lo = np.maximum(a.q0, b.q0), np.maximum(a.k0, b.k0), np.maximum(a.lo, b.lo)
-    q1, k1, hi = np.minimum(a.q1, b.q1), np.minimum(a.k1, b.k1), np.minimum(a.hi, b.hi)
-    return (q0 < q1) & (k0 < k1) & (np.maximum(lo, k0 - q1 + 1) <= np.minimum(hi, k1 - 1 - q0))
+def _meeting(a: Bands, b: Bands) -> tuple[Ints, Ints]:
+    """The numbers of the bands that meet. Each such pair cuts out a band of its own."""
+    found, count = [(ints([]), ints([]))], 0
+    for pair in meeting.pairs(a, b):
+        found.append(pair)
+        count = limits.check("the combined mask", count + len(pair[0]), "bands", or_more=True)
+    first, second = (np.concatenate(column) for column in zip(*found, strict=True))
+    return first, second
 
 
 def _outside(bands: Bands, holes: Bands) -> Bands:
@@ -70,9 +61,7 @@ def _without(bands: Bands, holes: Bands) -> Bands:
     """Each pass takes the middle one of its holes out of each band, which leaves its pieces about half as many."""
     finished = [bands[:0]]
     while len(bands):
-        band, hole = _sharing_queries(bands, holes)
-        meets = _meet(bands[band], holes[hole])
-        band, hole = band[meets], hole[meets]
+        band, hole = _meeting(bands, holes)
         finished.append(bands[np.bincount(band, minlength=len(bands)) == 0])
         if not len(band):
             break
@@ -88,11 +77,13 @@ def in_order(bands: Bands) -> Bands:
 
 
 def intersection(a: Bands, b: Bands) -> Bands:
-    first, second = _sharing_queries(a, b)
+    first, second = _meeting(a, b)
     return in_order(a[first].intersect(b[second]))
 
 
 def union(a: Bands, b: Bands) -> Bands:
     """One table stays whole, and the other adds what is new: whichever way gives fewer bands."""
     both_ways = Bands.join([a, _without(b, a)]), Bands.join([b, _without(a, b)])
-    return in_order(min(both_ways, key=len))
+    fewer = min(both_ways, key=len)
+    limits.check("the combined mask", len(fewer), "bands")
+    return in_order(fewer)

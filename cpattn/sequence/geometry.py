@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -97,31 +98,44 @@ def _linked(mask: Mask, length: int, keys: bool) -> Documents:
     return Documents(start, stop.clip(max=length), shown.b0, batch)
 
 
-def _end_to_end(found: Documents, batch: int | None, stride: int) -> tuple[Ints, Ints]:
-    """The starts and stops of those that are not empty, with the batch rows laid `stride` apart."""
+def _end_to_end(found: Documents, batch: int | None, length: int) -> tuple[Ints, Ints]:
+    """Those that are not empty, with the batch rows laid one after the other."""
     is_kept = found.start < found.stop
-    origins = found.batch_row[is_kept] if found.batch_size else np.arange(batch or 1)[:, None]
-    return (origins * stride + found.start[is_kept]).ravel(), (origins * stride + found.stop[is_kept]).ravel()
+    rows = found.batch_row[is_kept] if found.batch_size else np.arange(batch or 1)[:, None]
+    origins = rows * (length + 1)
+    return (origins + found.start[is_kept]).ravel(), (origins + found.stop[is_kept]).ravel()
+
+
+def in_common(parts: Sequence[Documents], batch: int | None, length: int) -> Documents:
+    """What lies in one document of each part."""
+    (start, stop), *others = (_end_to_end(each, batch, length) for each in parts)
+    for other_start, other_stop in others:
+        own, other = overlaps(start, stop, other_start, other_stop)
+        start, stop = np.maximum(start[own], other_start[other]), np.minimum(stop[own], other_stop[other])
+    return _by_row(start, stop, batch, length)
+
+
+def joined(parts: Sequence[Documents], batch: int | None, length: int) -> Documents:
+    """Documents that overlap become one."""
+    spans = [_end_to_end(each, batch, length) for each in parts]
+    start, stop = (np.concatenate(column) for column in zip(*spans, strict=True))
+    if len(start):
+        order = start.argsort()
+        start, stop = start[order], np.maximum.accumulate(stop[order])
+        first, last = runs(start[1:] < stop[:-1])
+        start, stop = start[first], stop[last]
+    return _by_row(start, stop, batch, length)
+
+
+def _by_row(start: Ints, stop: Ints, batch: int | None, length: int) -> Documents:
+    row, start = np.divmod(start, length + 1)
+    return Documents(start, stop % (length + 1), row, batch)
 
 
 def _combined_documents(combination: Combination, batch: int | None, length: int, keys: bool) -> Documents:
-    """Under `&` a document is what lies in one document of each mask. Under `|` those that overlap are joined."""
-    stride = length + 1
     if combination.operator == "&":
-        spans = [_end_to_end(documents(each, length, keys=keys), batch, stride) for each in combination.operands]
-        start, stop = spans[0]
-        for other_start, other_stop in spans[1:]:
-            own, other = overlaps(start, stop, other_start, other_stop)
-            start, stop = np.maximum(start[own], other_start[other]), np.minimum(stop[own], other_stop[other])
-    else:
-        spans = [_end_to_end(_linked(each, length, keys), batch, stride) for each in combination.operands]
-        start, stop = (np.concatenate(column) for column in zip(*spans, strict=True))
-        order = start.argsort()
-        start, stop = start[order], np.maximum.accumulate(stop[order])
-        if len(start):
-            first, last = runs(start[1:] < stop[:-1])
-            start, stop = start[first], stop[last]
-    return Documents(start % stride, stop % stride, start // stride, batch)
+        return in_common([documents(each, length, keys=keys) for each in combination.operands], batch, length)
+    return joined([_linked(each, length, keys) for each in combination.operands], batch, length)
 
 
 def has_documents(mask: Mask) -> bool:
@@ -207,7 +221,11 @@ class _Boxes(NamedTuple):
 
 def _in_chunks(documents: _Boxes, size: int) -> _Boxes:
     """Cut the keys into chunks, each with the queries whose diagonal lies in it."""
-    document, chunk = expand(np.zeros_like(documents.k0), cdiv(documents.k1 - documents.k0, size))
+    origin = documents.k0 - documents.diagonal  # the query whose diagonal is the first key
+    first = np.maximum(documents.q0 - origin, 0) // size
+    stop = cdiv(np.minimum(documents.q1 - origin, documents.k1 - documents.k0), size)
+    limits.check(f"chunk={size}", int(np.maximum(stop - first, 0).sum()), "bands")
+    document, chunk = expand(first, stop)
     boxes = _Boxes._make(column[document] for column in documents)
     k0 = boxes.k0 + chunk * size
     return boxes._replace(
@@ -295,11 +313,4 @@ def _within(whole: Bands, table: Ints, q_len: int, kv_len: int) -> Bands:
     _, q_stop, _, k_stop, _, _ = table.T
     if q_stop.max(initial=0) > q_len or k_stop.max(initial=0) > kv_len:
         raise ValueError(f"bands reach past the {q_len} queries or the {kv_len} keys of the sequence")
-    given = Bands.of(*table.T)
-    parts = [whole[:0]]
-    for batch_row in np.unique(whole.b0):
-        part = whole[whole.b0 == batch_row]  # within a batch row, no two of these share a query
-        part = part[part.q0.argsort()]
-        first, second = overlaps(given.q0, given.q1, part.q0, part.q1)
-        parts.append(given[first].intersect(part[second]))
-    return Bands.join(parts)
+    return algebra.intersection(Bands.of(*table.T), whole)

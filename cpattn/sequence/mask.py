@@ -12,12 +12,12 @@ from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
 from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Ints, expand, ints, offsets
+from cpattn_kernels.ranges import Ints, ints, offsets
 
 from ..utils import checks, encoding, limits
 from ..utils.encoding import Encoded
 from ..utils.torch_state import untraced
-from . import scan
+from . import meeting, scan
 from .algebra import in_order
 from .tree import Tree
 
@@ -138,12 +138,10 @@ def _band_table(value: Sequence[Sequence[int]] | Tensor | None) -> Ints | None:
 
 
 def _refuse_overlap(bands: Bands) -> None:
-    bands = bands[bands.q0.argsort()]
-    # Each band against the later ones that begin before it ends.
-    first, second = expand(np.arange(1, len(bands) + 1), bands.q0.searchsorted(bands.q1))
-    twice = bands[first].intersect(bands[second])
-    if len(twice):
-        raise ValueError(f"bands must not overlap, but two show query {twice.q0[0]} key {twice.k0[0]}; trim one")
+    for first, second in meeting.pairs(bands, bands):
+        twice = bands[first[first != second]].intersect(bands[second[first != second]])
+        if len(twice):
+            raise ValueError(f"bands must not overlap, but two show query {twice.q0[0]} key {twice.k0[0]}; trim one")
 
 
 def _document_count(boundaries: Ints | None, spans: _Spans) -> int | None:

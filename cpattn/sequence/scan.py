@@ -7,7 +7,7 @@ then rests.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
-from cpattn_kernels.ranges import Ints, ints
+from cpattn_kernels.ranges import Bools, Ints, ints
 
 from ..utils import limits
 
@@ -31,6 +31,9 @@ class _Runs(NamedTuple):
     query: Ints
     start: Ints
     stop: Ints
+
+    def select(self, which: Ints | Bools) -> _Runs:
+        return _Runs._make(column[which] for column in self)
 
 
 def _evaluate(function: MaskFunction, shape: tuple[int, int, int, int], device: torch.device | str) -> Tensor:
@@ -48,30 +51,38 @@ def axes_read(function: MaskFunction, device: torch.device | str) -> tuple[bool,
     return probe.stride(0) != 0, probe.stride(1) != 0
 
 
-def _runs_of(visible: Tensor, first_query: int) -> _Runs:
-    padded = np.pad(visible.cpu().numpy(), ((0, 0), (1, 1)))
-    query, key = np.divmod(np.flatnonzero(padded[:, 1:] != padded[:, :-1]), visible.shape[1] + 1)
-    counts = np.bincount(query[::2], minlength=1)
+def _telling_rows(visible: Bools) -> Ints:
+    """All but those that are like the two rows before and the one after them: no band begins, bends or ends there."""
+    repeats = (visible[1:] == visible[:-1]).all(axis=1)
+    is_telling = np.ones(len(visible), dtype=bool)
+    is_telling[2:-1] = ~(repeats[:-2] & repeats[1:-1] & repeats[2:])
+    return np.flatnonzero(is_telling)
+
+
+def _runs_of(visible: Bools, queries: Ints) -> _Runs:
+    """Their queries are counted by the rows of `visible`, which stand for `queries`."""
+    padded = np.pad(visible, ((0, 0), (1, 1)))
+    row, key = np.divmod(np.flatnonzero(padded[:, 1:] != padded[:, :-1]), visible.shape[1] + 1)
+    counts = np.bincount(row[::2], minlength=1)
     if counts.max() > _MOST_RUNS:
         raise ValueError(
-            f"the mask is too scattered for bands: query {first_query + counts.argmax()} sees {counts.max()} separate "
+            f"the mask is too scattered for bands: query {queries[counts.argmax()]} sees {counts.max()} separate "
             f"runs of keys, and the limit is {_MOST_RUNS}. Reorder the tokens so that a query's keys lie together, "
             f"or {_DENSE_CURE}"
         )
-    return _Runs(query[::2] + first_query, key[::2], key[1::2])
+    return _Runs(row[::2], key[::2], key[1::2])
 
 
-def _scan_row(function: MaskFunction, row: int, q_len: int, kv_len: int, device: torch.device | str) -> _Runs:
+def _slabs(function: MaskFunction, row: int, q_len: int, kv_len: int, device: torch.device | str) -> Iterator[Bools]:
+    """What a few queries at a time see. A last query that sees nothing ends every band."""
     height = max(_PAIRS_AT_ONCE // kv_len, 1)
-    parts = []
     for first in range(0, q_len, height):
 
         def moved(b: Tensor, h: Tensor, q: Tensor, kv: Tensor, first: int = first) -> Tensor:
             return function(b + row, h, q + first, kv)
 
-        visible = _evaluate(moved, (1, 1, min(height, q_len - first), kv_len), device)
-        parts.append(_runs_of(visible[0, 0], first))
-    return _Runs._make(np.concatenate(column) for column in zip(*parts, strict=True))
+        yield _evaluate(moved, (1, 1, min(height, q_len - first), kv_len), device)[0, 0].cpu().numpy()
+    yield np.zeros((1, kv_len), dtype=bool)
 
 
 def _predecessors(runs: _Runs, kv_len: int) -> Ints:
@@ -86,16 +97,31 @@ def _predecessors(runs: _Runs, kv_len: int) -> Ints:
     return np.where(continues & ~turns_back, before, itself)
 
 
-def _fuse(runs: _Runs, kv_len: int, batch_rows: tuple[int, int]) -> Bands:
-    head = _predecessors(runs, kv_len)
-    is_continued = np.zeros(len(head), dtype=bool)
-    is_continued[head[head != np.arange(len(head))]] = True
-    while (head[head] != head).any():  # each pass doubles the distance covered
-        head = head[head]
-    last = np.flatnonzero(~is_continued)
-    first = head[last]
-    lo, hi = runs.start[last] - runs.query[last], runs.stop[first] - 1 - runs.query[first]
-    return Bands.of(runs.query[first], runs.query[last] + 1, runs.start[first], runs.stop[last], lo, hi, *batch_rows)
+def _fuse(slabs: Iterator[Bools], kv_len: int, batch_rows: tuple[int, int]) -> Iterator[Bands]:
+    """The bands that end in each slab. The two rows before it are read again, since its runs may continue theirs."""
+    before, first_query = np.zeros((2, kv_len), dtype=bool), -2
+    open_heads = _Runs(ints([]), ints([]), ints([]))  # the first run of each band that reaches the row before the slab
+    for slab in slabs:
+        visible = np.concatenate([before, slab])
+        rows = _telling_rows(visible)
+        runs = _runs_of(visible[rows], first_query + rows)
+        row, itself = runs.query, np.arange(len(runs.query))
+        head = np.where(row < 2, itself, _predecessors(runs, kv_len))
+        has_ended = (row > 0) & (row < len(rows) - 1)
+        has_ended[head[head != itself]] = False
+        while (head[head] != head).any():  # each pass doubles the distance covered
+            head = head[head]
+
+        runs = runs._replace(query=first_query + rows[row])
+        heads = _Runs._make(column.copy() for column in runs)
+        for column, carried in zip(heads, open_heads, strict=True):
+            column[row == 1] = carried
+        first, last = heads.select(head[has_ended]), runs.select(has_ended)
+        lo, hi = last.start - last.query, first.stop - 1 - first.query
+        yield Bands.of(first.query, last.query + 1, first.start, last.stop, lo, hi, *batch_rows)
+
+        open_heads = heads.select(head[row == len(rows) - 1])
+        before, first_query = visible[-2:], first_query + len(slab)
 
 
 def bands_of(function: MaskFunction, q_len: int, kv_len: int, batch: int | None, device: torch.device | str) -> Bands:
@@ -109,11 +135,12 @@ def bands_of(function: MaskFunction, q_len: int, kv_len: int, batch: int | None,
         )
     if reads_row and batch is None:
         raise ValueError("the mask function depends on the batch row; pass batch=, the number of rows")
-    parts = []
+    parts, count = [], 0
     for row in range(batch or 1):
         batch_rows = (0, FAR) if batch is None else (row, row + 1)
-        parts.append(_fuse(_scan_row(function, row, q_len, kv_len, device), kv_len, batch_rows))
-        limits.check("the mask function", sum(map(len, parts)), "bands")
+        for ended in _fuse(_slabs(function, row, q_len, kv_len, device), kv_len, batch_rows):
+            parts.append(ended)
+            count = limits.check("the mask function", count + len(ended), "bands", or_more=True)
     return Bands.join(parts)
 
 

@@ -9,7 +9,9 @@ _CURES = {
 }
 
 
-def check(name: str, count: int, kind: str) -> int:
+def check(name: str, count: int, kind: str, *, or_more: bool = False) -> int:
+    """With `or_more`, the counting has not come to its end."""
     if count > _MOST[kind]:
-        raise ValueError(f"{name} means {count:,} {kind}, past cpattn's limit of {_MOST[kind]:,}; {_CURES[kind]}")
+        counted = f"{count:,} {kind}{' or more' if or_more else ''}"
+        raise ValueError(f"{name} means {counted}, past cpattn's limit of {_MOST[kind]:,}; {_CURES[kind]}")
     return count
