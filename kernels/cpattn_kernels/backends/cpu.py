@@ -14,7 +14,8 @@ from ..kernel import ANY_MASK, DETERMINISM, Block, Queries, Request
 from ..merge import accum_dtype
 from ..scores import Scores
 from .fused import Fused
-from .tiles import Tile, as_repeating_tiles, as_tiles, grid
+from .patchwork import grid_with_patchworks, split_off
+from .tiles import Tile, as_repeating_tiles, as_tiles
 
 _LEAST_SCALE = torch.finfo(torch.float32).tiny
 _SLAB_ROWS = 1024
@@ -47,7 +48,7 @@ def _cut(block: Block, batch: int, edge_rows: int) -> list[Tile]:
     A tall causal band is still best left to `is_causal`. Along a long window the tiles repeat, so they can be
     shorter, and waste less, without taking more calls.
     """
-    bands = block.bands
+    patchworks, bands = split_off(block)
     full, height = bands.is_rectangle, bands.q1 - bands.q0
     is_tall_causal = ~full & (bands.lower_corner == 0) & (height >= _TALL_ROWS)
     is_long_window = (bands.lower_corner > 0) & (height >= _LONG_WINDOW_ROWS) & (bands.hi - bands.lo <= _WIDE_WINDOW)
@@ -56,7 +57,7 @@ def _cut(block: Block, batch: int, edge_rows: int) -> list[Tile]:
     rest = _cores_and_edges(bands[~full & ~is_tall_causal & ~is_long_window], _SLAB_ROWS, edge_rows)
     cores, edges = _cores_and_edges(bands[is_long_window], _WINDOW_SLAB_ROWS, _WINDOW_EDGE_ROWS)
     single = Bands.join([bands[full], tall.clip(k1=diagonal_start), tall.clip(k0=diagonal_start), *rest, cores])
-    return as_tiles(single, block) + as_repeating_tiles(edges, block, batch, _WINDOW_SLAB_ROWS)
+    return patchworks + as_tiles(single, block) + as_repeating_tiles(edges, block, batch, _WINDOW_SLAB_ROWS)
 
 
 def _options(tile: Tile, q: Tensor, k: Tensor, scores: Scores) -> tuple[int, bool, Tensor | None]:
@@ -109,7 +110,7 @@ class Cpu(Fused[Tile]):
 
     def calls(self, block: Block, q: Tensor, scores: Scores) -> Sequence[Tile]:
         if scores.has_terms:
-            return grid(block, 256, 512)
+            return grid_with_patchworks(block, 256, 512)
         # With few heads per thread, a call's overhead outweighs what a taller tile wastes.
         edge_rows = 128 if len(q) * q.shape[2] > 2 * torch.get_num_threads() else 256
         return block.derive((self.name, len(q), edge_rows), lambda: _cut(block, len(q), edge_rows))

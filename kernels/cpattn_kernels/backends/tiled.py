@@ -10,12 +10,14 @@ from ..accumulators import SoftmaxAccumulator
 from ..kernel import FEATURES, Backend, Block, Grads, Queries, Request
 from ..merge import accum_dtype
 from ..scores import Scores
-from .tiles import Tile, by_head, fold, grid, unfold
+from .patchwork import grid_with_patchworks
+from .tiles import Tile, by_head, fold, unfold
 
 
 def _tiles(block: Block, device: torch.device) -> list[Tile]:
     # A CPU wants its scores in cache; a GPU wants few launches.
-    return grid(block, 128, 512) if device.type == "cpu" else grid(block, 1024, 1024)
+    rows, keys = (128, 512) if device.type == "cpu" else (1024, 1024)
+    return grid_with_patchworks(block, rows, keys)
 
 
 def _fold(x: Tensor, kv_heads: int) -> Tensor:

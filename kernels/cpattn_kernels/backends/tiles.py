@@ -59,18 +59,22 @@ class Tile(Call):
         q0, q1, k0, k1, lo, hi, _, _ = self.band
         return lo > k0 - q1 + 1 and hi < k1 - 1 - q0
 
+    def _query_rows(self, device: torch.device) -> slice | Tensor:
+        return slice(self.band.q0, self.band.q1) if self.queries.is_one_run else self.queries.index(device)
+
     def _query_positions(self, device: torch.device) -> Tensor:
-        return self.positions.queries.index(device)[self.band.q0 : self.band.q1]
+        return self.positions.queries.index(device)[self._query_rows(device)]
 
     def _key_positions(self, device: torch.device) -> Tensor:
-        return self.positions.keys.index(device)[self.band.k0 : self.band.k1]
+        rows = slice(self.band.k0, self.band.k1) if self.keys.is_one_run else self.keys.index(device)
+        return self.positions.keys.index(device)[rows]
 
     def _batch_rows(self, x: Tensor) -> Tensor:
         return x if len(x) == 1 else x[self.band.b0 : self.band.b1]
 
     def _take(self, option: Dense) -> Tensor:
         x = self._batch_rows(option.values)
-        queries = slice(self.band.q0, self.band.q1)
+        queries = self._query_rows(x.device)
         if option.rows is None and x.shape[1] > 1:
             x = x[:, queries]
         if x.shape[3] > 1:
@@ -82,14 +86,15 @@ class Tile(Call):
         assert option.grad is not None
         grad = self._batch_rows(option.grad)
         part = dscores.transpose(1, 2)
-        queries = slice(self.band.q0, self.band.q1)
+        rows = self._query_rows(grad.device)
+        rows = rows if option.rows is None else option.rows[rows]
         broadcast_axes = [axis for axis in range(4) if grad.shape[axis] == 1]
         if broadcast_axes:
             part = part.sum(broadcast_axes, keepdim=True)
-        if grad.shape[1] > 1 and option.rows is None:
-            grad = grad[:, queries]
-        elif grad.shape[1] > 1 and option.rows is not None:
-            part = part.new_zeros(*grad.shape[:3], part.shape[3]).index_add_(1, option.rows[queries], part)
+        if grad.shape[1] > 1 and isinstance(rows, slice):
+            grad = grad[:, rows]
+        elif grad.shape[1] > 1 and isinstance(rows, Tensor):
+            part = part.new_zeros(*grad.shape[:3], part.shape[3]).index_add_(1, rows, part)
         if grad.shape[3] > 1:
             grad.index_add_(3, self._key_positions(grad.device), part.to(grad.dtype))
         else:
@@ -164,13 +169,13 @@ def as_repeating_tiles(bands: Bands, block: Block, batch: int, period: int) -> l
     return tiles
 
 
+def bounded(bands: Bands, rows: int, keys: int) -> Bands:
+    """Pieces of at most this size, for work that builds a tensor of scores."""
+    return bands.split_queries(rows).transpose().split_queries(keys).transpose()
+
+
 def grid(block: Block, rows: int, keys: int) -> list[Tile]:
-    """Tiles of bounded size, for work that builds a tensor of scores."""
-
-    def cut() -> list[Tile]:
-        return as_tiles(block.bands.split_queries(rows).transpose().split_queries(keys).transpose(), block)
-
-    return block.derive((grid, rows, keys), cut)
+    return block.derive((grid, rows, keys), lambda: as_tiles(bounded(block.bands, rows, keys), block))
 
 
 def fold(x: Tensor, kv_heads: int) -> Tensor:
