@@ -13,7 +13,7 @@ from cpattn_kernels.ranges import Ints, ints
 
 from ..sequence.mask import Mask
 from ..utils import checks
-from .sharding import Sharding
+from .sharding import Sharding, loss_factor
 
 
 class TreeBatch(NamedTuple):
@@ -110,7 +110,12 @@ class PrefixTree:
         return np.concatenate([path[:-1] for path in self._paths]), np.concatenate([each[1:] for each in given])
 
     def shard(
-        self, sharding: Sharding, labels: Sequence[Sequence[int] | Tensor] | None = None, *, ignore_index: int = -100
+        self,
+        sharding: Sharding,
+        labels: Sequence[Sequence[int] | Tensor] | None = None,
+        *,
+        ignore_index: int = -100,
+        gradients: str = "mean",
     ) -> TreeBatch:
         """This rank's tokens and next-token labels. It communicates nothing.
 
@@ -123,6 +128,7 @@ class PrefixTree:
             labels: For each sequence, unshifted, with `ignore_index` at tokens that are not to be predicted.
                 The default is the sequences.
             ignore_index: The label that counts for nothing.
+            gradients: `"sum"` if your trainer sums them over the ranks, and does not average them.
 
         Returns:
             A named tuple of `tokens` and `positions`, `[1, local tokens]`, and `rows`, `labels` and `weights`,
@@ -135,7 +141,7 @@ class PrefixTree:
         held = sharding.positions.numpy()
         is_own = is_counted & np.isin(predicting, held)
         pairs, counts = np.unique(np.stack([predicting[is_own], predicted[is_own]]), axis=1, return_counts=True)
-        weights = counts * sharding.layout.ranks / max(is_counted.sum(), 1)
+        weights = counts * loss_factor(sharding, gradients) / max(is_counted.sum(), 1)
         columns = held.searchsorted(pairs[0]), pairs[1], weights
         return TreeBatch(tokens, positions, *(torch.from_numpy(x.copy()).to(tokens.device) for x in columns))
 

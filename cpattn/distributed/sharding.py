@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.rows import Rows
 
 from ..planning.blueprint import Ahead
-from ..sequence import geometry, jagged
+from ..sequence import geometry, jagged, links
 from ..sequence.layout import Layout, of_runs, runs_of
 from ..sequence.mask import Mask
 from ..utils import checks
@@ -36,7 +37,8 @@ class Batch(NamedTuple):
         tokens: `[batch, local tokens]`, or `[local tokens]`.
         labels: Like `tokens`: each token's successor, or `ignore_index`.
         positions: Within each document, for RoPE: `[local tokens]`, or `[batch, local tokens]` where rows differ.
-        loss_weight: The factor on this rank's summed loss. Averaged over the ranks, that gives the batch's mean loss.
+        loss_weight: The factor on this rank's summed loss. Reduced over the ranks as the gradients are, that gives
+            the batch's mean loss.
     """
 
     tokens: Tensor
@@ -196,7 +198,9 @@ class Sharding:
         return x.clone() if self.layout == to.layout else moved
 
     @untraced
-    def shard_batch(self, tokens: Tensor, labels: Tensor | None = None, *, ignore_index: int = -100) -> Batch:
+    def shard_batch(
+        self, tokens: Tensor, labels: Tensor | None = None, *, ignore_index: int = -100, gradients: str = "mean"
+    ) -> Batch:
         """Shift the labels, then shard tokens, labels and positions. It communicates nothing.
 
         A document's last token and padding get `ignore_index`; the documents are those of the `mask` that
@@ -204,13 +208,13 @@ class Sharding:
 
             cross_entropy(logits, batch.labels, reduction="sum") * batch.loss_weight
 
-        and average the gradients over the ranks, as DDP and FSDP do.
-
         Args:
             tokens: The whole batch, `[batch, seq]` or `[seq]`, the same on every rank. Jagged gives jagged parts.
             labels: Unshifted, like `tokens`, with `ignore_index` at tokens that are not to be predicted.
                 The default is `tokens`.
             ignore_index: The label that counts for nothing.
+            gradients: How your trainer reduces them over the ranks: `"mean"`, as DDP and FSDP do by default,
+                or `"sum"`, as torchtitan does.
 
         Returns:
             This rank's `Batch`.
@@ -218,18 +222,19 @@ class Sharding:
         Raises:
             ValueError: If the shapes do not fit the sequence, or the mask is a tree, which needs `PrefixTree.shard`.
         """
+        factor = loss_factor(self, gradients)
         if not jagged.is_jagged(tokens):
-            return self._shard_batch(tokens, labels, ignore_index, self._mask or Mask())
+            return self._shard_batch(tokens, labels, ignore_index, self._mask or Mask(), factor)
         named = {"tokens": tokens, "labels": tokens if labels is None else labels}
         (tokens, labels), (whole, whole_labels) = jagged.unwrap_all(named, ndim=2)
         jagged.check_same(list(named), whole, whole_labels)
-        packed = self._shard_batch(tokens, labels, ignore_index, jagged.as_documents(None, whole))
+        packed = self._shard_batch(tokens, labels, ignore_index, jagged.as_documents(None, whole), factor)
         part = self._jagged.part(whole)
         return Batch(
             part.wrap(packed.tokens), part.wrap(packed.labels), part.wrap(packed.positions), packed.loss_weight
         )
 
-    def _shard_batch(self, tokens: Tensor, labels: Tensor | None, ignore_index: int, mask: Mask) -> Batch:
+    def _shard_batch(self, tokens: Tensor, labels: Tensor | None, ignore_index: int, mask: Mask, factor: int) -> Batch:
         seq_len = self.layout.seq_len
         _check_length("tokens", tokens, -1, seq_len, "the whole sequence")
         labels = tokens if labels is None else labels
@@ -247,7 +252,7 @@ class Sharding:
         has_successor, positions = _batch_tables(mask, self.layout, self._rank, tokens.ndim > 1, tokens.device)
         shifted = labels.long().roll(-1, -1).where(has_successor, ignore_index)
         count = (shifted != ignore_index).sum().clamp_min(1)
-        weight = self.layout.ranks / count.double()
+        weight = factor / count.double()
         return Batch(self.shard(tokens, -1), self.shard(shifted, -1), positions.clone(), weight)
 
     @cached_property
@@ -287,6 +292,11 @@ class Sharding:
                 parts = group.all_to_all(rows, counts, counts).wait().unflatten(0, (group.size, counts[0]))
                 rows = parts.sum(0, dtype=accum_dtype(x.dtype)).to(x.dtype)
         return rows[: len(self.positions)]
+
+
+def loss_factor(sharding: Sharding, gradients: str) -> int:
+    """What undoes the division in the mean over the ranks."""
+    return sharding.layout.ranks if checks.one_of("gradients", gradients, ("mean", "sum")) == "mean" else 1
 
 
 def seat_of(sharding: Sharding) -> Seat:
@@ -365,7 +375,14 @@ def _batch_tables(
 ) -> tuple[Tensor, Tensor]:
     """Which tokens of the whole batch have a successor in their document, and this rank's positions in theirs."""
     seq_len = layout.seq_len
-    documents = geometry.documents(mask, seq_len)
+    documents = links.documents(mask, seq_len)
+    if (gap := links.first_gap(mask, seq_len)) is not None:
+        warnings.warn(
+            f"token {gap} does not see the one before it, but other pairs link the two, so shard_batch takes them for "
+            "one document. If they are not, order the tokens by document, or use PrefixTree for shared prefixes. "
+            "If they are, make the sharding with a mask that states the documents alone.",
+            stacklevel=2,
+        )
     position = np.arange(seq_len)
     start = documents.fill(seq_len, documents.start, outside=seq_len)
     stop = documents.fill(seq_len, documents.stop, outside=0)

@@ -17,7 +17,7 @@ import numpy as np
 from cpattn_kernels.caches import cached
 from cpattn_kernels.ranges import Ints, expand, overlaps
 
-from ..sequence import geometry
+from ..sequence import links
 from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask
 
@@ -42,7 +42,7 @@ class Cut:
     """All ranks' pieces, in the order of the batch. Every attribute has an entry for each."""
 
     def __init__(self, mask: Mask, layout: Layout, batch: int) -> None:
-        runs, found = runs_of(layout), geometry.documents(mask, layout.seq_len)
+        runs, found = runs_of(layout), links.documents(mask, layout.seq_len)
         is_kept = found.start < found.stop
         start, stop, row = found.start[is_kept], found.stop[is_kept], found.batch_row[is_kept]
         if found.batch_size is None:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import cross_entropy
 
 import cpattn
@@ -56,18 +57,68 @@ def test_documents_that_differ_by_row(ranks):
     assert positions == [[0, 1, 0, 0, 1, 2], [0, 0, 0, 1, 2, 0]]
 
 
-def check_loss(labelled):
+@pytest.mark.parametrize("kind", ["function", "block mask", "bands", "and", "or"])
+def test_documents_that_only_the_regions_tell(ranks, kind):
+    document = torch.tensor([0, 0, 0, 1, 2, 2, 2, 2, -1])
+
+    def same(b, h, q, kv):
+        return (document[q] == document[kv]) & (document[q] >= 0)
+
+    def causal(b, h, q, kv):
+        return same(b, h, q, kv) & (kv <= q)
+
+    mask = {
+        "function": lambda: Mask.from_function(causal, 9, 9),
+        "block mask": lambda: Mask.from_block_mask(create_block_mask(causal, None, None, 9, 9, device="cpu")),
+        "bands": lambda: Mask(causal=True, bands=[(0, 3, 0, 3), (3, 4, 3, 4), (4, 8, 4, 8)]),
+        "and": lambda: Mask(causal=True, window=(1, 0)) & Mask.from_function(same, 9, 9),
+        "or": lambda: Mask.from_function(causal, 9, 9) | Mask(documents=[(5, 7)]),
+    }[kind]()
+    _, labels, positions = ranks(2).run(shard_batch, torch.arange(9), mask)[0]
+    assert labels == [1, 2, -100, -100, 5, 6, 7, -100, -100]
+    assert positions == [0, 1, 2, 0, 0, 1, 2, 3, 0]
+
+
+def test_the_documents_of_a_function_may_differ_by_row():
+    document = torch.tensor([[0, 0, 1, 1, 1], [0, 1, 1, 1, 2]])
+    mask = Mask.from_function(lambda b, h, q, kv: document[b, q] == document[b, kv], 5, 5, batch=2)
+    _, labels, _ = shard_batch(torch.arange(10).view(2, 5), mask & Mask(causal=True))
+    assert labels == [[1, -100, 3, 4, -100], [-100, 7, 8, -100, -100]]
+
+
+def test_documents_whose_tokens_lie_apart_get_a_warning():
+    document = torch.tensor([0, 0, 1, 1, 0, 0])
+    mask = Mask.from_function(lambda b, h, q, kv: (document[q] == document[kv]) & (kv <= q), 6, 6)
+    with pytest.warns(UserWarning, match="token 2 does not see the one before it"):
+        shard_batch(torch.arange(6), mask)
+
+
+def check_loss(labelled, gradients="mean"):
     torch.manual_seed(0)
     table, tokens = torch.randn(5, 5, dtype=torch.float64, requires_grad=True), torch.randint(5, (2, 8))
     labels = torch.full_like(tokens, -1)
     labels[:, labelled] = tokens[:, labelled]
-    batch = cpattn.ContextParallel().sharding(8, layout="contiguous").shard_batch(tokens, labels, ignore_index=-1)
+    sharding = cpattn.ContextParallel().sharding(8, layout="contiguous")
+    batch = sharding.shard_batch(tokens, labels, ignore_index=-1, gradients=gradients)
     loss = cross_entropy(table[batch.tokens].mT, batch.labels, ignore_index=-1, reduction="sum") * batch.loss_weight
     want = cross_entropy(table[tokens[:, :-1]].mT, labels[:, 1:], ignore_index=-1)
     got = [loss.detach(), *torch.autograd.grad(loss, table)]
     for x in got:
-        dist.all_reduce(x.div_(dist.get_world_size()))
+        dist.all_reduce(x.div_(dist.get_world_size() if gradients == "mean" else 1))
     torch.testing.assert_close(got, [want.nan_to_num(), torch.autograd.grad(want, table)[0].nan_to_num()])
+
+
+def weights_of_a_tree(gradients):
+    tree = cpattn.PrefixTree([[1, 2, 3, 4], [1, 2, 5]])
+    sharding = cpattn.ContextParallel().sharding(tree.tokens.shape[1], mask=tree.mask)
+    return float(tree.shard(sharding, gradients=gradients).weights.sum())
+
+
+def test_gradients_that_are_summed(ranks):
+    ranks(2).run(check_loss, [2, 5, 6, 7], "sum")
+    assert sum(ranks(2).run(weights_of_a_tree, "sum")) == pytest.approx(1)
+    with pytest.raises(ValueError, match="gradients must be"):
+        weights_of_a_tree("average")
 
 
 @pytest.mark.parametrize("labelled", [[2, 5, 6, 7], [6, 7], []], ids=["1 and 3", "a rank with none", "none at all"])
