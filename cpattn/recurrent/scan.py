@@ -18,6 +18,7 @@ from cpattn_kernels.caches import cached
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.ranges import Bools, Ints
 from cpattn_kernels.scans.interface import Pieces, Scan, Selection, Tokens, Walk
+from cpattn_kernels.scans.short import ShortDocuments, worth_splitting_off
 from cpattn_kernels.uploads import upload
 
 from ..planning.pieces import Cut, Messages
@@ -38,6 +39,9 @@ class _Post:
 class _Plan:
     def __init__(self, cut: Cut, place: Place) -> None:
         own = np.flatnonzero(cut.owner == place.rank)
+        is_short = worth_splitting_off(cut.length[own], (cut.offset[own] == 0) & cut.is_last[own])
+        self.short = ShortDocuments(Pieces(cut.length[own], place.device), is_short) if is_short.any() else None
+        own = own[~is_short]
         self.pieces = Pieces(cut.length[own], place.device)
         messages = cut.summary_messages()
         is_first = cut.offset[messages.item] == 0
@@ -78,6 +82,12 @@ def _initial_states(plan: _Plan, summaries: Tensor, transitions: Tensor) -> Tens
 
 def scan(tokens: Tokens, scan_class: type[Scan], cut: Cut, place: Place, exchange: Exchange) -> Tensor:
     plan = _plan(cut, place)
+    if plan.short is None:
+        return _with_states(tokens, scan_class, plan, exchange)
+    return plan.short.outputs(tokens, _with_states(plan.short.others.take(tokens), scan_class, plan, exchange))
+
+
+def _with_states(tokens: Tokens, scan_class: type[Scan], plan: _Plan, exchange: Exchange) -> Tensor:
     (rows, heads, value_dim), key_dim = tokens.v.shape, tokens.k.shape[2]
     local = scan_class(tokens, plan.pieces) if rows else None
 

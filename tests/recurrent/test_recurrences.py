@@ -1,6 +1,7 @@
 """The convolution and the scans, against token-by-token loops in fp64."""
 
 import random
+from itertools import accumulate, pairwise
 from unittest import mock
 
 import pytest
@@ -14,6 +15,7 @@ from cpattn import Layout, Mask
 from cpattn.distributed.comm import Group
 from cpattn.planning import pieces
 from cpattn.recurrent import layers
+from cpattn_kernels.scans import short
 from support import any_masks, cases, recurrences
 from support.recurrences import KINDS, problem
 
@@ -32,7 +34,8 @@ def check(kind, seed, cp, longest=40, wrap=lambda function: function, dtype=torc
     if rng.random() < 0.6:
         bounds = cases.random_boundaries(rng, length, rng.choice([1, 2, 7]))
         rows = [list(zip(bounds, [*bounds[1:-1], length], strict=False))] * batch
-    mask = Mask(causal=True, documents=rows[0] if rows[0] == rows[-1] else rows)
+    rows = [fixed["documents"]] * batch if "documents" in fixed else rows
+    mask = fixed.get("mask") or Mask(causal=True, documents=rows[0] if rows[0] == rows[-1] else rows)
     layout = fixed.get("layout") or rng.choice([*cases.LAYOUTS, any_masks.random_layout(rng, length, cp.size)])
     sharding = cp.sharding(length, layout=layout, mask=mask)
     function, loop, per_token, weights, options = problem(kind, random.Random(fixed.get("shape", seed)), batch, length)
@@ -74,6 +77,33 @@ def check_across_ranks(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_every_layout(ranks, kind):
     ranks(4).run(check_across_ranks, kind)
+
+
+def check_short_documents(kind):
+    rng = random.Random(0)
+    for longest in (0, 150):  # with and without a document that needs states
+        lengths = [*(rng.choice([1, 1, 1, 1, 2, 3, 5]) for _ in range(100)), longest]
+        rng.shuffle(lengths)
+        documents = list(pairwise(accumulate(lengths, initial=0)))
+        with mock.patch.object(short, "ChunkedScan", wraps=short.ChunkedScan) as stateless:
+            check(kind, 1, cpattn.ContextParallel(), length=sum(lengths), batch=2, documents=documents, layout="zigzag")
+        assert longest or stateless.called  # a long document may take up a whole rank
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+def test_many_short_documents_need_no_states(ranks, kind):
+    ranks(2).run(check_short_documents, kind)
+
+
+def check_documents_of_a_function(kind):
+    document = torch.tensor([0] * 5 + [1] * 8 + [2] * 3)
+    mask = Mask.from_function(lambda b, h, q, kv: (document[q] == document[kv]) & (kv <= q), 16, 16)
+    check(kind, 2, cpattn.ContextParallel(), length=16, documents=[(0, 5), (5, 13), (13, 16)], mask=mask)
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_no_state_crosses_the_documents_of_a_function(ranks, kind):
+    ranks(2).run(check_documents_of_a_function, kind)
 
 
 def check_half_precision():

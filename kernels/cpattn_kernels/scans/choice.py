@@ -57,7 +57,7 @@ def _failed_check(request: _Request) -> str | None:
     try:
         with torch.inference_mode(False), torch.enable_grad():
             pairs = zip(_trial(FlaScan, request), _trial(ChunkedScan, request), strict=True)
-            error = float(torch.stack([(x.float() - y.float()).norm() / y.float().norm() for x, y in pairs]).max())
+            error = torch.stack([(x.float() - y.float()).norm() / y.float().norm() for x, y in pairs]).max().item()
         failure = None if error <= _TOLERANCE else f"it is off by {error:.2g}"
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernels

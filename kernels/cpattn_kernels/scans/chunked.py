@@ -12,6 +12,7 @@ below the diagonal. Only `written` and `S_next` go from chunk to chunk. The rest
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -32,10 +33,10 @@ _LOWEST_GATE = -80.0  # `exp` of it is as good as zero, and running sums of it k
 class _Table:
     """Each piece is padded to whole chunks. The chunks are stored in the order of the walk over all pieces."""
 
-    def __init__(self, pieces: Pieces) -> None:
+    def __init__(self, pieces: Pieces, size: int | None) -> None:
         lengths, tokens = pieces.lengths, int(pieces.lengths.sum())
         fitting = (size for size in _CHUNK_SIZES if cdiv(lengths, size).sum() * size <= _MOST_PADDED * tokens)
-        self.size = next(fitting, _CHUNK_SIZES[-1])
+        self.size = size or next(fitting, _CHUNK_SIZES[-1])
         self.counts = cdiv(lengths, self.size)
         self.firsts = offsets(self.counts)[:-1]
         self.walk = Walk(self.firsts, self.counts)
@@ -119,17 +120,16 @@ def _scores_by_channel(rows: Tensor, k: Tensor, sums: Tensor) -> Tensor:
 
 
 class ChunkedScan:
-    def __init__(self, tokens: Tokens, pieces: Pieces) -> None:
-        self._table = table = pieces.derive("chunks", lambda: _Table(pieces))
+    def __init__(self, tokens: Tokens, pieces: Pieces, chunk_size: int | None = None) -> None:
+        self._table = table = pieces.derive(("chunks", chunk_size), lambda: _Table(pieces, chunk_size))
         self._dtype = tokens.v.dtype
         self._key_heads = tokens.k.shape[1]
         q, k, v = (self._in_chunks(x) for x in tokens[:3])
         has_channel_gates = tokens.g.ndim == 3
         sums = self._in_chunks(tokens.g if has_channel_gates else tokens.g[..., None]).clamp(min=_LOWEST_GATE).cumsum(3)
         scores_of = _scores_by_channel if has_channel_gates else _scores_by_head
-        growth, total = sums.exp(), sums[..., -1:, :]
 
-        u, w = v, None
+        self._inverse = None
         if tokens.beta is None:
             self._scores = scores_of(q, k, sums)
         else:
@@ -137,11 +137,20 @@ class ChunkedScan:
             self._scores, overlaps = scores_of(torch.stack([q, k]), k, sums).unbind()
             identity = torch.eye(table.size, dtype=v.dtype, device=v.device)
             inverse = torch.linalg.solve_triangular(overlaps * beta, identity, upper=False, unitriangular=True)
-            inverse = inverse * beta.mT
-            u, w = inverse @ v, inverse @ (k * growth)
-        self._queries = q * growth
-        self._steps = _Steps(u, w, keys=(k * (total - sums).exp()).mT, decay=total.exp().mT)
+            self._inverse = inverse * beta.mT
+        self._q, self._k, self._sums = q, k, sums
+        self._u = v if self._inverse is None else self._inverse @ v
         self._state_shape = (*v.shape[1:3], k.shape[4], v.shape[4])
+
+    @cached_property
+    def _growth(self) -> Tensor:
+        return self._sums.exp()
+
+    @cached_property
+    def _steps(self) -> _Steps:
+        total = self._sums[..., -1:, :]
+        w = None if self._inverse is None else self._inverse @ (self._k * self._growth)
+        return _Steps(self._u, w, keys=(self._k * (total - self._sums).exp()).mT, decay=total.exp().mT)
 
     def _in_chunks(self, x: Tensor) -> Tensor:
         """From `[tokens, heads, dim]` to `[chunks, key heads, heads per key head, chunk size, dim]`."""
@@ -159,7 +168,7 @@ class ChunkedScan:
         return torch.cat(ends).index_select(0, part.finished).flatten(1, 2)
 
     def summaries(self, selection: Selection) -> Tensor:
-        return self._ends(self._steps, self._part(selection), self._queries.new_zeros(self._state_shape))
+        return self._ends(self._steps, self._part(selection), self._q.new_zeros(self._state_shape))
 
     def transitions(self, selection: Selection) -> Tensor:
         part, decay = self._part(selection), self._steps.decay
@@ -175,6 +184,13 @@ class ChunkedScan:
         table = self._table
         initial = initial.index_select(0, table.order).unflatten(1, self._state_shape[:2])
         carried = _carry(self._steps, table.walk.widths, initial)
-        out = self._queries @ torch.cat(carried.starts) + self._scores @ torch.cat(carried.written)
+        from_states = (self._q * self._growth) @ torch.cat(carried.starts)
+        return self._by_token(from_states + self._scores @ torch.cat(carried.written))
+
+    def outputs_of_lone_chunks(self) -> Tensor:
+        """For pieces of one chunk that start from zero. They need no state."""
+        return self._by_token(self._scores @ self._u)
+
+    def _by_token(self, out: Tensor) -> Tensor:
         out = out.to(self._dtype).permute(0, 3, 1, 2, 4).flatten(2, 3).flatten(0, 1)
-        return out.index_select(0, table.slots)
+        return out.index_select(0, self._table.slots)

@@ -43,16 +43,11 @@ class FlaScan:
         self._tokens = tokens
         self._pieces = pieces
 
-    def _selected(self, selection: Selection) -> tuple[Tokens, Pieces]:
-        lengths = self._pieces.lengths[selection.which]
-        tokens = Tokens._make(None if x is None else x.index_select(0, selection.rows()) for x in self._tokens)
-        return tokens, selection.derive("pieces", lambda: Pieces(lengths, self._pieces.device))
-
     def summaries(self, selection: Selection) -> Tensor:
-        return _run(*self._selected(selection), None, wants_ends=True)[1]
+        return _run(selection.take(self._tokens), selection.pieces(), None, wants_ends=True)[1]
 
     def transitions(self, selection: Selection) -> Tensor:
-        tokens, pieces = self._selected(selection)
+        tokens, pieces = selection.take(self._tokens), selection.pieces()
         count, (rows, heads, _), dim = len(pieces.lengths), tokens.v.shape, tokens.k.shape[2]
         if tokens.beta is None:
             piece = pieces.derive("piece", lambda: upload(np.arange(count).repeat(pieces.lengths), pieces.device))

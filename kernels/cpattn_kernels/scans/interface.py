@@ -53,6 +53,13 @@ class Selection(Derives):
         stops = starts + self.among.lengths[self.which]
         return self.derive("rows", lambda: upload(expand(starts, stops)[1], self.among.device))
 
+    def pieces(self) -> Pieces:
+        """These alone, laid end to end."""
+        return self.derive("pieces", lambda: Pieces(self.among.lengths[self.which], self.among.device))
+
+    def take(self, tokens: Tokens) -> Tokens:
+        return Tokens._make(None if x is None else x.index_select(0, self.rows()) for x in tokens)
+
 
 class Scan(Protocol):
     """One call's scan. It is differentiable, and its states are in fp32, or in fp64 for such inputs."""
