@@ -3,12 +3,14 @@
 import ast
 import dataclasses
 import re
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+import torch
 
 from cpattn import DelayedScaling, Float8CurrentScaling
 
@@ -96,6 +98,21 @@ def test_multi_token_prediction_is_warned_of_where_it_gives_nan(monkeypatch):
     monkeypatch.setattr(settings, "megatron_version", "0.16.1")
     with pytest.warns(UserWarning, match="calculate_per_token_loss=True"):
         settings.check_config(config(mtp_num_layers=1, context_parallel_size=2))
+
+
+def test_multi_token_prediction_is_warned_of_where_it_skips_the_padding(monkeypatch):
+    from megatron.core.packed_seq_params import PackedSeqParams
+
+    from cpattn.integrations.megatron import settings
+
+    monkeypatch.setattr(settings, "megatron_version", "0.16.1")
+    real, padded = torch.tensor([0, 5, 19, 27]), torch.tensor([0, 8, 24, 32])
+    split = config(mtp_num_layers=1, context_parallel_size=2)
+    with pytest.warns(UserWarning, match="Pass the padded offsets as cu_seqlens_q"):
+        settings.check_packing(split, PackedSeqParams("thd", real, real, padded, padded))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        settings.check_packing(split, PackedSeqParams("thd", padded, padded, padded.clone(), padded))
 
 
 def test_another_kind_of_attention_is_refused_only_if_it_is_built():

@@ -177,7 +177,7 @@ class CoreAttention(DotProductAttention):
         self.v_dim = value.shape[-1]  # MLA may pad the values
         offsets = {name: getattr(packed_seq_params, name) for name in _OFFSETS if packed_seq_params}
         if packed_seq_params is not None and not torch.compiler.is_compiling():
-            settings.refuse_unknown(packed_seq_params)
+            settings.check_packing(self.config, packed_seq_params)
         with self._on_group_of(packed_seq_params), self._precision():
             if isinstance(attention_mask, Tensor):
                 kind = self._mask_type_that_obeys(attention_mask, kind, form, query, offsets)

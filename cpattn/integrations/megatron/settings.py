@@ -8,6 +8,7 @@ import warnings
 from fnmatch import fnmatch
 from typing import Any, NamedTuple
 
+import numpy as np
 from megatron.core import __version__ as megatron_version
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 from packaging.version import Version
@@ -15,6 +16,7 @@ from packaging.version import Version
 from cpattn_kernels.caches import cached
 
 from ... import fp8
+from ...utils import host_copies
 
 HONOURED, REFUSED, IRRELEVANT = "honoured", "refused", "irrelevant"
 
@@ -112,13 +114,31 @@ def refuse_unknown(settings: Any, only_attention: bool = False) -> None:
             )
 
 
+def _has_early_multi_token_prediction(config: Any) -> bool:
+    is_split = config.mtp_num_layers and config.context_parallel_size > 1
+    return bool(is_split) and Version(megatron_version) < Version("0.21")
+
+
+def check_packing(config: Any, packed_seq_params: Any) -> None:
+    refuse_unknown(packed_seq_params)
+    real, padded = packed_seq_params.cu_seqlens_q, packed_seq_params.cu_seqlens_q_padded
+    if real is None or padded is None or not _has_early_multi_token_prediction(config):
+        return
+    if not np.array_equal(host_copies.read(real), host_copies.read(padded)):
+        warnings.warn(
+            f"multi-token prediction in megatron-core {megatron_version} shifts tokens and labels by cu_seqlens_q, "
+            "without the padding, so its gradients are wrong on this batch. Pass the padded offsets as cu_seqlens_q "
+            "and cu_seqlens_kv too, with a loss_mask of 0 at the padding; or use megatron-core 0.21 or later.",
+            stacklevel=2,
+        )
+
+
 def check_config(config: Any) -> None:
     for row in TABLE:
         if row.verdict == REFUSED and getattr(config, row.names, False):
             raise NotImplementedError(f"{row.reason}; unset {row.names}")
     refuse_unknown(config, only_attention=True)
-    divides_by_local_count = Version(megatron_version) < Version("0.21") and not config.calculate_per_token_loss
-    if config.mtp_num_layers and config.context_parallel_size > 1 and divides_by_local_count:
+    if _has_early_multi_token_prediction(config) and not config.calculate_per_token_loss:
         warnings.warn(
             f"megatron-core {megatron_version} may divide the loss of multi-token prediction by a rank's own number "
             "of labels, which gives NaN gradients where a rank has none; set calculate_per_token_loss=True",
