@@ -11,7 +11,8 @@ from support.pool import Pool, preload
 
 ROOT = Path(__file__).parent.parent
 # Subprocesses import this checkout, installed or not.
-os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])])
+_PATHS = str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 # No test may see what `cpattn tune` has stored on this machine.
 _EMPTY_CACHE = tempfile.TemporaryDirectory()
 os.environ["CPATTN_CACHE_DIR"] = _EMPTY_CACHE.name
@@ -19,6 +20,7 @@ torch.set_num_threads(1)
 STACKS = {
     "test_huggingface.py": "transformers.models.llama.modeling_llama",
     "test_heads.py": "transformers.models.llama.modeling_llama",
+    "test_whole_sequence.py": "transformers.models.llama.modeling_llama",
     "test_parallelize.py": "transformers.models.llama.modeling_llama",
     "test_hybrid_models.py": "transformers.models.qwen3_5.modeling_qwen3_5",
     "test_vision_models.py": "transformers.models.qwen3_vl.modeling_qwen3_vl",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from numbers import Real
@@ -25,6 +26,8 @@ from ..utils.torch_state import untraced
 from . import comm
 from .sharding import Sharding, ahead_of, seat_of
 from .team import Team
+
+sizes_made: Counter[int] = Counter()  # how many `ContextParallel`s of each size this process has made
 
 
 class ContextParallel:
@@ -103,6 +106,7 @@ class ContextParallel:
             tuple(rank // groups[0].size() for rank in range(self._size)) if len(groups) == 2 else self._ring_nodes
         )
         self._encoded_team = self._team.encode()
+        sizes_made[self._size] += 1
 
     @property
     def rank(self) -> int:

@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 
 import cpattn
+from cpattn.distributed import context
 from support import cases
 from support.hf_models import MODELS, SMALL, assert_mean_is, build, collate, loss_and_gradients, mean
 
@@ -60,6 +62,35 @@ def test_fsdp_with_data_parallelism_and_accumulation_over_uneven_labels(ranks):
     ranks(4).run(check_accumulation)
 
 
+def check_groups_of_several_sizes():
+    from cpattn.integrations import huggingface
+
+    groups = [dist.new_group(members) for members in ([0, 1], [2], [3])]
+    which = max(dist.get_rank() - 1, 0)
+    own, world = cpattn.ContextParallel(groups[which]), cpattn.ContextParallel()
+    plain, model, batches = build("llama"), build("llama"), [collate("padded", seed * 3) for seed in range(4)]
+    huggingface.enable(model)
+    for mine, cps in (([batches[which]], own), ([batches[which], batches[3]], [own, world])):
+        with pytest.raises(ValueError, match=r"held by 1 and 2.* pass cp="):
+            huggingface.count_labels(mine)
+        counts = huggingface.count_labels(mine, cp=cps)
+        calls = zip(mine, cps, counts, strict=True) if len(mine) > 1 else [(mine[0], cps, counts)]
+        parts = [
+            loss_and_gradients(model, huggingface.shard_batch(batch, cp, num_items_in_batch=count))
+            for batch, cp, count in calls
+        ]
+        step = {name: torch.cat([batch[name] for batch in batches[: 2 + len(mine)]]) for name in batches[0]}
+        assert_mean_is({name: sum(part[name] for part in parts) for name in parts[0]}, loss_and_gradients(plain, step))
+
+    with mock.patch.dict(context.sizes_made, {1: 1}, clear=True):  # replicas may happen to have the same batch
+        count = huggingface.count_labels(batches[which])
+    assert count == sum(int((batches[each]["labels"] != -100).sum()) - 1 for each in (0, 0, 1, 2)) / 4
+
+
+def test_the_label_count_of_groups_of_several_sizes(ranks):
+    ranks(4).run(check_groups_of_several_sizes)
+
+
 def check_refusals():
     from transformers import AutoModelForCausalLM, BloomConfig
 
@@ -78,15 +109,9 @@ def check_refusals():
         with pytest.raises(ValueError, match=reason):
             huggingface.enable(model)
         assert model.config._attn_implementation == "eager" and model.training
-    dynamic = {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "max_position_embeddings": 8}
-    for reason, model in (
-        ("disagree on dynamic RoPE", build("llama", **dynamic)),
-        ("attn_temperature_tuning", build("llama4_text", floor_scale=8)),
-        ("output_router_logits", build("gpt_oss", output_router_logits=True)),
-    ):
-        huggingface.enable(model)
-        with pytest.raises(ValueError, match=reason):
-            model(**huggingface.shard_batch(collate("plain"), cp))
+    huggingface.enable(model := build("gpt_oss", output_router_logits=True))
+    with pytest.raises(ValueError, match="output_router_logits"):
+        model(**huggingface.shard_batch(collate("plain"), cp))
     for reason, change in (
         ("padding between", {"attention_mask": (torch.arange(19) != 5).expand(2, -1)}),
         ("attention_mask must be a tensor of", {"attention_mask": torch.ones(2, 1, 19, 19)}),

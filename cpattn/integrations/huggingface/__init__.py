@@ -1,6 +1,7 @@
 """Context parallelism for the models and trainers of Hugging Face. See docs/huggingface.md."""
 
-from .batch import count_labels, shard_batch
+from .batch import shard_batch
+from .counts import count_labels
 from .model import enable
 from .parallel import parallelize
 from .scores import token_log_probs

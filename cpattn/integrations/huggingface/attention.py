@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from transformers.masking_utils import eager_mask, sdpa_mask
 
 from ...functional import attention
 from ...sequence.mask import Mask
+from .keywords import refuse_unknown
 from .masks import LazyMask
 from .shard import KEYWORD, current_shard
 from .whole import WholeCall
@@ -22,15 +23,6 @@ from .wrapping import Forward
 
 # Both mean cpattn in a config. They tell which attention unsharded calls use, through copies and pickles too.
 _OVER_EAGER, _OVER_SDPA = NAMES = ("cpattn", "cpattn_fused")
-_HARMLESS = (
-    "position_ids",
-    "cache_position",
-    "labels",
-    "shift_labels",
-    "num_items_in_batch",
-    "token_type_ids",
-    "logits_to_keep",
-)
 
 
 def _switch(config: Any, supports_sdpa: bool) -> None:
@@ -76,23 +68,19 @@ def _unsharded_attention(module: nn.Module, mask: Tensor | None) -> Callable[...
     return next(filter(None, (getattr(file, "eager_attention_forward", None) for file in files)), None)
 
 
-def refuse_unknown_tensors(keywords: Mapping[str, Any], receiver: str) -> None:
-    unknown = [name for name, x in keywords.items() if isinstance(x, Tensor) and name not in _HARMLESS]
-    if unknown:
-        raise NotImplementedError(f"the model passes {unknown[0]} to {receiver}, which cpattn does not know")
-
-
 def _options(
+    shard: Any,
+    /,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    deterministic: bool = False,
     **keywords: Any,
 ) -> dict[str, Any]:
-    refuse_unknown_tensors(keywords, "its attention")
-    if keywords.get("output_attentions"):
-        raise NotImplementedError("cpattn never builds the attention weights; unset output_attentions")
-    return {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "sinks": s_aux}
+    refuse_unknown(keywords, "its attention", getattr(shard, "for_others", frozenset()))
+    options = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "sinks": s_aux}
+    return options | ({"deterministic": True} if deterministic else {})
 
 
 def _attend(
@@ -107,11 +95,11 @@ def _attend(
     """From `[batch, heads, seq, dim]` to `[batch, seq, heads, dim]`."""
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if isinstance(attention_mask, LazyMask):
-        options = _options(*arguments, **keywords)
+        options = _options(attention_mask.shard, *arguments, **keywords)
         return attention_mask.shard.attend(q, k, v, attention_mask.resolve(), **options), None
     shard = keywords.get(KEYWORD) or current_shard()
     if shard is not None and isinstance(vars(module).get("prepare_dynamic_mask"), Forward):  # it has made a bias
-        return shard.attend(q, k, v, Mask(), bias=attention_mask, **_options(*arguments, **keywords)), None
+        return shard.attend(q, k, v, Mask(), bias=attention_mask, **_options(shard, *arguments, **keywords)), None
     if shard is not None and not isinstance(shard, WholeCall):
         if attention_mask is None and keywords.get("is_causal"):
             raise NotImplementedError(
@@ -123,7 +111,7 @@ def _attend(
     own = _unsharded_attention(module, attention_mask)
     if own is not None:
         return own(module, query, key, value, attention_mask, *arguments, **keywords)
-    return attention(q, k, v, bias=attention_mask, **_options(*arguments, **keywords)), None
+    return attention(q, k, v, bias=attention_mask, **_options(shard, *arguments, **keywords)), None
 
 
 for _name in NAMES:

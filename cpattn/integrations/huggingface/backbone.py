@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -14,11 +15,13 @@ from cpattn_kernels.uploads import upload
 
 from ...distributed.sharding import Sharding
 from ...sequence import geometry
+from ...sequence.mask import has_tree
 from ...utils.torch_state import unguarded, untraced
-from . import deferred, limits
+from . import deferred, limits, trees
+from .layers import RunsLayers
 from .masks import LazyMask
-from .positions import Numbering
-from .shard import KEYWORD, current_shard, running
+from .positions import Numbering, by_place
+from .shard import KEYWORD, current_shard
 from .structure import BOUNDARY_KEYS
 from .trial import OwnValue, Trial
 from .whole import WholeCall, WholeShard
@@ -54,7 +57,7 @@ def _own_deepstack(keywords: Mapping[str, Any], shard: WholeShard) -> list[Tenso
     return [features[rows.to(features.device)] for features in keywords["deepstack_visual_embeds"]]
 
 
-class ShardsTokens(Forward):
+class ShardsTokens(RunsLayers):
     """Takes the whole batch, and runs the layers on this rank's tokens."""
 
     def __init__(self, module: Any, is_hybrid: bool) -> None:
@@ -70,11 +73,12 @@ class ShardsTokens(Forward):
         if not isinstance(call, WholeCall):
             return self.__wrapped__(*arguments, **keywords)
         shard, own = self._shard(call, self.by_name(arguments, keywords))
-        with running(shard):
+        with self.running_on(shard, own["position_ids"].device):
             results = self.__wrapped__(**own)
         return _gathered(results, call, shard)
 
     def try_once(self) -> Numbering:
+        self.prepare_layers()
         if self.numbering is None:
             trial = Trial(self.module, self.__wrapped__)
             reason = trial.why_not_per_token(with_any_numbering=True)
@@ -95,13 +99,14 @@ class ShardsTokens(Forward):
         tokens = keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
         real = upload(shard.structure.real, tokens.device).long()
         positions = keywords.get("position_ids")
-        if positions is None and call.given is not None:
-            geometry.refuse_tree(
-                call.given, "the model numbers its tokens", "pass the tree's positions as position_ids"
-            )
+        is_by_place = positions is None and numbering is by_place
         if positions is None:
             positions = numbering(self.module, tokens, real)
-        limits.check_lengths(self.module, shard)
+        if call.given is not None and has_tree(call.given) and not call.has_own_positions:
+            numbered = np.arange(length)[None] if is_by_place else shard.structure.on_host.of(positions)
+            along_paths = trees.along_paths(call.given, numbered)
+            shard.highest_position = int((along_paths[-3:] if along_paths.ndim == 3 else along_paths).max())
+            positions = upload(along_paths, positions.device)
 
         def own_part(x: Any) -> Any:
             is_per_token = isinstance(x, Tensor) and x.shape[:2] in ((batch, length), (1, length))
@@ -144,7 +149,9 @@ def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
     def later(x: Tensor) -> deferred.Deferred:
         leading = (batch, length) if x.ndim == 3 else (batch * length,)
         gather = partial(_whole_tokens, shard.sharding, batch)
-        return deferred.of_own_part(x, deferred.Source(gather, leading, x.shape[-1], call.copies_weights))
+        return deferred.of_own_part(
+            x, deferred.Source(shard.sharding, gather, leading, x.shape[-1], call.copies_weights)
+        )
 
     if not isinstance(results, Mapping):
         if call.results == "sharded":

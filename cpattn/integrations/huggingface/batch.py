@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from cpattn_kernels.uploads import upload
 
-from ...distributed import comm
 from ...distributed.context import ContextParallel
 from ...utils import checks
 from .shard import KEYWORD, Shard
@@ -57,26 +56,6 @@ def _check_is_per_token(name: str, x: Any, structure: Structure) -> None:
         raise ValueError(f"{name} has shape {tuple(x.shape)}, so shard_batch cannot split it by tokens")
 
 
-def count_labels(batches: Iterable[Mapping[str, Any]], group: Any = None) -> float:
-    """The `num_items_in_batch` of one optimizer step: its labels per data-parallel replica, on average.
-
-    Args:
-        batches: This rank's whole, unsharded batches of the step.
-        group: The ranks over which gradients are averaged, all of which must call this. By default the world.
-
-    Returns:
-        The count, for `shard_batch`.
-    """
-    if isinstance(batches, Mapping):
-        batches = [batches]
-    count = sum(Structure(batch).count_labels(batch) for batch in batches)
-    cp = ContextParallel(group)
-    if cp.size == 1:
-        return float(count)
-    mine = upload(np.array([count]), comm.device_of(group))
-    return float(cp.sharding(cp.size).unshard(mine, 0).sum()) / cp.size
-
-
 def shard_batch(
     batch: Mapping[str, Any], cp: ContextParallel, *, num_items_in_batch: float | None = None, layout: str = "auto"
 ) -> dict[str, Any]:
@@ -113,6 +92,6 @@ def shard_batch(
     result = {name: shard.sharding.shard(x, 1) if isinstance(x, Tensor) else x for name, x in result.items()}
     if labels is not None:
         count = batch.get("num_items_in_batch") if num_items_in_batch is None else num_items_in_batch
-        count = float(structure.count_labels(batch) if count is None else count)
+        count = float(len(structure.counted_labels(batch)) if count is None else count)
         result |= {"labels": result["shift_labels"], "num_items_in_batch": (count or 1) / cp.size}
     return result | {KEYWORD: shard, "attention_mask": Sealed(result["attention_mask"], shard), "use_cache": False}

@@ -20,8 +20,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ...distributed.sharding import Sharding
 from ...utils import torch_state
-from . import formula
+from . import formula, noise
 from .formula import Formula, Input, Operation
 
 # What a tensor tells without its values.
@@ -44,6 +45,7 @@ class Source:
         copies_weights: Whether a formula needs its own copy of a weight, since FSDP frees the one that it gathered.
     """
 
+    sharding: Sharding
     gather: Callable[[Tensor], Tensor]
     leading: tuple[int, ...]
     width: int
@@ -203,7 +205,9 @@ def _record(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any])
     for x in parents:
         x.is_bypassed = True
     if is_narrow:
-        return of_own_part(operation.evaluate(inputs), source, parents)
+        with noise.own_draws(source.sharding, sample.device):
+            own = operation.evaluate(inputs)
+        return of_own_part(own, source, parents)
     if source.copies_weights:
         inputs |= {each: inputs[each].clone() for each in shared}
     if not torch.is_grad_enabled():

@@ -6,7 +6,7 @@ The model's own `forward` runs on deferred hidden states; see `deferred.py`. Onl
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,11 +16,12 @@ from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from cpattn_kernels.ranges import Ints
+from cpattn_kernels.uploads import upload
 
 from ...utils.torch_state import untraced
 from . import deferred, log_probs
 from .shard import current_shard
-from .structure import IGNORED
+from .structure import IGNORED, Structure
 from .whole import WholeCall
 from .wrapping import Forward
 
@@ -79,18 +80,31 @@ def _gathered_scores(logits: Any, targets: Ints, temperature: float, call: Whole
     return sharding.unshard(own, 1)
 
 
+def _described(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Of an unsharded call. With a cache, its padding mask covers the earlier tokens too."""
+    padding, length = keywords.get("attention_mask"), keywords["input_ids"].shape[1]
+    return {**keywords, "attention_mask": padding[:, -length:] if getattr(padding, "ndim", 0) == 2 else None}
+
+
 @untraced
-def scores(logits: Tensor, scoring: Scoring, call: WholeCall | None) -> Tensor:
-    """The log-probability of each of the whole batch's targets, or 0 where it is ignored."""
+def scores(logits: Tensor, scoring: Scoring, call: WholeCall | None, keywords: Mapping[str, Any]) -> Tensor:
+    """The log-probability of each of the whole batch's targets, or 0 where it is ignored or lies across an edge."""
     targets, temperature = scoring
     if logits.shape[:2] != targets.shape[:2]:
         raise ValueError(
             f"the model gives logits for {logits.shape[1]} tokens, and not for the {targets.shape[1]} of input_ids, "
             "as under PEFT's prompt learning; score its logits yourself"
         )
+    structure = (
+        Structure(_described(keywords), is_whole=True, others=[targets]) if call is None else call.shard.structure
+    )
+    kept = structure.on_host.of(targets)
+    if kept.ndim == 2:
+        kept = np.where(structure.continues() if call is None else call.shard.continues(), kept, IGNORED)
     if call is not None and _is_scored_by_rank(logits, call):
-        return _gathered_scores(logits, call.shard.structure.on_host.of(targets), temperature, call)
-    labels = targets.reshape(*targets.shape[:2], -1).to(logits.device)
+        return _gathered_scores(logits, kept, temperature, call)
+    _check_vocabulary(kept, logits.shape[2])
+    labels = upload(kept.reshape(*kept.shape[:2], -1), logits.device)
     return log_probs.of_logits(logits, labels.clamp(min=0), temperature).where(labels != IGNORED, 0).view(targets.shape)
 
 

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from .shard import Shard
-
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 _HYBRID_LAYERS = ("linear_attention", "conv", "hybrid", "hybrid_sliding", "mlp", "moe")
 
@@ -32,23 +30,3 @@ def reasons(model: Any, with_recurrences: bool = False) -> Iterator[str]:
         yield "its token_dropout counts the masked tokens of the whole sequence; unset it in the config"
     if not model._can_set_attn_implementation():
         yield "it computes attention itself, not through transformers' AttentionInterface"
-
-
-def check_lengths(model: Any, shard: Shard) -> None:
-    """Refuse what goes wrong only at some lengths."""
-    if shard.sharding.layout.ranks == 1:
-        return
-    config = model.config.get_text_config()
-    least, most = min(shard.highest_positions), max(shard.highest_positions)
-    rope = getattr(config, "rope_parameters", None) or {}
-    for parameters in [rope, *(each for each in rope.values() if isinstance(each, dict))]:
-        # These choose their frequencies by the highest position on the rank.
-        kind = parameters.get("rope_type", "")
-        scales_apart = "dynamic" in kind and most >= config.max_position_embeddings and least < most
-        switches_apart = kind == "longrope" and least < parameters["original_max_position_embeddings"] <= most
-        if scales_apart or switches_apart:
-            raise ValueError(
-                f"at this length the ranks would disagree on {kind} RoPE; use a fixed scaling, such as yarn"
-            )
-    if getattr(config, "attn_temperature_tuning", False) and shard.sharding.layout.seq_len >= config.floor_scale:
-        raise ValueError("attn_temperature_tuning counts a rank's own tokens, not positions; unset it in the config")

@@ -15,6 +15,7 @@ from cpattn_kernels.ranges import runs
 
 from ...sequence.mask import Mask
 from ...utils.torch_state import untraced
+from . import mask_meanings
 from .host import HostCopies
 
 Function = Callable[..., Any]
@@ -42,6 +43,7 @@ def _opened(function: Function) -> tuple[str, dict[str, Any]]:
 
 def _fields(function: Function) -> dict[str, Any]:
     maker, held = _opened(function)
+    mask_meanings.check(function, maker, held)
     parts = [_fields(part) for part in held.get("mask_functions", ())]
     merged = {name: value for part in parts for name, value in part.items()}
     has_each_field_once = len(merged) == sum(map(len, parts))
@@ -77,7 +79,7 @@ def blocks_in(made: Any) -> list[Tensor]:
     return [blocks for x in lazy if (blocks := edges_of(x.function).blocks) is not None]
 
 
-def _of_blocks(numbers: Tensor, on_host: HostCopies) -> Mask:
+def of_blocks(numbers: Tensor, on_host: HostCopies) -> Mask:
     rows = []
     for row in on_host.of(numbers):
         first, last = runs(row[1:] == row[:-1])
@@ -97,7 +99,7 @@ def of_whole_function(function: Function, of_edges: Callable[[Edges], Mask], on_
     """For a function whose tensors cover the whole batch, such as one with the blocks of its images."""
     maker, held = _opened(function)
     if maker == "blockwise_overlay":
-        return _of_blocks(held["block_sequence_ids"], on_host) & of_edges(Edges())
+        return of_blocks(held["block_sequence_ids"], on_host) & of_edges(Edges())
     edges = edges_of(function)
     if edges.blocks is None or not (on_host.of(edges.blocks) >= 0).any():
         return of_edges(edges._replace(blocks=None))
@@ -141,8 +143,14 @@ class LazyMask:
     def __getattr__(self, name: str) -> NoReturn:
         raise _TouchedMaskError
 
-    def __getitem__(self, index: Any) -> NoReturn:
-        raise _TouchedMaskError
+    def __getitem__(self, index: Any) -> LazyMask:
+        """Slices that keep all of it change nothing."""
+        slices = index if isinstance(index, tuple) else (index,)
+        if not all(
+            each is ... or (isinstance(each, slice) and each in (slice(None), slice(0, None))) for each in slices
+        ):
+            raise _TouchedMaskError
+        return self
 
     @classmethod
     def __torch_function__(cls, *arguments: Any, **keywords: Any) -> NoReturn:

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ...utils.torch_state import untraced
-from . import attention, limits
+from . import attention, lengths, limits
 from .batch import Sealed
+from .keywords import meant_for_others
+from .layers import RunsLayers
 from .positions import by_place
-from .shard import KEYWORD, Shard, running
+from .shard import KEYWORD, Shard
 from .trial import Trial, can_run_alone
-from .wrapping import Forward, pretrained_in
+from .wrapping import pretrained_in
 
 # The keywords that a trial makes up for itself.
 _TRIALS_OWN = ("input_ids", "inputs_embeds", "position_ids", "attention_mask", "use_cache", KEYWORD)
@@ -34,7 +36,7 @@ def _calling_model(backbone: nn.Module) -> tuple[Any, dict[str, Any]] | None:
     return found
 
 
-class _OpensBatch(Forward):
+class _OpensBatch(RunsLayers):
     """Runs a batch from `shard_batch`, once such a call is known to be exact."""
 
     def __init__(self, module: Any) -> None:
@@ -46,7 +48,7 @@ class _OpensBatch(Forward):
         if not isinstance(sealed, Sealed):
             return self.__wrapped__(*arguments, **keywords)
         self._check(sealed.shard, keywords)
-        with running(sealed.shard):
+        with self.running_on(sealed.shard, sealed.mask.device):
             return self.__wrapped__(*arguments, **keywords | {"attention_mask": sealed.mask})
 
     @untraced
@@ -54,12 +56,13 @@ class _OpensBatch(Forward):
         model, forward = self.module, self.__wrapped__
         if model.config._attn_implementation not in attention.NAMES:
             raise ValueError("the model's attention was changed after huggingface.enable; call that again")
+        self.prepare_layers()
         caller = _calling_model(model)
         if caller is not None:
             model, keywords = caller[0], keywords | caller[1]
             forward = model.forward
+        shard.for_others = meant_for_others(model, keywords)
         if shard.sharding.layout.ranks > 1:
-            limits.check_lengths(model, shard)
             if keywords.get("output_router_logits", getattr(model.config.get_text_config(), "output_router_logits", 0)):
                 raise ValueError(
                     "the router's balancing loss would see only this rank's tokens; "
@@ -115,6 +118,7 @@ def enable(model: nn.Module) -> None:
     if reason is not None:
         raise limits.refusal(inner, reason)
 
+    lengths.stand_in(inner)
     with attention.switching(inner):
         reason = Trial(inner, inner.forward).why_not_per_token() if can_run_alone(inner) else None
         if reason is not None:

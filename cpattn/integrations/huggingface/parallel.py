@@ -18,6 +18,7 @@ from ...utils.torch_state import is_managed_by_fsdp, unguarded, untraced
 from . import attention, experts, head, limits, recurrent, trl_head
 from .backbone import CACHES, GathersInput, GathersKeyBias, ShardsTokens, backbone_of
 from .batch import Sealed
+from .keywords import meant_for_others
 from .shard import current_shard, is_suspended, running, suspended
 from .structure import BOUNDARY_KEYS
 from .trial import can_run_alone
@@ -92,7 +93,7 @@ class _TakesWholeBatch(Forward):
                 stack.enter_context(head.standing_in(self.module))
             results = self.__wrapped__(**keywords)
         if scoring is not None:
-            results = {"scores": head.scores(results["logits"], scoring, call)}
+            results = {"scores": head.scores(results["logits"], scoring, call, keywords)}
         if call is not None and call.results == "deferred":
             self._note_if_gathered(call)
         return results, call
@@ -108,6 +109,7 @@ class _TakesWholeBatch(Forward):
         uses_cache = keywords.get("use_cache") or any(keywords.get(name) is not None for name in CACHES)
         if tokens is not None and tokens.ndim > 1 and tokens.shape[1] >= setup.cp.size and not uses_cache:
             call = WholeCall(setup.cp, setup.layout, setup.is_causal, keywords)
+            call.for_others = meant_for_others(self.module, keywords)
             if isinstance(given, Mask):
                 del keywords["attention_mask"]
             return call

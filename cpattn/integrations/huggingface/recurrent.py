@@ -16,21 +16,13 @@ from torch.nn.functional import pad, softplus
 from transformers.activations import ACT2FN
 
 from ...recurrences import causal_conv1d, gated_delta_rule, mamba2_scan
-from .attention import refuse_unknown_tensors
+from .keywords import refuse_unknown
 from .shard import KEYWORD, current_shard
-from .structure import BOUNDARY_KEYS
 from .whole import WholeCall, WholeShard
 
-_FUSED_OPTIONS = ("use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "scale")  # only some kernels know them
 
-
-def _refuse_unknown(keywords: dict[str, Any]) -> None:
-    """The shard has read the batch's boundaries already."""
-    others = {name: x for name, x in keywords.items() if name not in (*BOUNDARY_KEYS, "cu_seqlens")}
-    refuse_unknown_tensors(others, "a recurrent layer")
-    for name in (*_FUSED_OPTIONS, "output_final_state", "return_final_states"):
-        if keywords.get(name):
-            raise NotImplementedError(f"the model passes {name} to a recurrent layer, which cpattn does not take")
+def _refuse_unknown(shard: Any, keywords: dict[str, Any]) -> None:
+    refuse_unknown(keywords, "a recurrent layer", shard.for_others)
 
 
 def _convolution(
@@ -43,7 +35,7 @@ def _convolution(
     **keywords: Any,
 ) -> Tensor:
     """On `[batch, channels, tokens]`."""
-    _refuse_unknown(keywords)
+    _refuse_unknown(shard, keywords)
     if dilation > 1:  # zeros go between the taps
         weight = pad(weight[..., None], (dilation - 1, 0)).flatten(1)[:, dilation - 1 :]
     fused = "silu" if activation in ("silu", "swish") else None
@@ -77,7 +69,7 @@ def _delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     **keywords: Any,
 ) -> tuple[Tensor, None]:
-    _refuse_unknown(keywords)
+    _refuse_unknown(shard, keywords)
     per_token = {"v": value.to(query.dtype), "q": query, "k": key.to(query.dtype), "g": g, "beta": beta}
     return shard.recur(gated_delta_rule, per_token, normalize_qk=use_qk_l2norm_in_kernel), None
 
@@ -96,7 +88,7 @@ def _mamba2(
     dt_limit: tuple[float, float] = (0.0, math.inf),
     **keywords: Any,
 ) -> Tensor:
-    _refuse_unknown(keywords)
+    _refuse_unknown(shard, keywords)
     if dt_bias is not None:
         dt = dt + dt_bias.to(dt.dtype)
     if dt_softplus:

@@ -17,6 +17,7 @@ from ...sequence import geometry
 from ...sequence.mask import Mask
 from ...utils import checks
 from . import head
+from .keywords import refuse_unused_by_scores
 from .parallel import SCORING, is_parallelized
 from .structure import IGNORED
 from .wrapping import pretrained_in
@@ -30,8 +31,7 @@ def _scores(model: nn.Module, targets: Tensor, temperature: float, inputs: dict[
         raise TypeError(f"token_log_probs needs a causal language model, got {type(inner).__name__}")
     if not isinstance(temperature, Real) or not 0 < float(temperature) < math.inf:
         raise ValueError(f"temperature must be a positive number, got {temperature!r}")
-    if unfit := sorted(inputs.keys() & {"logits_to_keep", "shift_labels", "skip_logits"}):
-        raise TypeError(f"token_log_probs takes no {unfit[0]}; mark the tokens to leave out with -100 in labels")
+    refuse_unused_by_scores(model, inputs)
     return model(**inputs, **{SCORING: head.Scoring(targets, float(temperature))})["scores"]
 
 
@@ -52,11 +52,7 @@ def _tree_log_probs(
 
     device = pretrained_in(model).device
     never_waits = device.type != "cpu"  # a copy to the host must have arrived before it is read
-    given = {
-        "input_ids": tree.tokens.to(device, non_blocking=never_waits),
-        "position_ids": tree.positions.to(device, non_blocking=never_waits),
-        "attention_mask": tree.mask,
-    }
+    given = {"input_ids": tree.tokens.to(device, non_blocking=never_waits), "attention_mask": tree.mask}
     scores = _scores(model, upload(table, device), temperature, dict(**given, **inputs))
     rows, columns = upload(np.stack([predicting, slots]), scores.device)
     return list(scores[0, rows, columns].split([max(len(path) - 1, 0) for path in paths]))
@@ -73,9 +69,10 @@ def token_log_probs(
         model: A causal LM that `parallelize` has prepared, inside any wrappers such as DDP.
         input_ids: The whole batch, `[batch, seq]`; or a `PrefixTree`.
         labels: Unshifted, like `input_ids`, with -100 at tokens to leave out; for a tree, a list for each sequence.
-            The default is the tokens themselves, without padding.
+            The default is the tokens themselves. Padding and each document's first token are always left out.
         temperature: What the logits are divided by.
-        **inputs: Further keywords for the model, such as `attention_mask`.
+        **inputs: Further keywords for the model, such as `attention_mask`. With a tree, give those of its own
+            tokens: `pixel_values` has a shared image once.
 
     Returns:
         `[batch, seq - 1]` in fp32, for `labels[:, 1:]`, with 0 at those left out. For a tree, a list with one such
@@ -83,6 +80,7 @@ def token_log_probs(
 
     Raises:
         ValueError: If the model was not prepared, or the ranks' batches differ.
+        TypeError: For a keyword that is no input of the model.
     """
     if isinstance(input_ids, PrefixTree):
         return _tree_log_probs(model, input_ids, labels, temperature, inputs)
@@ -90,8 +88,11 @@ def token_log_probs(
     real = inputs.get("attention_mask")
     if isinstance(real, Mask):
         geometry.refuse_tree(real, "each token's label is found", "pass a PrefixTree in place of input_ids")
-    if labels is None:
-        labels = input_ids.where(real.bool(), IGNORED) if isinstance(real, Tensor) and real.ndim == 2 else input_ids
+    labels = input_ids if labels is None else labels
     if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.shape != input_ids.shape:
         raise ValueError("input_ids and labels must be tensors of the same shape, [batch, seq], and not yet shifted")
-    return _scores(model, head.next_labels(labels), temperature, {"input_ids": input_ids, **inputs})[:, :-1]
+    targets = head.next_labels(labels)
+    if isinstance(real, Tensor) and real.shape == labels.shape:  # so that the padding need not attend
+        real = real.to(labels.device).bool()
+        targets = targets.where(real & real.roll(-1, 1), IGNORED)
+    return _scores(model, targets, temperature, {"input_ids": input_ids, **inputs})[:, :-1]

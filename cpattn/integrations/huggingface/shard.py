@@ -9,6 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from cpattn_kernels.ranges import Ints
+
 from ...distributed.context import ContextParallel
 from ...functional import attention
 from ...sequence.mask import Mask
@@ -20,7 +22,13 @@ _THREAD = threading.local()
 
 
 class Shard:
-    """This rank's part of a batch."""
+    """This rank's part of a batch.
+
+    Attributes:
+        for_others: The names of the call's keywords that reach every layer, but are meant for none.
+    """
+
+    for_others: frozenset[str] = frozenset()
 
     def __init__(self, structure: Structure, cp: ContextParallel, layout: str) -> None:
         length = structure.shape[1]
@@ -34,8 +42,11 @@ class Shard:
 
     def lay_out(self, structure: Structure, cp: ContextParallel, layout: str, mask: Mask) -> None:
         self.sharding = cp.sharding(structure.shape[1], layout=layout, mask=mask)
-        highest = structure.positions.max(axis=0)
-        self.highest_positions = [int(highest[self.sharding.layout.positions(rank)].max()) for rank in range(cp.size)]
+        self.highest_position = structure.highest_position
+
+    def own_places(self) -> Ints:
+        """The number of tokens before each of this rank's, in the sequence that the unsharded model would see."""
+        return self.sharding.positions.numpy()
 
     def plain(self, edges: Edges) -> Mask:
         if edges not in self._masks:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import positions
+from .keywords import meant_for_others
 from .masks import Function, edges_of
 from .positions import Numbering
 from .shard import running
@@ -26,6 +27,11 @@ def can_run_alone(model: nn.Module) -> bool:
 
 class OwnValue:
     """Stands in for attention and recurrent layers: each token's result depends on its own inputs alone."""
+
+    highest_position = _LENGTH - 1
+
+    def __init__(self, for_others: frozenset[str] = frozenset()) -> None:
+        self.for_others = for_others
 
     def mask(self, function: Function) -> None:
         edges_of(function)  # for its refusals
@@ -54,15 +60,15 @@ class Trial:
         self._is_half = weight.element_size() <= 2 or torch.is_autocast_enabled(weight.device.type)
 
     @contextmanager
-    def evaluating(self, but: nn.Module | None = None) -> Iterator[None]:
-        modes = {module: module.training for module in self._model.modules() if module is not but}
+    def evaluating(self, for_others: frozenset[str] = frozenset()) -> Iterator[None]:
+        modes = {module: module.training for module in self._model.modules()}
         try:
             for module in modes:
                 module.training = False
             # Casts that autocast keeps from a call without gradients would have none later.
             is_cast = torch.is_autocast_enabled(self._device.type)
             casts = torch.autocast(self._device.type, enabled=is_cast, cache_enabled=False)
-            with torch.no_grad(), casts, running(OwnValue()):
+            with torch.no_grad(), casts, running(OwnValue(for_others)):
                 yield
         finally:
             for module, mode in modes.items():
@@ -159,7 +165,7 @@ class Trial:
         others = {name: x[:1, first_tokens % x.shape[1]] if isinstance(x, Tensor) else x for name, x in others.items()}
         head = self._model.get_output_embeddings()
         classes = getattr(self._model.config, "num_labels", 2) if head is None else self.tokens.max() + 1
-        with self.evaluating(), ExitStack() as stack:
+        with self.evaluating(meant_for_others(self._model, others)), ExitStack() as stack:
             if head is not None:
                 stack.enter_context(head.register_forward_hook(self._telling_logits))
             for row in _LABELS:

@@ -9,11 +9,13 @@ import numpy as np
 from torch import Tensor
 
 from cpattn_kernels.bands import Bands
+from cpattn_kernels.ranges import Ints
 
 from ...distributed.context import ContextParallel
 from ...distributed.sharding import add_to_checksum
+from ...sequence import links
 from ...sequence.mask import Mask, Regions, has_tree, of_regions, tree_of
-from . import masks
+from . import masks, trees
 from .deferred import Source
 from .masks import Edges, Function, LazyMask
 from .shard import Shard
@@ -63,6 +65,7 @@ class WholeShard(Shard):
     def __init__(self, structure: Structure, call: WholeCall, made: Any) -> None:
         self.structure = structure
         self.given = call.given
+        self.for_others = call.for_others
         # In transformers padding sees the real tokens. That is wasted work unless its results are used.
         uses_padding = not structure.real.all() and call.uses_results_at_padding(structure)
         self._keys = _real_keys(structure.real) if uses_padding or structure.has_holes else None
@@ -71,6 +74,7 @@ class WholeShard(Shard):
         self._documents = structure.documents()
         self._handed = {name: self._translated(each) for name, each in made.items()} if isinstance(made, dict) else {}
         self.fixed = None if isinstance(made, dict) else self._translated(made)
+        self._has_dense_mask = isinstance(made, Tensor) and made.ndim == 4
         self._recurrences = call.given or self._mask_of_recurrences()
         heaviest = self.fixed or self._handed.get("full_attention") or self.plain(Edges(causal=call.is_causal))
         self.lay_out(structure, call.cp, call.layout, heaviest)
@@ -84,8 +88,42 @@ class WholeShard(Shard):
 
     def _translated(self, made: Any) -> Mask | None:
         if isinstance(made, LazyMask):
-            return masks.of_whole_function(made.function, self.plain, self.structure.on_host)
+            return self._of_function(made.function)
         return masks.of_tensor(made, self.structure.shape[0]) if isinstance(made, Tensor) and made.ndim == 4 else None
+
+    def _of_function(self, function: Function) -> Mask:
+        """Under a mask that the user gave, the tokens of an image or a prefix still see each other."""
+        on_host, edges = self.structure.on_host, masks.edges_of(function)
+        if self.given is None:
+            return masks.of_whole_function(function, self.plain, on_host)
+        without_blocks = _narrowed(self.given, edges)
+        if edges.blocks is None or not (on_host.of(edges.blocks) >= 0).any():
+            return without_blocks
+        if has_tree(self.given):
+            trees.check_blocks(self.given, on_host.of(edges.blocks))
+        found = links.documents(self.given, self.structure.shape[1])
+        spans = np.stack([found.start, found.stop], axis=1)
+        documents = [spans[found.batch_row == row].tolist() for row in range(found.batch_size or 1)]
+
+        def along_documents(edges: Edges) -> Mask:
+            listed = documents if found.batch_size else documents[0]
+            return Mask(documents=listed, causal=edges.causal, window=edges.window, chunk=edges.chunk)
+
+        blocks = masks.of_blocks(edges.blocks, on_host)
+        return without_blocks | (masks.of_whole_function(function, along_documents, on_host) & blocks)
+
+    def continues(self) -> np.ndarray:
+        """Whether each token has a next one in its document, and neither is padding."""
+        stated = self.given or (self.fixed if self._has_dense_mask else None)
+        if stated is None:
+            return self.structure.continues()
+        length = self.structure.shape[1]
+        found = links.documents(stated, length)
+        return np.arange(1, length + 1) < found.fill(length, found.stop, outside=0)
+
+    def own_places(self) -> Ints:
+        tree = None if self.given is None else tree_of(self.given)
+        return super().own_places() if tree is None else tree.positions()[super().own_places()]
 
     def handed_on(self, made: dict[str, Any]) -> dict[str, Any]:
         """The masks by kind of layer, which the model around the backbone made for the whole batch."""
@@ -127,6 +165,8 @@ class WholeCall:
         targets: `[batch, seq, ...]`, the labels that each token is expected to predict. If set, padding that predicts
             none does not attend, so its results are not the unsharded model's.
         misses_padding: Whether such results were then used after all.
+        has_own_positions: Whether the caller gave `position_ids`. If not, the model numbers a tree as one sequence.
+        for_others: See `Shard`.
         shard: That of the backbone's latest call.
     """
 
@@ -137,6 +177,8 @@ class WholeCall:
         given = keywords.get("attention_mask")
         self.given = given if isinstance(given, Mask) else None
         self.inputs = [x for _, x in sorted(keywords.items()) if isinstance(x, Tensor) and x.ndim]
+        self.has_own_positions = keywords.get("position_ids") is not None
+        self.for_others: frozenset[str] = frozenset()
         self.targets: Tensor | None = None
         self.results = "gathered"
         self.copies_weights = False
@@ -165,16 +207,10 @@ class WholeCall:
             return self.shard
         first = made.get("full_attention", next(iter(made.values()))) if isinstance(made, dict) else made
         padding = first.padding if isinstance(first, LazyMask) else first
-        positions = keywords.get("position_ids")
-        if positions is not None and positions.ndim == 3:  # those of the text come before the three of images
-            positions = positions[0] if len(positions) == 4 else None
-        described = {
-            "attention_mask": padding if isinstance(padding, Tensor) and padding.ndim == 2 else None,
-            "position_ids": positions,
-        }
+        described = {"attention_mask": padding if isinstance(padding, Tensor) and padding.ndim == 2 else None}
         read_later = self.targets, *self._labels, keywords.get("visual_pos_masks"), *masks.blocks_in(made)
         others = [x for x in read_later if isinstance(x, Tensor) and not x.is_floating_point()]
-        structure = Structure({**keywords, **described}, allows_holes=True, others=others)
+        structure = Structure({**keywords, **described}, is_whole=True, others=others)
         self.shard = WholeShard(structure, self, made)
         self._is_laid_out = for_good
         return self.shard

@@ -27,6 +27,7 @@ def _of_cuda(gpu):
         "max_memory_allocated": lambda device=None: 0,
         "synchronize": lambda device=None: gpu.sync("synchronize"),
         # Random numbers come from the CPU's generator.
+        "default_generators": (torch.default_generator,) * int(os.environ.get("LOCAL_WORLD_SIZE", 8)),
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
     }

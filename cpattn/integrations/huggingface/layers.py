@@ -1,0 +1,29 @@
+"""What both routes do so that a model's layers act on a shard as they would on the whole sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ...utils.torch_state import untraced
+from . import lengths, noise
+from .shard import Shard, running
+from .wrapping import Forward
+
+
+class RunsLayers(Forward):
+    _with_layerdrop: list[Any] | None = None  # until the layers are prepared, which an unpickled model may still need
+
+    @untraced
+    def prepare_layers(self) -> None:
+        if self._with_layerdrop is None:
+            lengths.stand_in(self.module)
+            self._with_layerdrop = [module for module in self.module.modules() if hasattr(module, "layerdrop")]
+
+    @contextmanager
+    def running_on(self, shard: Shard, device: torch.device) -> Iterator[None]:
+        with running(shard), noise.as_in_one_process(self.module, self._with_layerdrop or [], shard.sharding, device):
+            yield
