@@ -25,6 +25,7 @@ STACKS = {
     "test_hybrid_models.py": "transformers.models.qwen3_5.modeling_qwen3_5",
     "test_vision_models.py": "transformers.models.qwen3_vl.modeling_qwen3_vl",
     "test_trainers.py": "trl.trainer.sft_trainer",
+    "test_trainer_settings.py": "trl.trainer.sft_trainer",
     "test_megatron.py": "megatron.core.models.gpt",
 }
 

@@ -82,7 +82,8 @@ def _gathered_scores(logits: Any, targets: Ints, temperature: float, call: Whole
 
 def _described(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Of an unsharded call. With a cache, its padding mask covers the earlier tokens too."""
-    padding, length = keywords.get("attention_mask"), keywords["input_ids"].shape[1]
+    padding: Any = keywords.get("attention_mask")
+    length = keywords["input_ids"].shape[1]
     return {**keywords, "attention_mask": padding[:, -length:] if getattr(padding, "ndim", 0) == 2 else None}
 
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 import warnings
-from fnmatch import fnmatch
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from megatron.core import __version__ as megatron_version
@@ -17,15 +16,7 @@ from cpattn_kernels.caches import cached
 
 from ... import fp8
 from ...utils import host_copies
-
-HONOURED, REFUSED, IRRELEVANT = "honoured", "refused", "irrelevant"
-
-
-class Row(NamedTuple):
-    verdict: str
-    reason: str
-    names: str  # separated by spaces; `*` stands for any ending
-
+from ..fields import HONOURED, IRRELEVANT, REFUSED, Row, refuse_changed, row_in, unlisted
 
 # The fields of `TransformerConfig`, its subclass for MLA, and `PackedSeqParams`, in megatron-core 0.16.1 to 0.21.
 TABLE = (
@@ -90,28 +81,17 @@ _ATTENTION_WORDS = re.compile(
 
 
 def row_of(name: str) -> Row | None:
-    return next((row for row in TABLE if any(fnmatch(name, pattern) for pattern in row.names.split())), None)
+    return row_in(TABLE, name)
 
 
 @cached(8)
 def unknown_fields(cls: type, only_attention: bool) -> list[dataclasses.Field[Any]]:
-    """Those that Megatron declares and the table lacks. The fields of a user's subclass are the user's to apply."""
-    own = next((base for base in cls.__mro__ if base.__module__.startswith("megatron.core.")), None)
-    fields = dataclasses.fields(own) if dataclasses.is_dataclass(own) else ()
-    fields = tuple(field for field in fields if not field.name.startswith("moe_") and row_of(field.name) is None)
+    fields = [field for field in unlisted(TABLE, cls, ("megatron.core.",)) if not field.name.startswith("moe_")]
     return [field for field in fields if not only_attention or _ATTENTION_WORDS.search(field.name)]
 
 
 def refuse_unknown(settings: Any, only_attention: bool = False) -> None:
-    """A later Megatron's new field is accepted only at its default."""
-    for field in unknown_fields(type(settings), only_attention):
-        default = field.default_factory() if callable(field.default_factory) else field.default
-        value = getattr(settings, field.name)
-        if value is not default and (default is None or value != default):
-            raise NotImplementedError(
-                f"cpattn does not know {type(settings).__name__}.{field.name} of megatron-core {megatron_version}; "
-                "leave it at its default, or upgrade cpattn"
-            )
+    refuse_changed(settings, unknown_fields(type(settings), only_attention), f"megatron-core {megatron_version}")
 
 
 def _has_early_multi_token_prediction(config: Any) -> bool:

@@ -1,0 +1,107 @@
+"""What becomes of each of the trainers' settings. The tests compare the honoured ones with one process."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from ...fields import HONOURED, IRRELEVANT, REFUSED, Row, refuse_changed, unlisted
+
+# The fields of `TrainingArguments` and its subclass for Seq2Seq in transformers 5.27, and of `SFTConfig`, `DPOConfig`
+# and `RewardConfig` in TRL 1.20.
+TABLE = (
+    Row(
+        HONOURED,
+        "every rank runs one process's loader, and takes its group's part of each batch",
+        "per_device_* precompute_ref_batch_size gradient_accumulation_steps num_train_epochs max_steps seed data_seed "
+        "dataloader_drop_last dataloader_num_workers dataloader_persistent_workers ignore_data_skip sortish_sampler",
+    ),
+    Row(
+        HONOURED,
+        "likewise, but for the values that `_clash` refuses",
+        "train_sampling_strategy length_column_name dataloader_in_order accelerator_config parallelism_config "
+        "fsdp fsdp_config deepspeed",
+    ),
+    Row(HONOURED, "each rank draws for its own tokens", "neftune_noise_alpha disable_dropout"),
+    Row(
+        HONOURED,
+        "the trainer's own loss runs on the whole batch's results",
+        "average_tokens_across_devices label_smoothing* label_names loss_type loss_weights router_aux_loss_coef beta "
+        "ld_alpha f_divergence_type f_alpha_divergence_coef use_weighting discopop_tau center_rewards_coefficient "
+        "precompute_ref_log_probs sync_ref_model ref_model_*",
+    ),
+    Row(
+        HONOURED,
+        "gathers take each group once, and its real samples only",
+        "include_num_input_tokens_seen include_for_metrics batch_eval_metrics prediction_loss_only "
+        "eval_do_concat_batches eval_use_gather_object eval_accumulation_steps",
+    ),
+    Row(HONOURED, "the model's call", "padding_free packing eval_packing use_cache"),
+    Row(HONOURED, "`generate` runs unsharded", "predict_with_generate generation_*"),
+    Row(REFUSED, "which changes the batch only on the ranks that run out of memory", "auto_find_batch_size"),
+    Row(REFUSED, "which replaces the model's forward; cpattn's loss builds no logits either", "use_liger_kernel"),
+    Row(IRRELEVANT, "details of a refused setting", "liger_kernel_config"),
+    Row(
+        IRRELEVANT,
+        "how samples are made, which is alike on all ranks",
+        "dataset_* shuffle_dataset chat_template_path eos_token pad_token max_length truncation_mode packing_strategy "
+        "pad_to_multiple_of completion_only_loss assistant_only_loss remove_unused_columns dataloader_pin_memory "
+        "dataloader_prefetch_factor dataloader_multiprocessing_context",
+    ),
+    Row(
+        IRRELEVANT,
+        "they act on the averaged gradients",
+        "learning_rate lr_* warmup_steps optim* weight_decay adam_* max_grad_norm ddp_*",
+    ),
+    Row(
+        IRRELEVANT,
+        "how a model is loaded and run",
+        "model_init_kwargs trust_remote_code use_cpu local_rank bf16* fp16* tf32 full_determinism activation_* "
+        "gradient_checkpointing* torch_* debug skip_memory_metrics",
+    ),
+    Row(
+        IRRELEVANT,
+        "when and where results go",
+        "output_dir log* disable_tqdm report_to run_name project trackio_* eval_strategy eval_steps eval_delay "
+        "eval_on_start save_* enable_jit_checkpoint push_to_hub hub_* load_best_model_at_end metric_for_best_model "
+        "greater_is_better restore_callback_states_from_checkpoint resume_from_checkpoint do_*",
+    ),
+)
+_PACKAGES = "transformers.", "trl."
+_TELLING_WORDS = re.compile(r"data|sampl|shuffle|batch|pack|token|label|seed|random|noise|dropout|loss|metric|parallel")
+
+
+def unknown_fields(arguments_class: type) -> list[Any]:
+    return unlisted(TABLE, arguments_class, _PACKAGES)
+
+
+def _clash(trainer: Any) -> str | None:
+    state, arguments = trainer.accelerator.state, trainer.args
+    for kind in ("cp", "sp", "tp"):
+        if getattr(trainer.accelerator.parallelism_config, f"{kind}_size", 1) > 1:
+            return f"accelerate's own parallelism; set {kind}_size=1 in its ParallelismConfig"
+    if trainer.is_deepspeed_enabled:
+        config = state.deepspeed_plugin.deepspeed_config
+        if config.get("sequence_parallel_size", 1) > 1 or config.get("tensor_parallel", {}).get("autotp_size", 1) > 1:
+            return "DeepSpeed's own sequence or tensor parallelism; remove that from its config"
+        if state.deepspeed_plugin.zero_stage == 3:
+            return "DeepSpeed's ZeRO stage 3; use FSDP2, or a lower stage"
+    if trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
+        return "FSDP1; set fsdp_version to 2"
+    if arguments.train_sampling_strategy == "batch_rebalance":
+        return "train_sampling_strategy='batch_rebalance', which deals by rank; choose another"
+    if trainer.accelerator.dispatch_batches:
+        return "dispatch_batches=True, which deals by rank; unset it"
+    if not arguments.dataloader_in_order and arguments.dataloader_num_workers > 1:
+        return "dataloader_in_order=False, under which a group's ranks would get different batches; unset it"
+    refused = (row for row in TABLE if row.verdict == REFUSED and getattr(arguments, row.names, False))
+    return next((f"{row.names}, {row.reason}; unset it" for row in refused), None)
+
+
+def check(trainer: Any, cp_size: int) -> None:
+    if (clash := _clash(trainer)) is not None:
+        raise ValueError(f"cp_size={cp_size} does not work with {clash}")
+    telling = (field for field in unknown_fields(type(trainer.args)) if _TELLING_WORDS.search(field.name))
+    # The arguments' constructor turns a `None` into `False`.
+    changed = [field for field in telling if field.default is not None or getattr(trainer.args, field.name)]
+    refuse_changed(trainer.args, changed, "this transformers or TRL")

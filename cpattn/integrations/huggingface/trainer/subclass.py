@@ -1,0 +1,237 @@
+"""The subclass of a trainer.
+
+To `Trainer`, a group is like one of tensor parallelism: its ranks get the same batch, and each has the whole loss.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ....distributed.context import ContextParallel
+from ....planning.problem import STRATEGIES
+from ....utils import checks
+from ..parallel import parallelize
+from ..structure import IGNORED
+from ..wrapping import pretrained_in
+from . import overrides, settings
+from .dealing import SHARES, Dealer, Shares
+from .gathers import OncePerGroup
+
+T = TypeVar("T")
+_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
+_COUNTS = "_get_num_items_in_batch"
+
+
+def _without_repeats(batch: Any) -> Any:
+    """A repeated sample has no labels."""
+    if SHARES not in batch or batch[SHARES].own:
+        return batch
+    return {name: torch.full_like(x, IGNORED) if name in ("labels", "shift_labels") else x for name, x in batch.items()}
+
+
+def _count_for(shares: Shares | None, count: Any) -> Any:
+    """A loss that is divided by the step's labels needs no weight, so its count undoes that."""
+    return count if shares is None or count is None or not shares.own else count * shares.weight
+
+
+class _ContextParallelTrainer:
+    """It comes before the trainer among the bases, so `super()` is that trainer."""
+
+    cp: ContextParallel
+    accelerator: Any
+    args: Any
+    compute_loss_func: Any
+    label_smoother: Any
+    model: Any
+    model_accepts_loss_kwargs: bool
+    # With `cp_size=1` the trainer stays as it is.
+    _dealer: Dealer | None = None
+    _gathers: OncePerGroup | None = None
+    _is_counting = False
+    _has_counted = False
+
+    def __init__(self, *arguments: Any, cp_size: int, cp_strategy: str = "auto", **keywords: Any) -> None:
+        self._cp_size = checks.integer("cp_size", cp_size, least=1)
+        self._cp_strategy = checks.one_of("cp_strategy", cp_strategy, [each for each in STRATEGIES if "+" not in each])
+        self._cp_mesh: Any = None
+        self._check_overrides()
+        super().__init__(*arguments, **keywords)
+        self._check_that_steps_are_counted()
+        self._parallelize_models()
+
+    @property
+    def _trainer(self) -> Any:
+        return super()
+
+    @property
+    def _shares(self) -> Shares | None:
+        return None if self._gathers is None else self._gathers.shares
+
+    def _open(self, shares: Shares | None) -> None:
+        if self._gathers is not None:
+            self._gathers.shares = shares
+
+    def _check_overrides(self) -> None:
+        is_dpo = any(
+            each.__name__ == "DPOTrainer" and each.__module__.startswith("trl.") for each in type(self).__mro__
+        )
+        public = [name for name in vars(_ContextParallelTrainer) if not name.startswith("_")]
+        private = [_COUNTS, "_track_num_input_tokens", *["_precompute_ref_logps"] * is_dpo]
+        overrides.check(self, _ContextParallelTrainer, public + private)
+
+    def _check_that_steps_are_counted(self) -> None:
+        from transformers import Trainer
+
+        Trainer.get_batch_samples(self, iter(()), 1, self.args.device)
+        if not self._has_counted:
+            raise overrides.refusal(Trainer, _COUNTS)
+
+    def _parallelize_models(self) -> None:
+        for name in ("model", "ref_model"):
+            if (model := getattr(self, name, None)) is not None:
+                parallelize(model, self.cp)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        self._trainer.create_accelerator_and_postprocess()
+        accelerator, size = self.accelerator, self._cp_size
+        if accelerator.num_processes % size:
+            raise ValueError(
+                f"cp_size={size} must divide the job's {accelerator.num_processes} processes; start it with torchrun "
+                "or accelerate launch, and on CPUs set use_cpu=True"
+            )
+        if size > 1:
+            settings.check(self, size)
+        if dist.is_initialized() and self._cp_mesh is None:
+            shape = accelerator.num_processes // size, size
+            self._cp_mesh = dist.init_device_mesh(accelerator.device.type, shape, mesh_dim_names=("dp", "cp"))
+        self.cp = ContextParallel(None if self._cp_mesh is None else self._cp_mesh["cp"], self._cp_strategy)
+        if size > 1:
+            self._dealer, self._gathers = Dealer(accelerator, size), OncePerGroup(accelerator, self.cp)
+            self.gather_function = accelerator.gather_for_metrics  # as in one process, tensors stay tensors
+
+    def call_model_init(self, *arguments: Any, **keywords: Any) -> Any:
+        model = self._trainer.call_model_init(*arguments, **keywords)
+        if hasattr(self, "cp"):
+            parallelize(model, self.cp)
+        return model
+
+    def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
+        """`DPOTrainer` calls it before its constructor ends."""
+        self._parallelize_models()
+        return self._trainer._precompute_ref_logps(*arguments, **keywords)
+
+    def _dealt(self, get_loader: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if self._dealer is None:
+            return get_loader(*arguments, **keywords)
+        self._dealer.marks_short_batches = True
+        try:
+            return get_loader(*arguments, **keywords)
+        finally:
+            self._dealer.marks_short_batches = False
+
+    def get_train_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._dealt(self._trainer.get_train_dataloader, *arguments, **keywords)
+
+    def get_eval_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._dealt(self._trainer.get_eval_dataloader, *arguments, **keywords)
+
+    def get_test_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._dealt(self._trainer.get_test_dataloader, *arguments, **keywords)
+
+    def get_tp_size(self) -> int:
+        """The count of labels needs no division by a group's size: its gather has left out the repeats."""
+        return self._trainer.get_tp_size() * (1 if self._is_counting else self._cp_size)
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], *arguments: Any, **keywords: Any) -> Any:
+        self._is_counting = self._has_counted = True
+        is_over_groups = self.args.average_tokens_across_devices
+        try:
+            batches = [_without_repeats(batch) for batch in batch_samples] if is_over_groups else batch_samples
+            count = self._trainer._get_num_items_in_batch(batches, *arguments, **keywords)
+        finally:
+            self._is_counting = False
+        return _count_for(self._shares, count) if is_over_groups else count  # in evaluation, the batch is open already
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        self._open(shares := inputs.pop(SHARES, None))
+        loss = self._trainer.training_step(model, inputs, _count_for(shares, num_items_in_batch))
+        return loss if shares is None else loss * shares.weight
+
+    def floating_point_ops(self, inputs: Any) -> float:
+        is_repeat = self._shares is not None and not self._shares.own
+        return 0 if is_repeat else self._trainer.floating_point_ops(inputs) / self._cp_size
+
+    def _track_num_input_tokens(self, inputs: Any) -> None:
+        """It is the last to read a training batch."""
+        self._trainer._track_num_input_tokens(inputs)
+        self._open(None)
+
+    def _reads_only_the_loss(self, inputs: Any) -> bool:
+        has_own_loss = self.label_smoother is None and self.compute_loss_func is None
+        has_own_loss &= self._trainer.compute_loss.__module__ == "transformers.trainer"
+        is_watched = bool(self.model._forward_hooks or pretrained_in(self.model)._forward_hooks)
+        return has_own_loss and not is_watched and inputs.get("labels") is not None
+
+    def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        """Where no one can read the logits, the padding need not attend."""
+        returns_outputs = arguments[0] if arguments else keywords.get("return_outputs")
+        if not returns_outputs and self.model_accepts_loss_kwargs and self._reads_only_the_loss(inputs):
+            inputs = {"skip_logits": True, **inputs}
+        return self._trainer.compute_loss(model, inputs, *arguments, **keywords)
+
+    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *rest: Any, **keywords: Any) -> Any:
+        """Where only the model's own loss is wanted, evaluation builds no logits either."""
+        self._open(inputs.pop(SHARES, None))
+        is_overridden = type(self).compute_loss is not _ContextParallelTrainer.compute_loss
+        if prediction_loss_only and not is_overridden and self._reads_only_the_loss(inputs):
+            inputs = {**inputs, "skip_logits": True}
+        return self._trainer.prediction_step(model, inputs, prediction_loss_only, *rest, **keywords)
+
+    def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
+        """The loop repeats each batch's loss for as many samples as it takes a device to have."""
+        stated = self.args.per_device_eval_batch_size
+        if self._dealer is not None:
+            self.args.per_device_eval_batch_size = self._dealer.per_group(stated)
+        try:
+            return self._trainer.evaluation_loop(*arguments, **keywords)
+        finally:
+            self.args.per_device_eval_batch_size = stated
+            self._open(None)
+
+
+def with_context_parallel(trainer_class: type[T]) -> type[T]:
+    """A subclass of a trainer that splits each sequence over a group of ranks.
+
+    The subclass takes `cp_size`, the number of consecutive ranks in a group, and optionally `cp_strategy`. Each group
+    gets its own batches of `per_device_train_batch_size`. It applies `parallelize` to the model and to any reference
+    model, and has the `ContextParallel` as its attribute `cp`.
+
+    Args:
+        trainer_class: `Trainer`, TRL's `SFTTrainer`, `DPOTrainer` or `RewardTrainer`, or a subclass of one of them.
+
+    Returns:
+        The subclass. Its constructor raises `ValueError` for a setting that clashes with context parallelism.
+
+    Raises:
+        TypeError: If it is no `Trainer`.
+        NotImplementedError: For TRL's other trainers. The subclass raises it if the trainer lacks a method that cpattn
+            overrides.
+    """
+    from transformers import Trainer  # importing it takes seconds
+
+    if not isinstance(trainer_class, type) or not issubclass(trainer_class, Trainer):
+        raise TypeError(f"trainer_class must be transformers' Trainer or a subclass of it, got {trainer_class!r}")
+    if issubclass(trainer_class, _ContextParallelTrainer):
+        return trainer_class
+    from_trl = next((each for each in trainer_class.__mro__ if each.__module__.startswith("trl.")), None)
+    if from_trl is not None and from_trl.__name__ not in _TRL_TRAINERS:
+        raise NotImplementedError(
+            f"with_context_parallel takes TRL's {', '.join(_TRL_TRAINERS)}, but not {from_trl.__name__}: that one "
+            "samples or compares sequences by rank, so a group's ranks would not share a batch. Write the loop with "
+            "huggingface.parallelize and huggingface.token_log_probs."
+        )
+    return type(f"ContextParallel{trainer_class.__name__}", (_ContextParallelTrainer, trainer_class), {})

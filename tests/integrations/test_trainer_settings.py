@@ -1,0 +1,175 @@
+"""Streams, last batches and each setting of the trainers, on 2 data by 2 context ranks, against one process."""
+
+import dataclasses
+from importlib.util import find_spec
+from unittest import mock
+
+import pytest
+import torch
+
+from support.accelerated import launched
+from support.hf_models import build
+from support.trainers import make_trainer, samples
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
+UNLIKE = ("runtime", "per_second", "flos", "preparation_time")  # the operations count the padding
+MEANS_PER_CALL = ("accuracy", "margin")  # of RewardTrainer
+
+
+def of_shards(shards):
+    for shard in shards:
+        yield from shard
+
+
+def stream(kind, *sizes):
+    from datasets import IterableDataset
+
+    rows = iter(samples(kind, sum(sizes)))
+    shards = [[next(rows) for _ in range(size)] for size in sizes]
+    return IterableDataset.from_generator(of_shards, gen_kwargs={"shards": shards})
+
+
+def checksums(results, compute_result=True):
+    """They depend on the order and the number of the samples, but not on their padding."""
+    logits, labels = torch.as_tensor(results.predictions), torch.as_tensor(results.label_ids)
+    sums = {"rows": len(logits), "logits": logits[:, :4, 0].cumsum(0).sum(), "labels": labels.clamp(min=0).sum()}
+    return sums | ({} if results.losses is None else {"losses": len(results.losses)})
+
+
+def run(kind, folder, ranks_per_group, data, changes):
+    """One process has the batches of both groups."""
+    sizes = {"train_dataset": (11,), "eval_dataset": (5,)} | data
+    sets = {name: samples(kind, *x) if isinstance(x, tuple) else stream(kind, *x) for name, x in sizes.items()}
+    per_device = 2 if ranks_per_group and "split_batches" not in changes.get("accelerator_config", {}) else 4
+    changes = {"per_device_train_batch_size": per_device, "per_device_eval_batch_size": per_device} | changes
+    with launched():
+        trainer = make_trainer(kind, folder, ranks_per_group, data=sets, **{"max_steps": 3} | changes)
+        trainer.train()
+        if not kind.startswith("sft"):  # its loss is then a mean per call
+            trainer.evaluate()
+        if kind == "plain":
+            trainer.compute_metrics = checksums
+            trainer.evaluate()
+    unlike = UNLIKE + MEANS_PER_CALL * (kind == "reward")
+    logs = [
+        {name: float(x) for name, x in log.items() if not name.endswith(unlike)} for log in trainer.state.log_history
+    ]
+    return {name: x.detach() for name, x in trainer.model.named_parameters()}, logs
+
+
+def compare(ranks, folder, kind, data, changes):
+    weights, logs = run(kind, folder, None, data, changes)
+    for got_weights, got_logs in ranks(4).run(run, kind, folder, 2, data, changes):
+        torch.testing.assert_close(got_weights, weights, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(got_logs, logs, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "train", "evaluation"),
+    [
+        pytest.param("plain", [2, 6], [2, 6], marks=pytest.mark.long),
+        ("plain", [2, 9], [5]),
+        pytest.param("plain", (9,), (7,), marks=pytest.mark.long),
+        ("sft, padding-free", [3, 6], [5]),
+        ("dpo", (11,), (5,)),
+        pytest.param("reward", (9,), (7,), marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_streams_and_last_batches(ranks, tmp_path, kind, train, evaluation):
+    """A list has the sizes of a stream's shards, and a tuple that of a data set."""
+    compare(ranks, tmp_path, kind, {"train_dataset": train, "eval_dataset": evaluation}, {})
+
+
+SETTINGS = {
+    "order": ("plain", {"train_sampling_strategy": "group_by_length", "data_seed": 3, "dataloader_drop_last": True}),
+    "loss": ("plain", {"label_smoothing_factor": 0.2, "use_cache": True, "include_for_metrics": ["loss", "inputs"]}),
+    "metrics": ("plain", {"batch_eval_metrics": True, "include_num_input_tokens_seen": "no", "seed": 1}),
+    "objects": ("plain", {"eval_use_gather_object": True, "eval_accumulation_steps": 1}),
+    "epochs": ("plain", {"max_steps": -1, "num_train_epochs": 2, "train_sampling_strategy": "sequential"}),
+    "split": ("plain", {"accelerator_config": {"split_batches": True, "even_batches": False}}),
+    "unseeded": ("plain", {"accelerator_config": {"use_seedable_sampler": False}}),
+    "workers": ("plain", {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}),
+    "dft": ("sft, padding-free", {"loss_type": "dft", "completion_only_loss": False, "shuffle_dataset": True}),
+    "smoothed": ("sft, padding-free", {"label_smoothing_factor": 0.1, "activation_checkpointing": False}),
+    "dpo losses": ("dpo", {"loss_type": ["ipo", "robust"], "loss_weights": [0.01, 1], "label_smoothing": 0.1}),
+    "dpo weights": ("dpo", {"ld_alpha": 0.5, "use_weighting": True, "f_divergence_type": "js_divergence"}),
+    "dpo reference": ("dpo", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
+    "centred": ("reward", {"center_rewards_coefficient": 0.1}),
+}
+QUICK = ("order", "loss")
+
+
+@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.long) for x in SETTINGS])
+def test_a_setting_gives_one_processs_results(ranks, tmp_path, name):
+    kind, changes = SETTINGS[name]
+    compare(ranks, tmp_path, kind, {}, changes)
+
+
+def resume_a_stream(folder):
+    with launched():
+        weights = []
+        for checkpoint in (None, f"{folder}/checkpoint-1"):
+            data = {"train_dataset": stream("plain", 2, 9)}
+            trainer = make_trainer("plain", folder, 2, data=data, max_steps=3, save_strategy="steps", save_steps=1)
+            trainer.train(resume_from_checkpoint=checkpoint)
+            weights.append(trainer.model.state_dict())
+        torch.testing.assert_close(*weights)
+
+
+def test_a_stream_resumes(ranks, tmp_path):
+    ranks(4).run(resume_a_stream, tmp_path)
+
+
+def test_the_table_has_every_field():
+    import transformers
+    import trl
+
+    from cpattn.integrations.huggingface.trainer import settings
+
+    for each in (transformers.Seq2SeqTrainingArguments, trl.SFTConfig, trl.DPOConfig, trl.RewardConfig):
+        assert [field.name for field in settings.unknown_fields(each)] == []
+
+
+def check_refusals(folder):
+    import transformers
+
+    @dataclasses.dataclass
+    class Later(transformers.TrainingArguments):
+        __module__ = "transformers.training_args"
+        loss_per_rank: bool = False
+
+    with launched():
+        for changes in ({"auto_find_batch_size": True}, {"dataloader_in_order": False, "dataloader_num_workers": 2}):
+            with pytest.raises(ValueError, match=f"does not work with {next(iter(changes))}"):
+                make_trainer("plain", folder, 2, **changes)
+        with mock.patch.object(transformers, "TrainingArguments", Later):
+            make_trainer("plain", folder, 2)
+            with pytest.raises(NotImplementedError, match=r"does not know Later\.loss_per_rank"):
+                make_trainer("plain", folder, 2, loss_per_rank=True)
+
+
+def test_settings_that_cannot_be_honoured_are_refused(ranks, tmp_path):
+    ranks(4).run(check_refusals, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["_get_num_items_in_batch", "_track_num_input_tokens", "get_tp_size"])
+def test_a_method_that_is_renamed_upstream_is_noticed(monkeypatch, name):
+    from transformers import Trainer
+
+    from cpattn.integrations.huggingface import with_context_parallel
+
+    monkeypatch.delattr(Trainer, name)
+    with pytest.raises(NotImplementedError, match=f"overrides {name}"):
+        with_context_parallel(Trainer)(cp_size=2)
+
+
+@pytest.mark.parametrize(("caller", "name"), [("get_batch_samples", "_get_num_items"), ("_run_epoch", "training_step")])
+def test_a_method_that_is_no_longer_called_is_noticed(tmp_path, monkeypatch, caller, name):
+    from transformers import Trainer, TrainingArguments
+
+    from cpattn.integrations.huggingface import with_context_parallel
+
+    monkeypatch.setattr(Trainer, caller, lambda *arguments: ([], None))
+    with launched(), pytest.raises(NotImplementedError, match=f"overrides {name}"):
+        with_context_parallel(Trainer)(build("llama"), TrainingArguments(tmp_path, use_cpu=True), cp_size=1)
