@@ -13,8 +13,10 @@ from torch import Tensor
 from cpattn_kernels.ranges import cdiv
 
 from ..utils import checks, limits
+from . import format_1
 from .pages import PageTable, full
 from .store import KeyFormat, Store
+from .store import Layer as Layer  # pickles in format 1 look for it here
 
 # A contiguous cache deals a sequence to the ranks in blocks: about so many, of at most this length.
 _BLOCKS = 64
@@ -89,6 +91,9 @@ class InferenceParams:
         key_format = KeyFormat(dtype, self.num_heads_kv, self.head_dim_k, self.head_dim_v)
         table = self._page_table(page_size, total_num_pages)
         self._store = Store(table, key_format, self.max_batch_size, self.max_sequence_length)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state if "_store" in state else format_1.upgraded(state))
 
     def _page_table(self, page_size: int | None, total_num_pages: int | None) -> PageTable:
         if self.is_paged:

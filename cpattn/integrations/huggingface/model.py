@@ -47,12 +47,12 @@ class _OpensBatch(RunsLayers):
         sealed = keywords.get("attention_mask")
         if not isinstance(sealed, Sealed):
             return self.__wrapped__(*arguments, **keywords)
-        self._check(sealed.shard, keywords)
+        self.check(sealed.shard, keywords)
         with self.running_on(sealed.shard, sealed.mask.device):
             return self.__wrapped__(*arguments, **keywords | {"attention_mask": sealed.mask})
 
     @untraced
-    def _check(self, shard: Shard, keywords: dict[str, Any]) -> None:
+    def check(self, shard: Shard, keywords: dict[str, Any]) -> None:
         model, forward = self.module, self.__wrapped__
         if model.config._attn_implementation not in attention.NAMES:
             raise ValueError("the model's attention was changed after huggingface.enable; call that again")
