@@ -42,7 +42,7 @@ def _note(files: list[Path], what: str) -> None:
         print(f"skipped {len(files)} files that {what}, such as {files[0]}", file=sys.stderr)
 
 
-def _folder_documents(folder: Path, field: str, keep_readme: bool) -> list[str]:
+def _folder_documents(folder: Path, field: str, keep_readme: bool, always_quoted: bool) -> list[str]:
     documents, about, binary = [], [], []
     loading_script = folder / f"{folder.resolve().name}.py"
     files = list(_files_below(folder))
@@ -53,7 +53,7 @@ def _folder_documents(folder: Path, field: str, keep_readme: bool) -> list[str]:
             about.append(file)
             continue
         try:
-            documents += file_documents(file, field)
+            documents += file_documents(file, field, always_quoted)
         except NotText:
             binary.append(file)
     _note(about, "describe the data")
@@ -67,7 +67,9 @@ def _folder_documents(folder: Path, field: str, keep_readme: bool) -> list[str]:
     return documents
 
 
-def read_documents(path: Path | None, field: str = "text", keep_readme: bool = False) -> list[str]:
+def read_documents(
+    path: Path | None, field: str = "text", keep_readme: bool = False, *, always_quoted: bool = False
+) -> list[str]:
     """A text file is one document. JSON Lines, CSV and Parquet have one per record.
 
     `None` gives the top-level classes and functions of Python's standard library.
@@ -76,9 +78,9 @@ def read_documents(path: Path | None, field: str = "text", keep_readme: bool = F
         files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
         documents = [definition for file in files for definition in read_text(file).split("\n\n\n")]
     elif path.is_dir():
-        documents = _folder_documents(path, field, keep_readme)
+        documents = _folder_documents(path, field, keep_readme, always_quoted)
     else:
-        documents = file_documents(path, field)
+        documents = file_documents(path, field, always_quoted)
     documents = [document for document in documents if document.strip()]
     if not documents:
         raise DataError(

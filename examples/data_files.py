@@ -21,6 +21,8 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_SEPARATORS = ",;\t|"
+_NAMED_SEPARATOR = re.compile(r"\Asep=.\n")  # a first line for Excel
 Records = Iterator[tuple[str, Any]]  # each with its place in the file, for messages
 
 
@@ -36,12 +38,12 @@ def _unix_lines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, allows_pointer: bool = False) -> str:
     try:
         raw = path.read_bytes()
     except OSError as error:
         raise DataError(f"cannot read {path}: {error.strerror}") from None
-    if raw.startswith(b"version https://git-lfs"):
+    if raw.startswith(b"version https://git-lfs") and not allows_pointer:
         raise DataError(f"{path} is only a Git LFS pointer; run git lfs pull")
     if path.suffix.lower() == ".gz":
         try:
@@ -77,10 +79,53 @@ def _json_records(path: Path, text: str) -> Records:
         start = stop
 
 
-def _table_records(path: Path, text: str, delimiter: str) -> Records:
-    csv.field_size_limit(2**31 - 1)
-    rows = csv.DictReader(io.StringIO(text.lstrip("\n")), delimiter=delimiter, restval="", strict=True)
+def _plain(name: str) -> str:
+    return name.strip().lower()
+
+
+def _columns(header: str, field: str, usual: str) -> tuple[str, list[str]]:
+    """The separator and the names. A spreadsheet separates by semicolons where the comma is the decimal mark."""
+    names = {each: next(csv.reader([header], delimiter=each), []) for each in usual + _SEPARATORS}
+    separator = max(names, key=lambda each: (_plain(field) in map(_plain, names[each]), len(names[each])))
+    if field in names[separator]:
+        return separator, names[separator]
+    return separator, [field if _plain(name) == _plain(field) else name for name in names[separator]]
+
+
+def _has_quoted_cells(text: str) -> bool:
+    """A plain TSV has no quoting, so a quote is text. But spreadsheets and pandas quote its cells as in a CSV."""
+    lines = [line.split("\t") for line in text.split("\n") if line]
+    if not lines or lines[0][0].startswith('"'):
+        return True
     try:
+        rows = list(filter(None, csv.reader(io.StringIO(text), delimiter="\t", strict=True)))
+    except csv.Error:
+        return False
+    if len(set(map(len, lines))) > 1 and len(set(map(len, rows))) == 1:  # a cell has a tab or a line end
+        return True
+    if len(rows) < len(lines):  # only a doubled quote tells a cell of several lines from several rows
+        return '""' in text
+    quoted = (cell for line in lines for cell in line if cell.startswith('"'))
+    return all(cell == '""' or '""' in cell[1:-1] for cell in quoted)
+
+
+def _table_records(path: Path, text: str, kind: str, field: str, always_quoted: bool) -> Records:
+    csv.field_size_limit(2**31 - 1)
+    text = _NAMED_SEPARATOR.sub("", text).lstrip("\n")
+    header = text.partition("\n")[0]
+    separator, names = _columns(header, field, usual="\t" if kind == "tsv" else ",")
+    is_quoted = kind == "csv" or separator != "\t" or always_quoted or _has_quoted_cells(text)
+    rows = csv.DictReader(
+        io.StringIO(text),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=f"{separator} {field}" in header,
+        restval="",
+        strict=True,
+    )
+    try:
+        if rows.fieldnames is not None and field not in rows.fieldnames:
+            rows.fieldnames = names
         for row in rows:
             if None in row:
                 raise csv.Error("more cells than the first row has names")
@@ -88,7 +133,7 @@ def _table_records(path: Path, text: str, delimiter: str) -> Records:
     except csv.Error as error:
         raise DataError(
             f"{path}, near line {rows.line_num}: {error}; name the columns in the first row, "
-            f"separate cells by {delimiter!r}, and quote the text"
+            f"separate cells by {separator!r}, and quote the text"
         ) from None
 
 
@@ -139,8 +184,8 @@ def _problem(record: Any, field: str) -> str:
     return f"no string under {field!r} in the fields {list(record)}; {', or '.join(advice) or 'none holds text'}"
 
 
-def file_documents(path: Path, field: str) -> list[str]:
-    """Each record's `field`, or all of a text file."""
+def file_documents(path: Path, field: str, always_quoted: bool = False) -> list[str]:
+    """Each record's `field`, or all of a text file. `always_quoted` reads every TSV by the rules of CSV."""
     named = _FORMAT.search(path.name.lower())
     kind = named and named[1]
     if kind == "parquet":
@@ -148,7 +193,7 @@ def file_documents(path: Path, field: str) -> list[str]:
     else:
         text = read_text(path)
         if kind in ("csv", "tsv"):
-            records = _table_records(path, text, "," if kind == "csv" else "\t")
+            records = _table_records(path, text, kind, field, always_quoted)
         elif kind or _starts_with_a_record(path, text, field):
             records = _json_records(path, text)
         else:

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 
 import checkpoints
-from corpus import Corpus
+import earlier_data
+from corpus import Corpus, DataError, read_documents
 from model import Llama
 
 _SETTINGS = ("seq_len", "batch_size", "window", "dropout", "lr", "seed")
@@ -39,10 +40,22 @@ def _tensors(model: Llama, optimizer: torch.optim.AdamW, step: int) -> dict[str,
     return tensors
 
 
-class Run:
-    """The position of a run, and its checkpoints if it has a `--checkpoint-dir`."""
+def _corpus(args: argparse.Namespace, saved_digest: str | None) -> Corpus:
+    try:
+        corpus = Corpus(read_documents(args.data, args.text_field, args.keep_readme), args.seed)
+    except DataError:
+        if saved_digest is None or (earlier := earlier_data.corpus_with(saved_digest, args)) is None:
+            raise
+        return earlier
+    if saved_digest is None or saved_digest == corpus.digest():
+        return corpus
+    return earlier_data.corpus_with(saved_digest, args) or corpus
 
-    def __init__(self, args: argparse.Namespace, corpus: Corpus, replicas: int) -> None:
+
+class Run:
+    """The corpus and the position of a run, and its checkpoints if it has a `--checkpoint-dir`."""
+
+    def __init__(self, args: argparse.Namespace, replicas: int) -> None:
         self._folder = args.checkpoint_dir
         self.terminated = False
         found = checkpoints.latest(self._folder) if self._folder else None
@@ -56,8 +69,9 @@ class Run:
         if saved:
             saved.setdefault("attention_every", 1)  # older checkpoints lack it
         args.batch_size = args.batch_size or saved.get("batch_size", replicas)
+        self.corpus = _corpus(args, saved.get("data"))
         self._settings = asdict(args.shape) | {name: getattr(args, name) for name in _SETTINGS}
-        self._settings["data"] = corpus.digest() if self._folder else None
+        self._settings["data"] = self.corpus.digest() if self._folder else None
         changed = [name for name in saved if saved[name] != self._settings[name]]
         if changed:
             flags = (f"--{name.replace('_', '-')} {saved[name]}, not {self._settings[name]}" for name in changed)

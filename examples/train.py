@@ -26,7 +26,7 @@ import checkpoints
 import cpattn
 import parallel
 import ranks
-from corpus import START, Corpus, DataError, read_documents
+from corpus import START, DataError
 from model import SHAPES, Llama, Recurrences, Shape
 from ranks import at_least
 from resume import Run, cut_log
@@ -114,14 +114,15 @@ def report(args: argparse.Namespace, record: dict[str, Any]) -> None:
             print(json.dumps(record), file=log)
 
 
-def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> None:
+def train(args: argparse.Namespace, device: torch.device) -> None:
     meshes = parallel.make_meshes(device, args.cp_size, args.tp_size, args.timeout)
     dp_size, cp_size = meshes.dp.size(), meshes.cp.size()
     is_first_rank = dist.get_rank() == 0
     if args.strategy == "a2a+p2p" and args.a2a_size is None:
         args.a2a_size = next((size for size in range(2, cp_size + 1) if cp_size % size == 0), 1)
     cp = cpattn.ContextParallel(meshes.cp, args.strategy, a2a_size=args.a2a_size, timeout=args.timeout)
-    run = Run(args, corpus, dp_size)
+    run = Run(args, dp_size)
+    corpus = run.corpus
     rows, spare = divmod(args.batch_size, dp_size)
     if spare:
         sys.exit(f"--batch-size {args.batch_size} must be a multiple of the {dp_size} replicas, or --cp-size larger")
@@ -178,9 +179,8 @@ def train(args: argparse.Namespace, corpus: Corpus, device: torch.device) -> Non
 
 def run_on(args: argparse.Namespace, device: torch.device) -> None:
     try:
-        corpus = Corpus(read_documents(args.data, args.text_field, args.keep_readme), args.seed)
         with checkpoints.claimed(args.checkpoint_dir) if args.checkpoint_dir else nullcontext():
-            train(args, corpus, device)
+            train(args, device)
     except DataError as error:
         sys.exit(f"--data: {error}")
     except checkpoints.CheckpointError as error:

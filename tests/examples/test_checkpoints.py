@@ -140,6 +140,17 @@ def test_format_1_still_loads(ranks, tmp_path):
     assert got == pytest.approx(json.loads((data / "losses.json").read_text()), abs=1e-5)
 
 
+@pytest.mark.parametrize("run", ["format-1/tables", "53f05df/tables"])
+def test_a_run_goes_on_with_the_documents_that_its_release_read(ranks, tmp_path, run):
+    """Its folder has a README, a CSV and a TSV with quotes. The stored run has the first two steps."""
+    data = ROOT / "tests" / "data" / run
+    flags = "--data", data / "data", "--dim", 4, "--heads", 1, "--kv-heads", 1, "--ffn-dim", 4, "--layers", 1
+    folder = shutil.copytree(data, tmp_path / "run")
+    go(ranks(1), folder, 4, *flags)
+    got = go(ranks(1), folder, 5, *flags)
+    assert got == pytest.approx(json.loads((data / "losses.json").read_text()), abs=1e-5)
+
+
 def test_a_new_run_replaces_any_log(tmp_path):
     for text in ('{"step": 1}\n', "not JSON\n", "[1]\n"):
         (tmp_path / "log").write_text(text)

@@ -1,5 +1,6 @@
 """The example's reader, on files as people save them."""
 
+import csv
 import gzip
 
 import pytest
@@ -43,7 +44,7 @@ def test_a_folder_skips_hidden_files_and_names_binary_ones(tmp_path, capsys):
         ("a.zst", b"\x28\xb5\x2f\xfd\0", "not text"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1", "Parquet.*git lfs pull"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
-        ("a.csv", b"id;text\n1;a", r"\['id;text'\]"),
+        ("a.csv", b"id;body\n1;a", r"name one of \['id', 'body'\]"),
         ("a.csv", b"text\na, b", "line 2: more cells"),
         ("part-00000", b'{"body": "a"}', r"name one of \['body'\]"),
         ("a.jsonl", b'{"messages": [{"role": "user"}]}', "'messages' holds chat messages; render"),
@@ -63,6 +64,29 @@ def test_bad_files_are_named_with_the_cure(tmp_path, name, content, message):
 def test_json_lines_under_other_names(tmp_path, name):
     (tmp_path / name).write_bytes(gzip.compress(LINES.encode()) if name.endswith(".gz") else LINES.encode())
     assert read_documents(tmp_path) == DOCUMENTS
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_tables_as_spreadsheets_write_them(tmp_path, separator, quoting):
+    for texts in (["a, b; c", '"Hi," she said'], ["two\nlines", "a\ttab", '"']):
+        for name in ("a.csv", "a.tsv")[: 1 + (separator == "\t")]:
+            with (tmp_path / name).open("w", newline="") as file:
+                csv.writer(file, delimiter=separator, quoting=quoting).writerows([("id", "text"), *enumerate(texts)])
+            assert read_documents(tmp_path / name) == texts
+
+
+@pytest.mark.parametrize("content", ["sep=;\nid;text\n1;a, b", 'ID,TEXT \n1,"a, b"', 'id, text\n1, "a, b"'])
+def test_headers_as_people_type_them(tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert read_documents(tmp_path / "a.csv") == ["a, b"]
+
+
+@pytest.mark.parametrize("row", ["{}", "1\t{}", "{}\t1"])
+@pytest.mark.parametrize("texts", [['"Open', "on", 'shut"'], ['"Hi," she said', "a"], ['"Quoted"', "a"], ['"', "a"]])
+def test_a_plain_tsv_has_a_record_for_each_row(tmp_path, row, texts):
+    (tmp_path / "a.tsv").write_text("".join(f"{row.format(text)}\n" for text in ["text", *texts]))
+    assert read_documents(tmp_path / "a.tsv") == texts
 
 
 def test_a_data_sets_folder(tmp_path, capsys):
