@@ -60,6 +60,15 @@ def test_layers_that_follow_the_length_get_the_whole_sequences(ranks, kind):
     ranks(2).run(check_long_context, kind)
 
 
+def check_decoder_that_counts_its_rows():
+    plain, model = pair(build("bart", d_model=32, decoder_layers=2, decoder_ffn_dim=32, dropout=0.0, init_std=0.2))
+    assert_equal(plain, model, collate("padded on the right"))
+
+
+def test_a_decoder_without_position_ids_gets_the_whole_sequences_positions(ranks):
+    ranks(2).run(check_decoder_that_counts_its_rows)
+
+
 def check_noise():
     from transformers.integrations.neftune import activate_neftune
 

@@ -73,7 +73,7 @@ class ShardsTokens(RunsLayers):
         if not isinstance(call, WholeCall):
             return self.__wrapped__(*arguments, **keywords)
         shard, own = self._shard(call, self.by_name(arguments, keywords))
-        with self.running_on(shard, own["position_ids"].device):
+        with self.running_on(shard, own["position_ids"]):
             results = self.__wrapped__(**own)
         return _gathered(results, call, shard)
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from ...utils.torch_state import untraced
 from . import lengths, noise
@@ -24,6 +24,7 @@ class RunsLayers(Forward):
             self._with_layerdrop = [module for module in self.module.modules() if hasattr(module, "layerdrop")]
 
     @contextmanager
-    def running_on(self, shard: Shard, device: torch.device) -> Iterator[None]:
+    def running_on(self, shard: Shard, position_ids: Tensor) -> Iterator[None]:
+        shard.position_ids, device = position_ids, position_ids.device
         with running(shard), noise.as_in_one_process(self.module, self._with_layerdrop or [], shard.sharding, device):
             yield

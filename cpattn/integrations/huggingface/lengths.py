@@ -87,12 +87,35 @@ def _tokens_elsewhere(shard: Any, hidden_states: Tensor) -> _TokensElsewhere:
     return _TokensElsewhere(upload(shard.own_places(), rows.device) - rows if isinstance(shard, Shard) else -rows)
 
 
+class _EmbedsGivenPositions(Forward):
+    """The decoders of BART and its kin take no `position_ids`. They count their rows, and hand those to this layer."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        positions = _given_positions()
+        if positions is None:
+            return self.__wrapped__(*arguments, **keywords)
+        embedded = self.__wrapped__(**self.by_name(arguments, keywords) | {"position_ids": positions.flatten()})
+        return embedded.reshape(*positions.shape, -1)
+
+
+@untraced
+def _given_positions() -> Tensor | None:
+    return getattr(current_shard(), "position_ids", None)
+
+
+def _takes_positions(module: nn.Module) -> bool:
+    return "position_ids" in inspect.signature(module.forward).parameters
+
+
 def stand_in(model: nn.Module) -> None:
     """The wrappers pass every unsharded call on."""
-    for module in model.modules():
-        if isinstance(module.forward, _SeesHighestPosition | _CountsWholeSequence):
-            continue
-        if hasattr(module, "rope_type") and "position_ids" in inspect.signature(module.forward).parameters:
-            _SeesHighestPosition(module)
-        elif hasattr(module, "attn_temperature_tuning"):
-            _CountsWholeSequence(module)
+    for parent in model.modules():
+        for name, module in parent.named_children():
+            if isinstance(module.forward, _SeesHighestPosition | _CountsWholeSequence | _EmbedsGivenPositions):
+                continue
+            if hasattr(module, "rope_type") and _takes_positions(module):
+                _SeesHighestPosition(module)
+            elif hasattr(module, "attn_temperature_tuning"):
+                _CountsWholeSequence(module)
+            elif name == "embed_positions" and _takes_positions(module) and not _takes_positions(parent):
+                _EmbedsGivenPositions(module)

@@ -13,8 +13,11 @@ def refusal(model: Any, reason: str) -> ValueError:
     return ValueError(f"cpattn cannot shard {type(model).__name__}: {reason}")
 
 
-def reasons(model: Any, with_recurrences: bool = False) -> Iterator[str]:
-    """`with_recurrences` tells that its recurrent layers have stand-ins. A trial then shows whether they all do."""
+def reasons(model: Any, with_recurrences: bool = False, backbone: Any = None) -> Iterator[str]:
+    """`with_recurrences` tells that its recurrent layers have stand-ins. A trial then shows whether they all do.
+
+    With a `backbone`, only that is split, so a tower around it may attend in any way.
+    """
     config = model.config.get_text_config()
     if getattr(model.config, "is_encoder_decoder", False):
         yield "it has an encoder, and cpattn splits a single sequence"
@@ -28,5 +31,5 @@ def reasons(model: Any, with_recurrences: bool = False) -> Iterator[str]:
         )
     if getattr(config, "token_dropout", False):
         yield "its token_dropout counts the masked tokens of the whole sequence; unset it in the config"
-    if not model._can_set_attn_implementation():
+    if not (backbone or model)._can_set_attn_implementation():
         yield "it computes attention itself, not through transformers' AttentionInterface"

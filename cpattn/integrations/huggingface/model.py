@@ -48,7 +48,7 @@ class _OpensBatch(RunsLayers):
         if not isinstance(sealed, Sealed):
             return self.__wrapped__(*arguments, **keywords)
         self.check(sealed.shard, keywords)
-        with self.running_on(sealed.shard, sealed.mask.device):
+        with self.running_on(sealed.shard, keywords["position_ids"]):
             return self.__wrapped__(*arguments, **keywords | {"attention_mask": sealed.mask})
 
     @untraced

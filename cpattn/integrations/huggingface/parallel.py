@@ -203,7 +203,8 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
     if setup is None:
         backbone = backbone_of(inner)
         files = recurrent.files_with_recurrences(backbone)
-        reason = next((each for part in (inner, backbone) for each in limits.reasons(part, bool(files))), None)
+        reasons = (each for part in (inner, backbone) for each in limits.reasons(part, bool(files), backbone))
+        reason = next(reasons, None)
         if reason is not None:
             raise limits.refusal(inner, reason)
         is_causal = any(getattr(module, "is_causal", False) for module in backbone.modules())

@@ -17,7 +17,7 @@ def _open_batch(module: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[
         return None
     wrapper, stack = model._OpensBatch(module), ExitStack()
     wrapper.check(sealed.shard, keywords)
-    stack.enter_context(wrapper.running_on(sealed.shard, sealed.mask.device))
+    stack.enter_context(wrapper.running_on(sealed.shard, keywords["position_ids"]))
     stack.enter_context(module.register_forward_hook(lambda *_: stack.close(), always_call=True))
     return arguments, keywords | {"attention_mask": sealed.mask}
 

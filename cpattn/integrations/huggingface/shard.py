@@ -26,8 +26,10 @@ class Shard:
 
     Attributes:
         for_others: The names of the call's keywords that reach every layer, but are meant for none.
+        position_ids: This rank's, while the layers run.
     """
 
+    position_ids: Tensor | None = None
     for_others: frozenset[str] = frozenset()
 
     def __init__(self, structure: Structure, cp: ContextParallel, layout: str) -> None:

@@ -29,9 +29,8 @@ class OwnValue:
     """Stands in for attention and recurrent layers: each token's result depends on its own inputs alone."""
 
     highest_position = _LENGTH - 1
-
-    def __init__(self, for_others: frozenset[str] = frozenset()) -> None:
-        self.for_others = for_others
+    position_ids: Tensor | None = None
+    for_others: frozenset[str] = frozenset()
 
     def mask(self, function: Function) -> None:
         edges_of(function)  # for its refusals
@@ -52,6 +51,7 @@ class Trial:
     def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
         self._model = model
         self._forward = forward
+        self._shard = OwnValue()
         weight = model.get_input_embeddings().weight
         self._device = weight.device
         self.tokens = (torch.arange(_LENGTH, device=weight.device)[None] + 11) % len(weight)
@@ -68,7 +68,8 @@ class Trial:
             # Casts that autocast keeps from a call without gradients would have none later.
             is_cast = torch.is_autocast_enabled(self._device.type)
             casts = torch.autocast(self._device.type, enabled=is_cast, cache_enabled=False)
-            with torch.no_grad(), casts, running(OwnValue(for_others)):
+            self._shard.for_others = for_others
+            with torch.no_grad(), casts, running(self._shard):
                 yield
         finally:
             for module, mode in modes.items():
@@ -81,6 +82,7 @@ class Trial:
         if rows is not None:
             whole["position_ids"] = self.numbering(self._model, self.tokens, whole["attention_mask"])
         part = {name: x[:, self._rows] if isinstance(x, Tensor) else x for name, x in whole.items()}
+        self._shard.position_ids = part.get("position_ids")
         return self._forward(**part, use_cache=False)
 
     def _per_token(self, rows: list[int] | None, **keywords: Any) -> Tensor:
