@@ -25,7 +25,7 @@ from ..utils import checks, limits
 from ..utils.torch_state import untraced
 from . import comm
 from .sharding import Sharding, ahead_of, seat_of
-from .team import Team
+from .team import REFUSALS, Team
 
 sizes_made: Counter[int] = Counter()  # how many `ContextParallel`s of each size this process has made
 
@@ -140,6 +140,13 @@ class ContextParallel:
         Raises:
             ValueError: If the mask or the layout does not fit this length and these ranks, or a limit is exceeded.
         """
+        try:
+            return self._sharding(seq_len, layout, mask)
+        except REFUSALS as error:
+            self._team.note_refusal(error)
+            raise
+
+    def _sharding(self, seq_len: int | Tensor, layout: str | Layout, mask: Mask | None) -> Sharding:
         if mask is not None:
             checks.instance("mask", mask, Mask)
         if jagged.is_jagged(seq_len):

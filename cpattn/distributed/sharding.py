@@ -106,6 +106,13 @@ class Sharding:
         Raises:
             ValueError: If that axis is not as long as the sequence.
         """
+        try:
+            return self._shard(x, dim)
+        except REFUSALS as error:
+            self._team.note_refusal(error)
+            raise
+
+    def _shard(self, x: Tensor, dim: int) -> Tensor:
         if jagged.is_jagged(x):
             return self._shard_jagged(x, dim)
         _check_length("x", x, dim, self._seq_len, "the whole sequence")
@@ -222,7 +229,13 @@ class Sharding:
         Raises:
             ValueError: If the shapes do not fit the sequence, or the mask is a tree, which needs `PrefixTree.shard`.
         """
-        factor = loss_factor(self, gradients)
+        try:
+            return self._shard_any_batch(tokens, labels, ignore_index, loss_factor(self, gradients))
+        except REFUSALS as error:
+            self._team.note_refusal(error)
+            raise
+
+    def _shard_any_batch(self, tokens: Tensor, labels: Tensor | None, ignore_index: int, factor: int) -> Batch:
         if not jagged.is_jagged(tokens):
             return self._shard_batch(tokens, labels, ignore_index, self._mask or Mask(), factor)
         named = {"tokens": tokens, "labels": tokens if labels is None else labels}

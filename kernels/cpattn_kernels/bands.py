@@ -211,7 +211,8 @@ class Bands:
         cuts = [(each_piece, top), (each_piece, (self.k0 - self.lo)[band]), (each_piece, (self.k1 - self.hi)[band])]
         key_edges = np.stack([keys.starts, keys.stops], axis=1).ravel()
         for diagonal in (self.lo[band], self.hi[band]):
-            piece, edge = expand(key_edges.searchsorted(top + diagonal), key_edges.searchsorted(bottom + diagonal))
+            enters, leaves = np.maximum(top + diagonal, self.k0[band]), np.minimum(bottom + diagonal, self.k1[band] + 1)
+            piece, edge = expand(key_edges.searchsorted(enters), key_edges.searchsorted(leaves))
             cuts.append((piece, key_edges[edge] - diagonal[piece]))
         piece, query = (np.concatenate(column) for column in zip(*cuts, strict=True))
 

@@ -115,6 +115,9 @@ def go_on_after_an_error(kind):
         "dtype": lambda: attention(x, x, x.int(), CAUSAL, sharding),
         "length": lambda: attention(x[1:], x, x, CAUSAL, sharding),
         "unshard": lambda: sharding.unshard(x[1:], 0),
+        "shard": lambda: sharding.shard(x, 0),
+        "shard_batch": lambda: sharding.shard_batch(torch.arange(5)),
+        "sharding": lambda: ContextParallel(group).sharding(-1),
         "DotProductAttention": lambda: DotProductAttention(2, 8, cp_group=group)(x, x, x),
         "MultiheadAttention": lambda: MultiheadAttention(8, 2)(x, x[0], x, sharding=sharding),
     }[kind]
@@ -132,7 +135,10 @@ def go_on_after_an_error(kind):
     dist.destroy_process_group(group)
 
 
-@pytest.mark.parametrize("kind", ["dtype", "length", "unshard", "DotProductAttention", "MultiheadAttention"])
+@pytest.mark.parametrize(
+    "kind",
+    ["dtype", "length", "unshard", "shard", "shard_batch", "sharding", "DotProductAttention", "MultiheadAttention"],
+)
 def test_ranks_that_are_out_of_step_never_compute_together(ranks, kind):
     ranks(2).run(go_on_after_an_error, kind)
 

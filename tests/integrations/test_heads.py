@@ -190,6 +190,51 @@ def test_code_that_reads_the_logits_gets_them(ranks, way):
     ranks(2).run(check_readers, way)
 
 
+def without_gradient(o):
+    with torch.no_grad():
+        return o * 0.5
+
+
+def doubled_through_detach(o):
+    o.detach().mul_(2)
+    return o
+
+
+def check_detached():
+    hooks = (
+        lambda head, h, o: 0.9 * o.detach() + 0.1 * o,
+        lambda head, h, o: o + (o.clamp(-1, 1) - o).detach(),
+        lambda head, h, o: o + nn.functional.linear(h[0].detach(), head.weight),
+        lambda head, h, o: o - without_gradient(o),
+        lambda head, h, o: doubled_through_detach(o),
+    )
+    for hook in hooks:
+        plain, model = pair(build("llama"))
+        for each in (plain, model):
+            each.lm_head.register_forward_hook(hook)
+        with without_logits() if hook is not hooks[-1] else warnings.catch_warnings():
+            assert_equal(plain, model, collate("padded on the right"))
+
+
+def test_a_tensor_beside_its_detached_self(ranks):
+    ranks(2).run(check_detached)
+
+
+def check_uncounted_writes():
+    _, model = pair(build("llama"))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for write in (optimizer.step, lambda: model.lm_head.weight.data[3].neg_()):
+        results = model(**collate("plain"))
+        results.loss.backward()
+        write()
+        with pytest.raises(RuntimeError, match="read them before the optimizer's step"):
+            results.logits.sum()
+
+
+def test_logits_are_not_read_after_a_write_that_torch_does_not_count(ranks):
+    ranks(2).run(check_uncounted_writes)
+
+
 def check_dropout_and_autocast():
     import peft
 

@@ -62,6 +62,19 @@ def test_packed_documents_do_not_see_each_other(ranks, name):
     ranks(3).run(check_model, name)
 
 
+def check_dense_mask():
+    plain, model = pair(build("qwen3_next", **HYBRIDS["qwen3_next"]))
+    packed = collate("packed")
+    document = (packed["position_ids"] == 0).cumsum(1)
+    dense = (document[:, :, None] == document[:, None]).tril()[:, None]
+    batch = {"input_ids": packed["input_ids"], "labels": packed["labels"], "attention_mask": dense}
+    assert_mean_is(loss_and_gradients(model, batch), one_by_one(plain, packed))
+
+
+def test_a_dense_mask_tells_the_recurrent_layers_its_documents(ranks):
+    ranks(2).run(check_dense_mask)
+
+
 def check_compiled():
     plain, model = pair(build("qwen3_5_text", **HYBRIDS["qwen3_5_text"]))
     torch._dynamo.reset()

@@ -1,6 +1,7 @@
 """Streams, last batches and each setting of the trainers, on 2 data by 2 context ranks, against one process."""
 
 import dataclasses
+from contextlib import nullcontext
 from importlib.util import find_spec
 from unittest import mock
 
@@ -106,6 +107,39 @@ def test_a_setting_gives_one_processs_results(ranks, tmp_path, name):
     compare(ranks, tmp_path, kind, {}, changes)
 
 
+def train_subclass(folder, ranks_per_group, own_backward=False):
+    from torch.utils.data import DataLoader
+    from transformers import Trainer
+
+    from cpattn.integrations.huggingface import with_context_parallel
+
+    class Outer(with_context_parallel(Trainer) if ranks_per_group else Trainer):
+        def get_train_dataloader(self):
+            loader = DataLoader(self.train_dataset, self._train_batch_size, collate_fn=self.data_collator)
+            return self.accelerator.prepare(loader)
+
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            inputs = {name: inputs[name] for name in ("input_ids", "attention_mask", "labels")}
+            if own_backward:
+                (loss := model(**inputs).loss).backward()
+                return loss.detach()
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    with launched():
+        like = make_trainer("plain", folder, per_device_train_batch_size=2 if ranks_per_group else 4)
+        more = {"cp_size": ranks_per_group} if ranks_per_group else {}
+        trainer = Outer(like.model, like.args, like.data_collator, samples("plain", 9), **more)
+        with pytest.raises(NotImplementedError, match="dataloader_drop_last") if own_backward else nullcontext():
+            trainer.train()
+        return trainer.model.state_dict()
+
+
+def test_a_subclass_of_the_wrapper_with_a_short_last_batch(ranks, tmp_path):
+    want = train_subclass(tmp_path, None)
+    torch.testing.assert_close(ranks(4).run(train_subclass, tmp_path, 2)[0], want, rtol=1e-4, atol=1e-5)
+    ranks(4).run(train_subclass, tmp_path, 2, own_backward=True)
+
+
 def resume_a_stream(folder):
     with launched():
         weights = []
@@ -164,7 +198,9 @@ def test_a_method_that_is_renamed_upstream_is_noticed(monkeypatch, name):
         with_context_parallel(Trainer)(cp_size=2)
 
 
-@pytest.mark.parametrize(("caller", "name"), [("get_batch_samples", "_get_num_items"), ("_run_epoch", "training_step")])
+@pytest.mark.parametrize(
+    ("caller", "name"), [("get_batch_samples", "_get_num_items"), ("_run_epoch", "floating_point")]
+)
 def test_a_method_that_is_no_longer_called_is_noticed(tmp_path, monkeypatch, caller, name):
     from transformers import Trainer, TrainingArguments
 

@@ -11,6 +11,8 @@ from cpattn import Layout, Mask
 from cpattn.sequence import geometry, meeting, scan
 from cpattn.utils import limits
 from cpattn_kernels.backends import patchwork
+from cpattn_kernels.bands import Bands
+from cpattn_kernels.ranges import Ranges
 from support import any_masks, cases
 
 
@@ -54,6 +56,12 @@ def test_many_bands_with_the_same_queries():
     assert len(geometry.bands(Mask(bands=bands), 64, 40_000)) == 20_000
     with pytest.raises(ValueError, match="two show query 63 key 30000"):
         Mask(bands=[*bands, (63, 65, 30_000, 30_001)])
+
+
+def test_a_band_is_cut_only_at_the_edges_of_its_own_keys():
+    keys = np.arange(0, 2000, 2)
+    columns = Bands.of(keys, 2000, keys, keys + 1)
+    assert len(columns._slabs(Ranges.whole(2000), Ranges(keys, keys + 1)).band) <= 3 * len(columns)
 
 
 def test_a_tree_with_many_forks_meets_itself():

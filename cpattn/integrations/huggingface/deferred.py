@@ -31,6 +31,8 @@ _DESCRIPTIONS = """
     layout is_sparse is_nested stride is_contiguous requires_grad grad_fn is_leaf _base _version __hash__
 """
 _DESCRIPTION_NAMES = frozenset(_DESCRIPTIONS.split())
+_PLAIN = Tensor, nn.Parameter
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _CURE = "pass skip_logits=False to the model, which then computes the logits at once"
 
 
@@ -62,6 +64,7 @@ class Deferred(Tensor):
     writes: list[int]  # to each input, when the tensor was made
     node: Any  # the `grad_fn` that `formula` stands for
     whole: Tensor | None = None
+    detached_from: Deferred | None = None  # whose memory it shares
     is_bypassed = False  # whether a gradient goes to `inputs` without passing through this tensor
 
     @classmethod
@@ -84,6 +87,20 @@ def _blank(source: Source, of: Formula, inputs: dict[Input, Tensor], sample: Ten
 
 def _count_writes(inputs: Mapping[Input, Tensor]) -> list[int]:
     return [0 if x.is_inference() else torch_state.count_writes(x) for x in inputs.values()]
+
+
+def _checksum(weight: Tensor) -> Tensor:
+    """For writes that PyTorch does not count: those through `.data`, and those of fused optimizers.
+
+    The sum of a row's bits shows the smallest change. That of its values shows a factor, which the other may miss.
+    """
+    weight, integers = weight.detach(), _INTEGERS[weight.element_size()]
+    return torch.stack([x.sum(-1, dtype=x.dtype).view(integers) for x in (weight, weight.view(integers))])
+
+
+def _has_changed(x: Deferred) -> bool:
+    marked = ((each.checksum, weight) for each, weight in x.inputs.items() if each.checksum is not None)
+    return _count_writes(x.inputs) != x.writes or not all(torch.equal(old, _checksum(new)) for old, new in marked)
 
 
 class _InGraph(torch.autograd.Function):
@@ -126,7 +143,9 @@ class _Filled(torch.autograd.Function):
 def _values(x: Deferred) -> Tensor:
     if x.whole is not None:
         return x.whole.detach()
-    if _count_writes(x.inputs) != x.writes:
+    if x.detached_from is not None:
+        return _whole(x.detached_from).detach()
+    if _has_changed(x):
         raise RuntimeError(
             "the logits are computed when they are first read, but a weight has since been changed in place; "
             f"read them before the optimizer's step, or {_CURE}"
@@ -162,6 +181,8 @@ def may_bypass(x: Any) -> bool:
     """Whether `x` is deferred, and its formula still tells both its values and its gradient."""
     if not isinstance(x, Deferred) or x.whole is not None or _count_writes(x.inputs) != x.writes:
         return False
+    if x.detached_from is not None and not may_bypass(x.detached_from):
+        return False
     if torch_state.is_fsdp_marker(x.grad_fn):
         x.grad_fn.set_materialize_grads(False)  # type: ignore[union-attr]  # or it would make zeros for all tokens
         return True
@@ -188,14 +209,15 @@ def _record(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any])
             inputs.update(x.inputs)
             return x.formula
         if isinstance(x, Tensor):
-            shared.append(Input(has_tokens=False))
+            may_change = type(x) in _PLAIN and not source.copies_weights
+            shared.append(Input(has_tokens=False, checksum=_checksum(x) if may_change else None))
             inputs[shared[-1]] = x
             return shared[-1]
         return x
 
     recorded = [as_formula(x) for x in arguments], {name: as_formula(x) for name, x in keywords.items()}
     operation = Operation(function, *recorded, parents[0].device.type)
-    if any(type(inputs[each]) not in (Tensor, nn.Parameter) for each in shared):
+    if any(type(inputs[each]) not in _PLAIN for each in shared):
         return None
     with torch.no_grad():
         sample = formula.evaluate(operation, inputs, lambda x: x[:, :0])
@@ -211,7 +233,7 @@ def _record(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any])
     if source.copies_weights:
         inputs |= {each: inputs[each].clone() for each in shared}
     if not torch.is_grad_enabled():
-        inputs = {each: x.detach() for each, x in inputs.items()}
+        return _made(source, *formula.detached(operation, inputs), sample, parents)
     return _made(source, operation, inputs, sample, parents)
 
 
@@ -252,7 +274,9 @@ def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
             if may_bypass(first):
                 return twin
         elif name == "detach" and may_bypass(first):
-            return _made(first.source, first.formula, {each: x.detach() for each, x in first.inputs.items()}, first, [])
+            twin = _made(first.source, *formula.detached(first.formula, first.inputs), first, [])
+            twin.detached_from = first
+            return twin
         elif _changes_nothing(function, arguments, keywords):
             return first
 

@@ -7,7 +7,7 @@ Such an operation gives a token the same result whichever other tokens are there
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -58,9 +58,13 @@ def treats_tokens_alone(
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """A tensor that a formula reads: one with tokens, or one that all tokens share, such as a weight."""
+    """A tensor that a formula reads: one with tokens, or one that all tokens share, such as a weight.
+
+    A weight has the `checksum` that it had when it was recorded.
+    """
 
     has_tokens: bool
+    checksum: Tensor | None = None
 
     def evaluate(self, values: Mapping[Input, Tensor]) -> Tensor:
         return values[self]
@@ -77,7 +81,7 @@ class Operation:
 
     def evaluate(self, values: Mapping[Input, Tensor]) -> Tensor:
         def value(x: Any) -> Any:
-            return x.evaluate(values) if isinstance(x, Input | Operation) else x
+            return x.evaluate(values) if isinstance(x, Formula) else x
 
         arguments, keywords = list(map(value, self._arguments)), {name: value(x) for name, x in self._keywords.items()}
         # A cast that autocast keeps from a pass without gradients would have none later.
@@ -85,7 +89,24 @@ class Operation:
             return self._function(*arguments, **keywords)
 
 
-Formula = Input | Operation
+@dataclass(frozen=True, eq=False)
+class Renamed:
+    """A formula on other inputs, which may then stand beside its own in a larger one."""
+
+    formula: Formula
+    names: Mapping[Input, Input]
+
+    def evaluate(self, values: Mapping[Input, Tensor]) -> Tensor:
+        return self.formula.evaluate({old: values[new] for old, new in self.names.items()})
+
+
+Formula = Input | Operation | Renamed
+
+
+def detached(formula: Formula, inputs: Mapping[Input, Tensor]) -> tuple[Formula, dict[Input, Tensor]]:
+    names = {each: replace(each) for each in inputs}
+    renamed = names[formula] if isinstance(formula, Input) else Renamed(formula, names)
+    return renamed, {names[each]: x.detach() for each, x in inputs.items()}
 
 
 def evaluate(formula: Formula, inputs: Mapping[Input, Tensor], take: Callable[[Tensor], Tensor]) -> Tensor:

@@ -23,7 +23,6 @@ from . import deferred, log_probs
 from .shard import current_shard
 from .structure import IGNORED, Structure
 from .whole import WholeCall
-from .wrapping import Forward
 
 _LOSS_SIGNATURE = inspect.signature(ForCausalLMLoss)
 _KNOWN_PARAMETERS = ["logits", "labels", "vocab_size", "num_items_in_batch", "ignore_index", "shift_labels", "kwargs"]
@@ -127,19 +126,3 @@ def _loss(*arguments: Any, **keywords: Any) -> Tensor:
     total = -_gathered_scores(logits, targets, 1.0, call).sum()
     count = int((targets != IGNORED).sum()) if count is None else count
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)
-
-
-class Form(NamedTuple):
-    """Unused. Models that release 53f05df pickled hold one."""
-
-    vocabulary: int
-    scale: float
-    softcap: float | None
-    heeds_shift_labels: bool
-
-
-class _ScoresLabels(Forward):
-    """Likewise, on their output layer."""
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.__wrapped__(*arguments, **keywords)

@@ -75,11 +75,15 @@ class WholeShard(Shard):
         self._handed = {name: self._translated(each) for name, each in made.items()} if isinstance(made, dict) else {}
         self.fixed = None if isinstance(made, dict) else self._translated(made)
         self._has_dense_mask = isinstance(made, Tensor) and made.ndim == 4
-        self._recurrences = call.given or self._mask_of_recurrences()
+        self._recurrences = self._stated() or self._mask_of_recurrences()
         heaviest = self.fixed or self._handed.get("full_attention") or self.plain(Edges(causal=call.is_causal))
         self.lay_out(structure, call.cp, call.layout, heaviest)
         for x in call.inputs:
             add_to_checksum(self.sharding, x)
+
+    def _stated(self) -> Mask | None:
+        """The user's own mask, which tells the documents."""
+        return self.given or (self.fixed if self._has_dense_mask else None)
 
     def _mask_of_recurrences(self) -> Mask:
         if self._keys is None:
@@ -114,7 +118,7 @@ class WholeShard(Shard):
 
     def continues(self) -> np.ndarray:
         """Whether each token has a next one in its document, and neither is padding."""
-        stated = self.given or (self.fixed if self._has_dense_mask else None)
+        stated = self._stated()
         if stated is None:
             return self.structure.continues()
         length = self.structure.shape[1]

@@ -17,9 +17,11 @@ class OncePerGroup:
 
     Attributes:
         shares: Of the running batch, if it is short.
+        has_weighted: Whether `backward` has applied a weight.
     """
 
     shares: Shares | None = None
+    has_weighted = False
 
     def __init__(self, accelerator: Any, cp: ContextParallel) -> None:
         self._cp = cp
@@ -64,4 +66,5 @@ class OncePerGroup:
         return self._gather_for_metrics(input_data, use_gather_object=use_gather_object)
 
     def backward(self, loss: Tensor, **keywords: Any) -> None:
+        self.has_weighted = True
         self._backward(loss if self.shares is None else loss * self.shares.weight, **keywords)

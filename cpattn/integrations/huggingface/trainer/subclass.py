@@ -6,6 +6,7 @@ To `Trainer`, a group is like one of tensor parallelism: its ranks get the same 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +24,7 @@ from .gathers import OncePerGroup
 
 T = TypeVar("T")
 _TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
+_LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
 _COUNTS = "_get_num_items_in_batch"
 
 
@@ -59,6 +61,7 @@ class _ContextParallelTrainer:
         self._cp_strategy = checks.one_of("cp_strategy", cp_strategy, [each for each in STRATEGIES if "+" not in each])
         self._cp_mesh: Any = None
         self._check_overrides()
+        self._stand_outermost()
         super().__init__(*arguments, **keywords)
         self._check_that_steps_are_counted()
         self._parallelize_models()
@@ -81,7 +84,9 @@ class _ContextParallelTrainer:
         )
         public = [name for name in vars(_ContextParallelTrainer) if not name.startswith("_")]
         private = [_COUNTS, "_track_num_input_tokens", *["_precompute_ref_logps"] * is_dpo]
-        overrides.check(self, _ContextParallelTrainer, public + private)
+        overrides.check(
+            self, _ContextParallelTrainer, [*public, *_LOADERS, "training_step", "prediction_step", *private]
+        )
 
     def _check_that_steps_are_counted(self) -> None:
         from transformers import Trainer
@@ -124,6 +129,12 @@ class _ContextParallelTrainer:
         self._parallelize_models()
         return self._trainer._precompute_ref_logps(*arguments, **keywords)
 
+    def _stand_outermost(self) -> None:
+        """As attributes of the instance, these come before the methods of a subclass of this class too."""
+        fronts: dict[str, Any] = dict.fromkeys(_LOADERS, self._dealt)
+        fronts |= {"training_step": self._training_step, "prediction_step": self._prediction_step}
+        vars(self).update({name: partial(front, getattr(self, name)) for name, front in fronts.items()})
+
     def _dealt(self, get_loader: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if self._dealer is None:
             return get_loader(*arguments, **keywords)
@@ -132,15 +143,6 @@ class _ContextParallelTrainer:
             return get_loader(*arguments, **keywords)
         finally:
             self._dealer.marks_short_batches = False
-
-    def get_train_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._dealt(self._trainer.get_train_dataloader, *arguments, **keywords)
-
-    def get_eval_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._dealt(self._trainer.get_eval_dataloader, *arguments, **keywords)
-
-    def get_test_dataloader(self, *arguments: Any, **keywords: Any) -> Any:
-        return self._dealt(self._trainer.get_test_dataloader, *arguments, **keywords)
 
     def get_tp_size(self) -> int:
         """The count of labels needs no division by a group's size: its gather has left out the repeats."""
@@ -156,10 +158,18 @@ class _ContextParallelTrainer:
             self._is_counting = False
         return _count_for(self._shares, count) if is_over_groups else count  # in evaluation, the batch is open already
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         self._open(shares := inputs.pop(SHARES, None))
-        loss = self._trainer.training_step(model, inputs, _count_for(shares, num_items_in_batch))
-        return loss if shares is None else loss * shares.weight
+        if shares is None or self._gathers is None:
+            return step(model, inputs, num_items_in_batch)
+        self._gathers.has_weighted = False
+        loss = step(model, inputs, _count_for(shares, num_items_in_batch))
+        if not self._gathers.has_weighted and len(set(shares.counts)) > 1:
+            raise NotImplementedError(
+                "the groups have unequal parts of a short batch, which cpattn weighs in accelerator.backward; "
+                "call that in training_step, or set dataloader_drop_last=True"
+            )
+        return loss * shares.weight
 
     def floating_point_ops(self, inputs: Any) -> float:
         is_repeat = self._shares is not None and not self._shares.own
@@ -183,13 +193,16 @@ class _ContextParallelTrainer:
             inputs = {"skip_logits": True, **inputs}
         return self._trainer.compute_loss(model, inputs, *arguments, **keywords)
 
-    def prediction_step(self, model: Any, inputs: Any, prediction_loss_only: bool, *rest: Any, **keywords: Any) -> Any:
+    def _prediction_step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *rest: Any, **keywords: Any
+    ) -> Any:
         """Where only the model's own loss is wanted, evaluation builds no logits either."""
         self._open(inputs.pop(SHARES, None))
         is_overridden = type(self).compute_loss is not _ContextParallelTrainer.compute_loss
+        is_overridden |= step.__module__ != "transformers.trainer"
         if prediction_loss_only and not is_overridden and self._reads_only_the_loss(inputs):
             inputs = {**inputs, "skip_logits": True}
-        return self._trainer.prediction_step(model, inputs, prediction_loss_only, *rest, **keywords)
+        return step(model, inputs, prediction_loss_only, *rest, **keywords)
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """The loop repeats each batch's loss for as many samples as it takes a device to have."""
