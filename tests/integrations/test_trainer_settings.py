@@ -140,6 +140,19 @@ def test_a_subclass_of_the_wrapper_with_a_short_last_batch(ranks, tmp_path):
     ranks(4).run(train_subclass, tmp_path, 2, own_backward=True)
 
 
+def read_a_loader(folder):
+    with launched():
+        trainer = make_trainer("plain", folder, 2, per_device_eval_batch_size=2)
+        *_, last = trainer.get_eval_dataloader(samples("plain", 5))
+        last = {name: x.to("cpu") for name, x in last.items()}
+        assert trainer.model(**last).logits.shape[:2] == last["input_ids"].shape
+        assert len(trainer.model.generate(**last, max_new_tokens=1)) == 1
+
+
+def test_a_callback_may_pass_a_short_batch_to_the_model(ranks, tmp_path):
+    ranks(4).run(read_a_loader, tmp_path)
+
+
 def resume_a_stream(folder):
     with launched():
         weights = []

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from .shard import KEYWORD
 from .structure import BOUNDARY_KEYS
 
+SHARES = "cpattn_shares"  # in a short batch of a trainer, which user code may hand to the model as it is
 _OF_BATCH = ("position_ids", "cache_position", "token_type_ids", "cu_seqlens", *BOUNDARY_KEYS, KEYWORD)
 _OF_MASK = ("sliding_window", "is_causal")  # the layer's mask says the same
 _OF_MODEL = ("use_cache", "return_dict", "output_hidden_states", "output_router_logits")
@@ -51,7 +52,12 @@ def refuse_unknown(keywords: Mapping[str, Any], receiver: str, for_others: froze
 def refuse_unused_by_scores(model: nn.Module, inputs: Mapping[str, Any]) -> None:
     """`token_log_probs` takes what describes the batch, and returns nothing but its scores."""
     parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
-    named = {name for part in parts for name in _parameters_of(part.forward)} | {*_OF_BATCH, *_OF_PEFT, "use_cache"}
+    named = {name for part in parts for name in _parameters_of(part.forward)} | {
+        *_OF_BATCH,
+        *_OF_PEFT,
+        "use_cache",
+        SHARES,
+    }
     for name, x in inputs.items():
         if name in ("logits_to_keep", "shift_labels", "skip_logits"):
             raise TypeError(f"token_log_probs takes no {name}; mark the tokens to leave out with -100 in labels")

@@ -18,7 +18,7 @@ from ...utils.torch_state import is_managed_by_fsdp, unguarded, untraced
 from . import attention, experts, head, limits, recurrent, trl_head
 from .backbone import CACHES, GathersInput, GathersKeyBias, ShardsTokens, backbone_of
 from .batch import Sealed
-from .keywords import meant_for_others
+from .keywords import SHARES, meant_for_others
 from .shard import current_shard, is_suspended, running, suspended
 from .structure import BOUNDARY_KEYS
 from .trial import can_run_alone
@@ -46,6 +46,7 @@ class _Unsharded(Forward):
     """For `generate`, which a rank may call alone."""
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        keywords.pop(SHARES, None)
         with suspended():
             return self.__wrapped__(*arguments, **keywords)
 
@@ -61,6 +62,7 @@ class _TakesWholeBatch(Forward):
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if arguments and arguments[0] is self.module:  # accelerate's `unwrap_model` binds what it finds as a method
             arguments = arguments[1:]
+        keywords.pop(SHARES, None)
         if is_suspended() or current_shard() is not None or isinstance(keywords.get("attention_mask"), Sealed):
             return self.__wrapped__(*arguments, **keywords)
         keywords = self.by_name(arguments, keywords)

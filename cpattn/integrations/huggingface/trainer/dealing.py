@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-SHARES = "cpattn_shares"  # a key that only a short batch has
+from ..keywords import SHARES
+
 _KEPT_OPTIONS = (
     "num_workers",
     "pin_memory",
@@ -33,6 +36,17 @@ class Shares:
     counts: tuple[int, ...]
     group: int
     is_cut: bool  # whether this group has fewer than usual
+
+    def as_tensor(self) -> Tensor:
+        """A user's code may take every entry of a batch for one."""
+        return torch.tensor([*self.counts, self.group, self.is_cut])
+
+    @classmethod
+    def of(cls, x: Tensor | None) -> Shares | None:
+        if x is None:
+            return None
+        *counts, group, is_cut = x.tolist()
+        return cls(tuple(counts), group, bool(is_cut))
 
     @property
     def own(self) -> int:
@@ -58,7 +72,7 @@ class _Deal:
         batch = function(samples[self.own(len(samples))])
         if len(samples) < self.groups * self.per_group:
             counts = [min(max(len(samples) - each * self.per_group, 0), self.per_group) for each in range(self.groups)]
-            batch[SHARES] = Shares(tuple(counts), self.group, counts[self.group] < self.per_group)
+            batch[SHARES] = Shares(tuple(counts), self.group, counts[self.group] < self.per_group).as_tensor()
         return batch
 
 
@@ -70,7 +84,9 @@ class _OwnSamples(Dataset[Any]):
         self._deal = deal
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "dataset"), name)
+        if name.startswith("__"):  # pickle must not find the data set's own methods
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
 
     def __len__(self) -> int:
         return len(self.dataset)

@@ -15,11 +15,12 @@ import torch.distributed as dist
 from ....distributed.context import ContextParallel
 from ....planning.problem import STRATEGIES
 from ....utils import checks
+from ..keywords import SHARES
 from ..parallel import parallelize
 from ..structure import IGNORED
 from ..wrapping import pretrained_in
 from . import overrides, settings
-from .dealing import SHARES, Dealer, Shares
+from .dealing import Dealer, Shares
 from .gathers import OncePerGroup
 
 T = TypeVar("T")
@@ -30,7 +31,8 @@ _COUNTS = "_get_num_items_in_batch"
 
 def _without_repeats(batch: Any) -> Any:
     """A repeated sample has no labels."""
-    if SHARES not in batch or batch[SHARES].own:
+    shares = Shares.of(batch.get(SHARES))
+    if shares is None or shares.own:
         return batch
     return {name: torch.full_like(x, IGNORED) if name in ("labels", "shift_labels") else x for name, x in batch.items()}
 
@@ -159,7 +161,7 @@ class _ContextParallelTrainer:
         return _count_for(self._shares, count) if is_over_groups else count  # in evaluation, the batch is open already
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        self._open(shares := inputs.pop(SHARES, None))
+        self._open(shares := Shares.of(inputs.pop(SHARES, None)))
         if shares is None or self._gathers is None:
             return step(model, inputs, num_items_in_batch)
         self._gathers.has_weighted = False
@@ -197,7 +199,7 @@ class _ContextParallelTrainer:
         self, step: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *rest: Any, **keywords: Any
     ) -> Any:
         """Where only the model's own loss is wanted, evaluation builds no logits either."""
-        self._open(inputs.pop(SHARES, None))
+        self._open(Shares.of(inputs.pop(SHARES, None)))
         is_overridden = type(self).compute_loss is not _ContextParallelTrainer.compute_loss
         is_overridden |= step.__module__ != "transformers.trainer"
         if prediction_loss_only and not is_overridden and self._reads_only_the_loss(inputs):
