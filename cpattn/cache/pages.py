@@ -10,6 +10,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
@@ -101,6 +102,13 @@ class PageTable:
         self._free = np.ones(count, dtype=np.bool_)
         self._free_slots: list[int] = []
         self._steps = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "sequences" not in state:  # a pickle of c63dde9
+            lengths, pages = state.pop("lengths"), state.pop("_pages")
+            sequences = {name: Sequence(slot, lengths[name], pages[name].tolist()) for slot, name in enumerate(lengths)}
+            state |= {"sequences": sequences, "_free_slots": []}
+        vars(self).update(state)
 
     def _next_pages(self, wanted: int, last: int | None) -> Ints:
         """Free pages that go round the ranks, from the rank after that of page `last`."""

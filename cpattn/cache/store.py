@@ -61,6 +61,12 @@ class Store:
     def rank(self) -> int:
         return 0 if self.team is None else self.team.rank()
 
+    def go_on_from(
+        self, layers: dict[int, Layer | None], step: Step | None, team: Team | None, device: torch.device | None
+    ) -> None:
+        """For a cache that an earlier release pickled."""
+        self.layers, self._step, self.team, self._device = layers, step, team, device
+
     def advance(self, new: Mapping[Hashable, int]) -> None:
         if self._tokens is not None:
             uploads.refuse_if_capturing(self._tokens.device)

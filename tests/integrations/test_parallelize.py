@@ -229,9 +229,10 @@ def check_log_probs():
         assert_mean_is(with_gradients(model, [x[: len(row) - 1] for x, row in zip(scores, rows, strict=True)]), want)
         tree = cpattn.PrefixTree(sequences)  # the model's window of 5 follows its paths
         assert_mean_is(with_gradients(model, huggingface.token_log_probs(model, tree, temperature=0.7)), want)
-    for keywords, words in (({}, "positions as position_ids"), ({"labels": tree.tokens}, "token_log_probs")):
-        with pytest.raises(ValueError, match=words):
-            model(tree.tokens, attention_mask=tree.mask, **keywords)
+    given, own = (model(tree.tokens, tree.mask, positions).logits for positions in (tree.positions, None))
+    torch.testing.assert_close(own, given)
+    with pytest.raises(ValueError, match="token_log_probs"):
+        model(tree.tokens, attention_mask=tree.mask, labels=tree.tokens)
 
 
 def test_token_log_probs_of_rows_and_of_a_tree(ranks):

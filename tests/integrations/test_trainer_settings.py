@@ -71,8 +71,8 @@ def compare(ranks, folder, kind, data, changes):
         pytest.param("plain", [2, 6], [2, 6], marks=pytest.mark.long),
         ("plain", [2, 9], [5]),
         pytest.param("plain", (9,), (7,), marks=pytest.mark.long),
-        ("sft, padding-free", [3, 6], [5]),
-        ("dpo", (11,), (5,)),
+        pytest.param("sft, padding-free", [3, 6], [5], marks=pytest.mark.long),
+        pytest.param("dpo", (11,), (5,), marks=pytest.mark.long),
         pytest.param("reward", (9,), (7,), marks=pytest.mark.long),
     ],
     ids=str,
@@ -98,10 +98,10 @@ SETTINGS = {
     "dpo reference": ("dpo", {"sync_ref_model": True, "ref_model_sync_steps": 1}),
     "centred": ("reward", {"center_rewards_coefficient": 0.1}),
 }
-QUICK = ("order", "loss")
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else pytest.mark.long) for x in SETTINGS])
+@pytest.mark.long
+@pytest.mark.parametrize("name", SETTINGS)
 def test_a_setting_gives_one_processs_results(ranks, tmp_path, name):
     kind, changes = SETTINGS[name]
     compare(ranks, tmp_path, kind, {}, changes)
@@ -134,6 +134,7 @@ def train_subclass(folder, ranks_per_group, own_backward=False):
         return trainer.model.state_dict()
 
 
+@pytest.mark.long
 def test_a_subclass_of_the_wrapper_with_a_short_last_batch(ranks, tmp_path):
     want = train_subclass(tmp_path, None)
     torch.testing.assert_close(ranks(4).run(train_subclass, tmp_path, 2)[0], want, rtol=1e-4, atol=1e-5)
@@ -149,6 +150,7 @@ def read_a_loader(folder):
         assert len(trainer.model.generate(**last, max_new_tokens=1)) == 1
 
 
+@pytest.mark.long
 def test_a_callback_may_pass_a_short_batch_to_the_model(ranks, tmp_path):
     ranks(4).run(read_a_loader, tmp_path)
 
@@ -164,6 +166,7 @@ def resume_a_stream(folder):
         torch.testing.assert_close(*weights)
 
 
+@pytest.mark.long
 def test_a_stream_resumes(ranks, tmp_path):
     ranks(4).run(resume_a_stream, tmp_path)
 

@@ -61,7 +61,9 @@ def check_tree(name):
     assert_mean_is(gradients(model, got), gradients(plain, want))
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen3_vl", "gemma3", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["qwen3_vl", "gemma3", *(pytest.param(x, marks=pytest.mark.long) for x in ("qwen2_vl", "gemma4"))]
+)
 def test_a_tree_with_images_equals_the_separate_sequences(ranks, name):
     ranks(3).run(check_tree, name)
 

@@ -36,7 +36,7 @@ def _calling_model(backbone: nn.Module) -> tuple[Any, dict[str, Any]] | None:
     return found
 
 
-class _OpensBatch(RunsLayers):
+class OpensBatch(RunsLayers):
     """Runs a batch from `shard_batch`, once such a call is known to be exact."""
 
     def __init__(self, module: Any) -> None:
@@ -124,7 +124,7 @@ def enable(model: nn.Module) -> None:
         if reason is not None:
             raise limits.refusal(inner, reason)
     for module in {inner, inner.base_model}:
-        if not isinstance(module.forward, _OpensBatch):
-            _OpensBatch(module)
+        if not isinstance(module.forward, OpensBatch):
+            OpensBatch(module)
     if can_run_alone(inner):
         inner.forward.tried.append((type(inner),))

@@ -13,9 +13,9 @@ from .wrapping import Forward
 def _open_batch(module: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     """The hook of c63dde9's `enable`. It puts today's wrapper in place, which comes too late for the running call."""
     sealed = keywords.get("attention_mask")
-    if isinstance(module.forward, model._OpensBatch) or not isinstance(sealed, Sealed):
+    if isinstance(module.forward, model.OpensBatch) or not isinstance(sealed, Sealed):
         return None
-    wrapper, stack = model._OpensBatch(module), ExitStack()
+    wrapper, stack = model.OpensBatch(module), ExitStack()
     wrapper.check(sealed.shard, keywords)
     stack.enter_context(wrapper.running_on(sealed.shard, keywords["position_ids"]))
     stack.enter_context(module.register_forward_hook(lambda *_: stack.close(), always_call=True))
@@ -39,5 +39,5 @@ class _ScoresLabels(Forward):
 
 
 def register() -> None:
-    vars(model).update(_open_batch=_open_batch)
+    vars(model).update(_open_batch=_open_batch, _OpensBatch=model.OpensBatch)
     vars(head).update(Form=Form, _ScoresLabels=_ScoresLabels)
