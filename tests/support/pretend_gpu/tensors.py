@@ -75,8 +75,10 @@ class _Methods:
         def new_tensor(x, data, dtype=None, device=None):
             return torch.tensor(data, dtype=dtype or x.dtype, device=device or self.device(x))
 
-        def make_wrapper(kind, shape, device, make=Tensor._make_wrapper_subclass, **keywords):
-            return place(make(kind, shape, device="cpu", **keywords), device.type == "cuda")
+        def make_wrapper(kind, *arguments, make=Tensor._make_wrapper_subclass, **keywords):
+            if hasattr(kind, "__tensor_flatten__"):  # it lies where its values do
+                return make(kind, *arguments, **keywords)
+            return place(make(kind, *arguments, **keywords | {"device": "cpu"}), keywords["device"].type == "cuda")
 
         return {
             "device": property(self.device),
