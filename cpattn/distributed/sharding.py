@@ -389,7 +389,7 @@ def _batch_tables(
     """Which tokens of the whole batch have a successor in their document, and this rank's positions in theirs."""
     seq_len = layout.seq_len
     documents = links.documents(mask, seq_len)
-    if (gap := links.first_gap(mask, seq_len)) is not None:
+    if (gap := links.first_gap(mask, documents, seq_len)) is not None:
         warnings.warn(
             f"token {gap} does not see the one before it, but other pairs link the two, so shard_batch takes them for "
             "one document. If they are not, order the tokens by document, or use PrefixTree for shared prefixes. "

@@ -13,8 +13,10 @@ from .geometry import Documents
 from .mask import Mask, arrays_of, batch_of, combination_of, leaves, regions_of
 
 
-def _lists_regions(mask: Mask) -> bool:
-    return any(regions_of(each) is not None or arrays_of(each).bands is not None for each in leaves(mask))
+def _regions_tell(mask: Mask, length: int) -> bool:
+    """Whether it lists regions, and its keys are the tokens of the queries."""
+    lists_regions = any(regions_of(each) is not None or arrays_of(each).bands is not None for each in leaves(mask))
+    return lists_regions and geometry.likely_keys(mask, length) == length
 
 
 def _stretches(shown: Bands, batch: int | None, length: int) -> list[Documents]:
@@ -31,7 +33,7 @@ def _stretches(shown: Bands, batch: int | None, length: int) -> list[Documents]:
 def documents(mask: Mask, length: int) -> Documents:
     """Those that the mask's arguments state, cut wherever its regions link nothing."""
     combination, batch = combination_of(mask), batch_of(mask)
-    if not _lists_regions(mask) or geometry.likely_keys(mask, length) != length:
+    if not _regions_tell(mask, length):
         return geometry.documents(mask, length)
     if combination is None:
         return geometry.joined(_stretches(geometry.bands(mask, length, length), batch, length), batch, length)
@@ -39,14 +41,11 @@ def documents(mask: Mask, length: int) -> Documents:
     return combine([documents(each, length) for each in combination.operands], batch, length)
 
 
-def first_gap(mask: Mask, length: int) -> int | None:
+def first_gap(mask: Mask, found: Documents, length: int) -> int | None:
     """The first token that, by a mask's regions, does not see the one before it in its document."""
-    if not _lists_regions(mask) or geometry.likely_keys(mask, length) != length:
+    if not _regions_tell(mask, length) or (found.stop - found.start).max(initial=0) < 2:
         return None
-    shown, found = geometry.bands(mask, length, length), documents(mask, length)
-    if (found.stop - found.start).max(initial=0) < 2:
-        return None
-    next_to = shown.intersect(Bands.of(0, length, 0, length, lo=-1, hi=-1))
+    next_to = geometry.bands(mask, length, length).intersect(Bands.of(0, length, 0, length, lo=-1, hi=-1))
     following = Ranges(found.batch_row * length + found.start + 1, found.batch_row * length + found.stop)
     gaps = following.without(Ranges(next_to.b0 * length + next_to.q0, next_to.b0 * length + next_to.q1))
     return int(gaps.starts[0] % length) if len(gaps) else None
