@@ -144,7 +144,8 @@ def test_a_subclass_of_the_wrapper_with_a_short_last_batch(ranks, tmp_path):
 def read_a_loader(folder):
     with launched():
         trainer = make_trainer("plain", folder, 2, per_device_eval_batch_size=2)
-        *_, last = trainer.get_eval_dataloader(samples("plain", 5))
+        *_, last = loader = trainer.get_eval_dataloader(samples("plain", 5))
+        assert trainer.accelerator._dataloaders[-1] is loader
         last = {name: x.to("cpu") for name, x in last.items()}
         assert trainer.model(**last).logits.shape[:2] == last["input_ids"].shape
         assert len(trainer.model.generate(**last, max_new_tokens=1)) == 1

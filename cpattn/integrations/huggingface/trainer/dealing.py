@@ -163,7 +163,7 @@ class Dealer:
             loader.worker_init_fn = _seeding_by_group(loader.worker_init_fn, self._group)
             dealing = {"num_processes": self._groups, "process_index": self._group}
             dealing |= {"rng_types": list(accelerator.rng_types), "split_batches": accelerator.split_batches}
-        return prepare_data_loader(
+        prepared = prepare_data_loader(
             loader,
             accelerator.device,
             put_on_device=accelerator.device_placement if device_placement is None else device_placement,
@@ -175,6 +175,8 @@ class Dealer:
             use_stateful_dataloader=accelerator.use_stateful_dataloader,
             **dealing,
         )
+        accelerator._dataloaders.append(prepared)  # `save_state` saves their samplers
+        return prepared
 
     def per_group(self, batch_size: int) -> int:
         if not self._accelerator.split_batches:
