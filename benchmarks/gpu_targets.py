@@ -27,7 +27,7 @@ from cpattn.cli.steps import Step, differentiate, random_inputs
 from cpattn.cli.workload import Workload, packed_boundaries, prompt_tree, staircase
 from cpattn.planning.needs import needs_of
 from cpattn.sequence.mask import tree_of
-from cpattn_kernels import dispatch, preference, tuning
+from cpattn_kernels.dispatch import dispatcher, preference, tuning
 
 Attend = Callable[..., Tensor]
 RANKS = 8
@@ -121,13 +121,13 @@ def own_backends(load: Workload, device: torch.device) -> dict[str, str | None]:
     request = replay.request_for(load, device, "forward")
     backends: dict[str, str | None] = {"default": None}
     if tuning.results_for(request) is not None:
-        able = (name for name in preference.order(request, timed=[]) if dispatch.refusal(name, request) is None)
+        able = (name for name in preference.order(request, timed=[]) if dispatcher.refusal(name, request) is None)
         backends["untuned"] = next(name for name in able if name != "hopper")
-    if reason := dispatch.refusal("hopper", request):
+    if reason := dispatcher.refusal("hopper", request):
         print(f"hopper is left out: {reason}")
     else:
         backends["hopper"] = "hopper"
-    print(f"The default is {dispatch.choose(request).name}.")
+    print(f"The default is {dispatcher.choose(request).name}.")
     return backends
 
 

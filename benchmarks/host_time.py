@@ -34,7 +34,7 @@ from cpattn.distributed import comm
 from cpattn.planning.machine import MACHINES, Cluster
 from cpattn.utils import torch_state
 from cpattn_kernels.backends.torch_flash import TorchFlash
-from cpattn_kernels.triton import launch
+from cpattn_kernels.runtime import launch
 
 ROOT = Path(__file__).parent.parent
 META = torch.device("meta")

@@ -16,8 +16,9 @@ import torch
 from cpattn import Mask
 from cpattn.cli import replay, report
 from cpattn.cli.workload import Workload
-from cpattn_kernels.ranges import Ints, cdiv, offsets
-from cpattn_kernels.triton import launch, tables
+from cpattn_kernels.indexing.ranges import Ints, cdiv, offsets
+from cpattn_kernels.runtime import launch
+from cpattn_kernels.triton import tables
 
 HEADS = ((32, 8), (32, 4), (8, 1))
 MULTIPROCESSORS = (132, 124)

@@ -15,10 +15,10 @@ from cpattn.cli import replay, report
 from cpattn.cli.workload import Workload
 from cpattn_kernels.accumulators import SoftmaxAccumulator
 from cpattn_kernels.backends.fused import Fused
+from cpattn_kernels.dispatch.preference import BACKENDS
 from cpattn_kernels.kernel import Backend, Block, Grads, Queries, Request
-from cpattn_kernels.preference import BACKENDS
+from cpattn_kernels.runtime import launch
 from cpattn_kernels.scores import Scores
-from cpattn_kernels.triton import launch
 from gpu_targets import MASKS, RANKS, workload
 
 META = torch.device("meta")

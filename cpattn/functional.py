@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from cpattn_kernels import caches, dispatch
+from cpattn_kernels.dispatch import dispatcher
+from cpattn_kernels.runtime import caches
 
 from .distributed.sharding import Sharding, note_refusal
 from .distributed.team import REFUSALS
@@ -149,7 +150,7 @@ def explain_backends(
         mask = jagged_mask(mask, sides, sharding, kv_sharding)
     call = prepare(q, k, v, place(mask, sharding, kv_sharding), **options)
     request = setup_of(call).request_for_both
-    return {name: dispatch.refusal(name, request) for name in dispatch.order(request)}
+    return {name: dispatcher.refusal(name, request) for name in dispatcher.order(request)}
 
 
 def clear_caches() -> None:

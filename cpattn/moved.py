@@ -4,19 +4,34 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from types import ModuleType
 
+# A whole module that has moved, or `module:name` for one name that has moved or been renamed.
 _NOW_AT = {
-    "context": "distributed.context",
-    "encoding": "utils.encoding",
-    "layout": "sequence.layout",
-    "mask": "sequence.mask",
-    "modules.dot_product": "modules.te.dot_product",
-    "modules.fused_softmax": "modules.te.fused_softmax",
-    "sharding": "distributed.sharding",
-    "team": "distributed.team",
+    "cpattn.context": "cpattn.distributed.context",
+    "cpattn.encoding": "cpattn.utils.encoding",
+    "cpattn.layout": "cpattn.sequence.layout",
+    "cpattn.mask": "cpattn.sequence.mask",
+    "cpattn.modules.dot_product": "cpattn.modules.te.dot_product",
+    "cpattn.modules.fused_softmax": "cpattn.modules.te.fused_softmax",
+    "cpattn.sharding": "cpattn.distributed.sharding",
+    "cpattn.team": "cpattn.distributed.team",
+    "cpattn_kernels.decoding:Decoder": "cpattn_kernels.decoding.multi_token:Decoder",
+    "cpattn_kernels.decoding:Pages": "cpattn_kernels.decoding.multi_token:Pages",
+    "cpattn_kernels.decoding:_Block": "cpattn_kernels.decoding.multi_token:_Block",
+    "cpattn_kernels.ranges": "cpattn_kernels.indexing.ranges",
+    "cpattn_kernels.rows": "cpattn_kernels.indexing.rows",
+    "cpattn_kernels.token_decoding.tables": "cpattn_kernels.decoding.single_token.tables",
 }
 
 
-def register() -> None:
-    for old, new in _NOW_AT.items():
-        sys.modules[f"{__package__}.{old}"] = importlib.import_module(f"{__package__}.{new}")
+def register(now_at: Mapping[str, str] = _NOW_AT) -> None:
+    for old, new in now_at.items():
+        if ":" not in old:
+            sys.modules[old] = importlib.import_module(new)
+            continue
+        value = resolve_name(new)
+        module, name = old.split(":")
+        setattr(sys.modules.setdefault(module, ModuleType(module)), name, value)

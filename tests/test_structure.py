@@ -9,7 +9,7 @@ import torch
 import cpattn
 from conftest import ROOT
 from cpattn.planning import plan
-from cpattn_kernels import uploads
+from cpattn_kernels.runtime import uploads
 
 SOURCES = [path for folder in ("cpattn", "kernels", "examples", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
 

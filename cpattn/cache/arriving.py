@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.ranges import Ints, offsets
+from cpattn_kernels.indexing.ranges import Ints, offsets
 
 from ..distributed.sharding import Sharding
 from .pages import Step

@@ -18,15 +18,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels import dispatch, gpu, sinks, token_decoding, uploads
-from cpattn_kernels.caches import cached
-from cpattn_kernels.decoding import Decoder
+from cpattn_kernels import sinks
+from cpattn_kernels.decoding import single_token
+from cpattn_kernels.decoding.multi_token import Decoder
+from cpattn_kernels.dispatch import dispatcher
+from cpattn_kernels.indexing.ranges import Ints, expand, offsets
+from cpattn_kernels.indexing.rows import Rows
 from cpattn_kernels.kernel import ANY_MASK, Backend, Request
 from cpattn_kernels.merge import accum_dtype, merge_all
-from cpattn_kernels.ranges import Ints, expand, offsets
-from cpattn_kernels.rows import Rows
+from cpattn_kernels.runtime import gpu, uploads
+from cpattn_kernels.runtime.caches import cached
+from cpattn_kernels.runtime.uploads import upload
 from cpattn_kernels.scores import Scores
-from cpattn_kernels.uploads import upload
 
 from ..distributed import agreement, comm
 from ..distributed.routing import Route
@@ -58,8 +61,8 @@ def _backend(request: Request, switched_off: str) -> Backend:
     """Triton's kernels if they can run, since only they read pages in place."""
     request = request._replace(features=request.features | {ANY_MASK}, work="packed")
     request = request._replace(has_documents=True, has_padding=True)  # the pool's free rows may hold anything
-    forced = None if dispatch.refusal("triton", request, switched_off) else "triton"
-    return dispatch.choose(request, forced, switched_off)
+    forced = None if dispatcher.refusal("triton", request, switched_off) else "triton"
+    return dispatcher.choose(request, forced, switched_off)
 
 
 @cached(64)
@@ -218,12 +221,12 @@ def _decode_tokens(
     layer: Layer,
     call: Call,
     setup: Setup,
-    decoder: token_decoding.TokenDecoder,
+    decoder: single_token.TokenDecoder,
     rows: TokenRows,
     groups: Sequence[comm.Group],
 ) -> OutAndMaxLogit:
     inputs, scores = call.inputs, _scores(call, setup)
-    work = token_decoding.Work(
+    work = single_token.Work(
         q=inputs.q,
         new_k=inputs.k,
         new_v=inputs.v,
@@ -252,7 +255,7 @@ def _attend(
     setup = setup_of(call)
     request, switched_off = setup.request("forward"), call.options.switched_off
     if isinstance(arriving, TokenRows):
-        decoder = token_decoding.decoder_for(_backend(request, switched_off).name, request)
+        decoder = single_token.decoder_for(_backend(request, switched_off).name, request)
         if decoder is not None:
             with _calling(cache, team, layer_number, call, arriving) as groups:
                 return _decode_tokens(cache, layer, call, setup, decoder, arriving, groups)

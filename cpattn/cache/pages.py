@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from cpattn_kernels.caches import Derives
-from cpattn_kernels.decoding import Pages
-from cpattn_kernels.ranges import Ints, cdiv, expand, ints, offsets
+from cpattn_kernels.decoding.multi_token import Pages
+from cpattn_kernels.indexing.ranges import Ints, cdiv, expand, ints, offsets
+from cpattn_kernels.runtime.caches import Derives
 
 
 def full(reason: str) -> RuntimeError:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.ranges import cdiv
+from cpattn_kernels.indexing.ranges import cdiv
 
 from ..utils import checks, limits
 from . import format_1

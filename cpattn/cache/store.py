@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cpattn_kernels import uploads
-from cpattn_kernels.ranges import cdiv
-from cpattn_kernels.rows import Rows
+from cpattn_kernels.indexing.ranges import cdiv
+from cpattn_kernels.indexing.rows import Rows
+from cpattn_kernels.runtime import uploads
 
 from ..distributed import agreement
 from ..distributed.sharding import Sharding

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from cpattn_kernels.token_decoding import DeviceTables, HeldPages, Token
+from cpattn_kernels.decoding.single_token import DeviceTables, HeldPages, Token
 
 from .pages import Sequence, Step
 

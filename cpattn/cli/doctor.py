@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from cpattn_kernels import dispatch, selfcheck, tuning
+from cpattn_kernels.dispatch import dispatcher, preference, selfcheck, tuning
 from cpattn_kernels.kernel import DIRECTIONS, WORK, Request
 
 from .. import __version__
@@ -44,11 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _backends(request: Request) -> Iterator[Finding]:
     request = request._replace(work="packed")  # whose trial has every kind of band
-    for name, backend in dispatch.BACKENDS.items():
+    for name, backend in preference.BACKENDS.items():
         if reason := backend.refusal(request):
             yield Finding(name, f"missing: {reason}")
             continue
-        if reason := dispatch.distrust(name, request):  # it could hang this process
+        if reason := dispatcher.distrust(name, request):  # it could hang this process
             yield Finding(name, f"not run: {reason}")
             continue
         options = backend.features & selfcheck.FEATURES
@@ -69,11 +69,11 @@ def _choices(request: Request) -> Iterator[Finding]:
         yield Finding("tuning", str(tuning.path(request.device)))
     else:
         problem = stored.problem or f"there are results only for {', '.join(stored.shapes)}"
-        yield Finding("tuning", f"none: {problem}. Run `{dispatch.tune_command(request)}`.")
+        yield Finding("tuning", f"none: {problem}. Run `{dispatcher.tune_command(request)}`.")
     for work in WORK:
         for direction in DIRECTIONS:
             job = request.for_job(work, direction)
-            name, why = dispatch.explain(job)
+            name, why = dispatcher.explain(job)
             yield Finding(tuning.job(job), f"{name}: {why}")
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cpattn_kernels.ranges import Ints
+from cpattn_kernels.indexing.ranges import Ints
 
 from ..distributed.comm import Group, Message, Pending
 from ..planning.machine import collective_growth

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cpattn_kernels import dispatch
+from cpattn_kernels.dispatch import dispatcher
 from cpattn_kernels.kernel import Backend, Kernel, Queries, Request
 from cpattn_kernels.scores import Scores
 
@@ -105,7 +105,7 @@ def step(
 
     def kernel(direction: str) -> Kernel:
         request = request_for(load, device, direction)
-        chosen = backend.for_request(request) if isinstance(backend, Backend) else dispatch.choose(request, backend)
+        chosen = backend.for_request(request) if isinstance(backend, Backend) else dispatcher.choose(request, backend)
         return Kernel(chosen.beside_transfers(), Scores(load.dim**-0.5))
 
     forward, backward = kernel("forward"), kernel("backward")

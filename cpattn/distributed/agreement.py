@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.caches import cached
+from cpattn_kernels.runtime.caches import cached
 
 from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask, arrays_of

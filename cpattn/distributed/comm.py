@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
-from cpattn_kernels import gpu
+from cpattn_kernels.runtime import gpu
 
 from ..planning import topology
 from ..planning.machine import Cluster

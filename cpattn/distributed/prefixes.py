@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.ranges import Ints, ints
+from cpattn_kernels.indexing.ranges import Ints, ints
 
 from ..sequence.mask import Mask
 from ..utils import checks

@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels import uploads
-from cpattn_kernels.caches import cached
+from cpattn_kernels.indexing.rows import Rows
 from cpattn_kernels.merge import accum_dtype
-from cpattn_kernels.rows import Rows
+from cpattn_kernels.runtime import uploads
+from cpattn_kernels.runtime.caches import cached
 
 from ..planning.blueprint import Ahead
 from ..sequence import geometry, jagged, links

@@ -10,7 +10,7 @@ from dataclasses import astuple, dataclass
 import torch
 from torch import Tensor
 
-from cpattn_kernels.caches import cached
+from cpattn_kernels.runtime.caches import cached
 
 from . import agreement, comm
 from .comm import Group

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from cpattn_kernels import sinks, uploads
+from cpattn_kernels import sinks
 from cpattn_kernels.fp8 import Fp8
 from cpattn_kernels.kernel import Backend, HeadCounts, Kernel, Queries
 from cpattn_kernels.merge import accum_dtype
+from cpattn_kernels.runtime import uploads
 from cpattn_kernels.scores import Dense, Scores
 
 from ..distributed import agreement, comm

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels import fp8
-from cpattn_kernels.caches import cached
 from cpattn_kernels.fp8 import E4M3, E5M2, Fp8
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.runtime.caches import cached
+from cpattn_kernels.runtime.uploads import upload
 
 from ..distributed.comm import Group, largest
 from ..sequence import geometry

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from torch import Tensor
 
-from cpattn_kernels.caches import cached
+from cpattn_kernels.runtime.caches import cached
 
 from ..distributed import agreement
 from ..sequence.layout import Layout, runs_of

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from cpattn_kernels import dispatch
-from cpattn_kernels.caches import cached
+from cpattn_kernels.dispatch import dispatcher
 from cpattn_kernels.kernel import DIRECTIONS, Backend, HeadCounts, Request
+from cpattn_kernels.runtime.caches import cached
 from cpattn_kernels.scores import Scores
 
 from ..planning import plan
@@ -101,7 +101,7 @@ class Setup:
         """Refuse a call that the named backend, or those that are switched on, cannot run in either direction."""
         forced, switched_off = self.signature.options.backend, self.signature.options.switched_off
         if forced is not None or switched_off:
-            dispatch.choose(self.request_for_both, forced, switched_off)
+            dispatcher.choose(self.request_for_both, forced, switched_off)
 
     def backend(self, direction: str, calls: frozenset[HeadCounts]) -> Backend:
         """For kernel calls with these numbers of heads."""
@@ -110,9 +110,9 @@ class Setup:
         forced, switched_off = self.signature.options.backend, self.signature.options.switched_off
         groups = sorted({heads // kv_heads for heads, kv_heads in calls})
         request = self._requests[direction]._replace(groups=tuple(groups))
-        preferred = dispatch.for_calls(request, calls, forced, switched_off)
+        preferred = dispatcher.for_calls(request, calls, forced, switched_off)
         if preferred.plans_each_shape:
-            return dispatch.choose_for_shape(request, self._shapes, forced, switched_off)
+            return dispatcher.choose_for_shape(request, self._shapes, forced, switched_off)
         self._backends[direction, calls] = preferred
         return preferred
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from cpattn_kernels.backends import packing
+from cpattn_kernels.indexing.ranges import Ranges
 from cpattn_kernels.kernel import ANY_MASK, Request
-from cpattn_kernels.ranges import Ranges
 
 from ..sequence import geometry
 from ..sequence.mask import Mask

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from cpattn_kernels.caches import cached, on_clear
+from cpattn_kernels.runtime.caches import cached, on_clear
 
 from . import cost, plan
 from .heads import Stage

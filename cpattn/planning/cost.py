@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import cdiv, sum_by
+from cpattn_kernels.indexing.ranges import cdiv, sum_by
+from cpattn_kernels.runtime.caches import cached
 
 from . import host, plan
 from .heads import Stage, width

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.ranges import Bools, Ints, Ranges, cdiv, distinct, expand, offsets, sum_by
+from cpattn_kernels.indexing.ranges import Bools, Ints, Ranges, cdiv, distinct, expand, offsets, sum_by
 
 from .cutting import Parts, cut
 from .needs import Needs, Transfers

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.ranges import Ints, expand, offsets, overlaps, sum_by
+from cpattn_kernels.indexing.ranges import Ints, expand, offsets, overlaps, sum_by
 
 _UNITS = 2**20  # per unit of weight. All is in integers, so that sender and receiver cut at the very same row.
 

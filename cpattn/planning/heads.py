@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import cdiv
+from cpattn_kernels.indexing.ranges import cdiv
+from cpattn_kernels.runtime.caches import cached
 
 NONE = slice(0, 0)
 

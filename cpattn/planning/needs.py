@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Bools, Ints, Ranges, offsets, overlaps, sum_by
+from cpattn_kernels.indexing.ranges import Bools, Ints, Ranges, offsets, overlaps, sum_by
+from cpattn_kernels.runtime.caches import cached
 
 from ..sequence.geometry import bands
 from ..sequence.layout import Layout, runs_of

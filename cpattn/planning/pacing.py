@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.ranges import Bools, Ints
+from cpattn_kernels.indexing.ranges import Bools, Ints
 
 _PIECES_PER_FULL_ROUND = 16  # a smaller piece of work takes less time than a call costs
 

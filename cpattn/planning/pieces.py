@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Ints, expand, overlaps
+from cpattn_kernels.indexing.ranges import Ints, expand, overlaps
+from cpattn_kernels.runtime.caches import cached
 
 from ..sequence import links
 from ..sequence.layout import Layout, runs_of

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.caches import Derives, cached
+from cpattn_kernels.indexing.ranges import Ints, Ranges, ints, offsets, sum_by
+from cpattn_kernels.indexing.rows import RowMap, Rows
 from cpattn_kernels.kernel import Block
-from cpattn_kernels.ranges import Ints, Ranges, ints, offsets, sum_by
-from cpattn_kernels.rows import RowMap, Rows
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.runtime.caches import Derives, cached
+from cpattn_kernels.runtime.uploads import upload
 
 from ..sequence.geometry import bands
 from ..sequence.layout import Layout, runs_of

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from cpattn_kernels.ranges import ints
+from cpattn_kernels.indexing.ranges import ints
 
 from ..sequence.layout import runs_of
 from . import host

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cpattn_kernels.ranges import cdiv
+from cpattn_kernels.indexing.ranges import cdiv
 
 from ..sequence.layout import Layout, in_blocks
 from ..sequence.mask import Mask, batch_of

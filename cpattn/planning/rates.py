@@ -7,7 +7,7 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
-from cpattn_kernels import tuning
+from cpattn_kernels.dispatch import tuning
 
 
 class Rates(NamedTuple):

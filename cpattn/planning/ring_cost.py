@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.ranges import Ints
+from cpattn_kernels.indexing.ranges import Ints
 
 from . import host, plan
 from .machine import HostWork

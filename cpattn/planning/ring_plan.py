@@ -14,9 +14,9 @@ from typing import NamedTuple
 import numpy as np
 
 from cpattn_kernels.bands import Bands
+from cpattn_kernels.indexing.ranges import Ints, OrderedRanges, Ranges, ints, offsets, runs
+from cpattn_kernels.indexing.rows import RowMap, Rows
 from cpattn_kernels.kernel import Block, SortedKeys
-from cpattn_kernels.ranges import Ints, OrderedRanges, Ranges, ints, offsets, runs
-from cpattn_kernels.rows import RowMap, Rows
 
 from ..sequence.layout import runs_of
 from .pacing import Pace, own_work_by_phase

@@ -15,7 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
-from cpattn_kernels.ranges import Bools, Ints, Ranges, cdiv, expand, ints
+from cpattn_kernels.indexing.ranges import Bools, Ints, Ranges, cdiv, expand, ints
 
 from .needs import Needs, Spans, Transfers, meet
 from .schedule import FAR, NEAR, Load, Moves, Nodes, Schedule

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.ranges import Bools, Ints, offsets
+from cpattn_kernels.indexing.ranges import Bools, Ints, offsets
 
 from .needs import Needs, Transfers
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cpattn_kernels.ranges import Bools, Ints, distinct, expand, offsets, sum_by
+from cpattn_kernels.indexing.ranges import Bools, Ints, distinct, expand, offsets, sum_by
 
 from .needs import Needs, Spans, overlap
 from .schedule import Nodes

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.ranges import Bools, Ints, offsets, overlaps, runs, sum_by
-from cpattn_kernels.rows import RowMap, Rows
+from cpattn_kernels.indexing.ranges import Bools, Ints, offsets, overlaps, runs, sum_by
+from cpattn_kernels.indexing.rows import RowMap, Rows
 
 from .schedule import FETCH, RETURN, Moves, Schedule
 

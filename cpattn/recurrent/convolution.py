@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import conv1d
 
-from cpattn_kernels.caches import cached
+from cpattn_kernels.indexing.ranges import expand, offsets
 from cpattn_kernels.merge import accum_dtype
-from cpattn_kernels.ranges import expand, offsets
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.runtime.caches import cached
+from cpattn_kernels.runtime.uploads import upload
 
 from ..planning.pieces import Cut
 from .exchange import Exchange, Place, Routes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cpattn_kernels.ranges import Ints
+from cpattn_kernels.indexing.ranges import Ints
 
 from ..distributed.comm import Group
 from ..distributed.routing import Route

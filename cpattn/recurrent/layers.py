@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from cpattn_kernels.caches import cached
 from cpattn_kernels.merge import accum_dtype
+from cpattn_kernels.runtime.caches import cached
+from cpattn_kernels.runtime.uploads import keep_if_capturing, upload
 from cpattn_kernels.scans import choice
 from cpattn_kernels.scans.interface import Scan, Tokens
-from cpattn_kernels.uploads import keep_if_capturing, upload
 
 from ..distributed.comm import Group
 from ..planning.pieces import Cut, Sizes, cheapest_cut, cut_of

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.caches import cached
+from cpattn_kernels.indexing.ranges import Bools, Ints
 from cpattn_kernels.merge import accum_dtype
-from cpattn_kernels.ranges import Bools, Ints
+from cpattn_kernels.runtime.caches import cached
+from cpattn_kernels.runtime.uploads import upload
 from cpattn_kernels.scans.interface import Pieces, Scan, Selection, Tokens, Walk
 from cpattn_kernels.scans.short import ShortDocuments, worth_splitting_off
-from cpattn_kernels.uploads import upload
 
 from ..planning.pieces import Cut, Messages
 from .exchange import Exchange, Place, Routes

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from cpattn_kernels.bands import FAR, Bands
-from cpattn_kernels.ranges import Ints, ints, runs
+from cpattn_kernels.indexing.ranges import Ints, ints, runs
 
 from ..utils import limits
 from . import meeting

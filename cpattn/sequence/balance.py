@@ -26,7 +26,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.ranges import Ints, offsets, runs
+from cpattn_kernels.indexing.ranges import Ints, offsets, runs
 
 _SLACK = 1.005  # a rank may exceed the mean work by this factor to avoid cutting a document
 _BLOCKS_PER_RANK = 4

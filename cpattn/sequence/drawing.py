@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cpattn_kernels.ranges import Ints, cdiv, expand
+from cpattn_kernels.indexing.ranges import Ints, cdiv, expand
 
 from ..utils import checks
 from . import geometry

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Ints, cdiv, expand, ints, overlaps, runs
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.indexing.ranges import Ints, cdiv, expand, ints, overlaps, runs
+from cpattn_kernels.runtime.caches import cached
+from cpattn_kernels.runtime.uploads import upload
 
 from ..utils import limits
 from . import algebra

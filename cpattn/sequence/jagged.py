@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cpattn_kernels.ranges import Ints, Ranges
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.indexing.ranges import Ints, Ranges
+from cpattn_kernels.runtime.uploads import upload
 
 from ..utils import host_copies
 from ..utils.torch_state import untraced

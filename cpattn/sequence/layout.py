@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Ints, Ranges, cdiv, expand, ints, offsets, runs
+from cpattn_kernels.indexing.ranges import Ints, Ranges, cdiv, expand, ints, offsets, runs
+from cpattn_kernels.runtime.caches import cached
 
 from ..utils import checks, encoding, limits
 from ..utils.encoding import Encoded

@@ -6,7 +6,7 @@ A document is a stretch of tokens that no visible pair links to a token outside 
 from __future__ import annotations
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.ranges import Ranges, expand
+from cpattn_kernels.indexing.ranges import Ranges, expand
 
 from . import geometry
 from .geometry import Documents

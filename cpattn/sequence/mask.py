@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Ints, ints, offsets
+from cpattn_kernels.indexing.ranges import Ints, ints, offsets
+from cpattn_kernels.runtime.caches import cached
 
 from ..utils import checks, encoding, limits
 from ..utils.encoding import Encoded

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.ranges import Bools, Ints, expand
+from cpattn_kernels.indexing.ranges import Bools, Ints, expand
 
 _AXES = 4
 _FEW_CANDIDATES = 2**14

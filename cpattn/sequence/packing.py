@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cpattn_kernels.bands import FAR, Bands
-from cpattn_kernels.ranges import Ints, cdiv, ints
+from cpattn_kernels.indexing.ranges import Ints, cdiv, ints
 
 _NODE_SLACK = 1.005  # a node may exceed the mean work by this factor
 _RANK_SLACK = 1.01

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels.bands import FAR, Bands
-from cpattn_kernels.ranges import Bools, Ints, ints
+from cpattn_kernels.indexing.ranges import Bools, Ints, ints
 
 from ..utils import limits
 

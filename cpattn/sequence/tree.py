@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.ranges import Ints, expand, offsets
+from cpattn_kernels.indexing.ranges import Ints, expand, offsets
 
 from ..utils import checks, limits
 

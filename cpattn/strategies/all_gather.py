@@ -12,10 +12,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cpattn_kernels import row_ops
 from cpattn_kernels.accumulators import GradAccumulator, SoftmaxAccumulator
+from cpattn_kernels.indexing import row_ops
+from cpattn_kernels.indexing.rows import Rows
 from cpattn_kernels.kernel import Block, Grads, HeadCounts, Kernel, Queries
-from cpattn_kernels.rows import Rows
 
 from ..distributed.comm import Group, Pending
 from ..planning.heads import Heads, whole_groups, width

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from cpattn_kernels import row_ops
+from cpattn_kernels.indexing import row_ops
 from cpattn_kernels.scores import Dense
 
 from ..distributed.comm import Group, Pending

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from cpattn_kernels import row_ops
+from cpattn_kernels.indexing import row_ops
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 
 from ..distributed.comm import Group, Message, Pending

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels.accumulators import GradAccumulator
+from cpattn_kernels.indexing.ranges import cdiv
+from cpattn_kernels.indexing.rows import RowMap, Rows
 from cpattn_kernels.kernel import Block, Grads, Kernel, Queries
-from cpattn_kernels.ranges import cdiv
-from cpattn_kernels.rows import RowMap, Rows
 
 _ALIGNMENT = 128  # elements, for values that follow their keys in one allocation
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cpattn_kernels.ranges import Ints
+from cpattn_kernels.indexing.ranges import Ints
 
 from . import torch_state
 

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from cpattn_kernels.caches import cached, lasting_tensors
-from cpattn_kernels.ranges import Ints, ints, offsets
+from cpattn_kernels.indexing.ranges import Ints, ints, offsets
+from cpattn_kernels.runtime.caches import cached, lasting_tensors
 
 from . import torch_state
 

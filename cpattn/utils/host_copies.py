@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cpattn_kernels import gpu
-from cpattn_kernels.caches import on_clear
+from cpattn_kernels.runtime import gpu
+from cpattn_kernels.runtime.caches import on_clear
 
 from .torch_state import count_writes
 

@@ -1,4 +1,13 @@
-"""The local attention core of cpattn: bands, the merge, the backends and their dispatcher.
+"""The local attention core of cpattn. Nothing here knows of ranks, and nothing here is public.
 
-Nothing here knows of ranks, and nothing here is public: programs use `cpattn`.
+Each line imports only those below it:
+
+    decoding/               attention of new tokens over a pool of pages
+    dispatch/               which backend serves a call
+    backends/, scans/       the implementations of attention, and of recurrences
+    hopper/, triton/        our own GPU kernels
+    kernel.py               the interface between strategies and backends; start here
+    bands.py, scores.py, accumulators.py, ...   what that interface is made of
+    indexing/               ranges of positions, and moving rows of tensors
+    runtime/                the device, caches, uploads and launches
 """

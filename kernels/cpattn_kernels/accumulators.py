@@ -18,10 +18,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import row_ops
+from .indexing import row_ops
+from .indexing.row_ops import Part
+from .indexing.rows import RowMap, Rows
 from .merge import accum_dtype, merge_
-from .row_ops import Part
-from .rows import RowMap, Rows
 
 _WAITING_TOTALS = 2  # parts wait until their own memory has this many times the total's rows, as an fp32 total
 

@@ -30,7 +30,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .ranges import Bools, Ints, Ranges, cdiv, expand, overlaps, runs
+from .indexing.ranges import Bools, Ints, Ranges, cdiv, expand, overlaps, runs
 
 FAR = 1 << 40  # beyond any position or batch row: "unbounded"
 Column = Ints | int

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from .accumulators import GradAccumulator, SoftmaxAccumulator
 from .bands import Bands
-from .caches import Derives
-from .ranges import OrderedRanges, Ranges
-from .rows import Rows
+from .indexing.ranges import OrderedRanges, Ranges
+from .indexing.rows import Rows
+from .runtime.caches import Derives
 from .scores import Dense, Scores
 
 ANY_MASK = "mask but a full or causal one"

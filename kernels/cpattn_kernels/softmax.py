@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import gpu
 from .bands import FAR
+from .indexing.ranges import cdiv
 from .merge import accum_dtype
-from .ranges import cdiv
-from .triton import launch
+from .runtime import gpu, launch
 
 _PER_PROGRAM = 4096  # scores that a program holds at once
 

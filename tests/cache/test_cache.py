@@ -15,8 +15,8 @@ import cpattn
 import generate
 from cpattn import DotProductAttention, InferenceParams, Mask, reference_attention
 from cpattn.cache.params import store_of
-from cpattn_kernels import decoding
 from cpattn_kernels.backends.triton import Triton
+from cpattn_kernels.decoding import multi_token
 from support import cases, flash_models, nccl_rules
 from support.training import train_on
 
@@ -123,7 +123,7 @@ def test_on_a_vendors_kernel():
 
 def check_pages_in_place(device):
     with (
-        mock.patch.object(decoding, "_FEWEST_KEYS", 4),
+        mock.patch.object(multi_token, "_FEWEST_KEYS", 4),
         mock.patch.object(Triton, "forward", autospec=True, side_effect=Triton.forward) as forward,
         cases.unchecked() if device == "cpu" else nullcontext(),
     ):

@@ -13,9 +13,10 @@ from cpattn import Mask
 from cpattn.cli import main
 from cpattn.cli.bench import options, overhead
 from cpattn.planning import plan
-from cpattn_kernels import dispatch, row_ops
 from cpattn_kernels.backends.cpu import Cpu
-from cpattn_kernels.rows import Rows
+from cpattn_kernels.dispatch import preference
+from cpattn_kernels.indexing import row_ops
+from cpattn_kernels.indexing.rows import Rows
 from cpattn_kernels.scores import Scores
 from support.commands import run
 
@@ -79,7 +80,7 @@ def test_the_count_charges_our_own_kernels_and_pytorchs_but_not_attention():
     def step():
         row_ops.take(rows, [x, x])  # half the rows of two tensors, read and written
         x.float()
-        dispatch.BACKENDS["hopper"].whole_forward(x, x, x, block, Scores(1.0))
+        preference.BACKENDS["hopper"].whole_forward(x, x, x, block, Scores(1.0))
 
     assert overhead.count(step) == overhead.Count(launches=3, bytes=2 * x.nbytes + 3 * x.nbytes)
 
@@ -98,7 +99,7 @@ def test_doctor_checks_every_backend_and_strategy():
     found = {line[:18].strip(): line[19:] for line in lines[1:]}
     kinds = ("dense", "packed", "window", "irregular")
     jobs = [f"{work} {direction}" for work in kinds for direction in ("forward", "backward")]
-    assert list(found) == [*dispatch.BACKENDS, "p2p", "all_gather", "a2a", "a2a+p2p", "tuning", *jobs]
+    assert list(found) == [*preference.BACKENDS, "p2p", "all_gather", "a2a", "a2a+p2p", "tuning", *jobs]
     assert "Run `cpattn tune" in found["tuning"] and found["packed forward"].startswith(
         "cpu: the first in the built-in"
     )

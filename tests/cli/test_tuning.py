@@ -19,11 +19,11 @@ from cpattn.cli.tune.search import Search
 from cpattn.distributed.comm import Group
 from cpattn.planning import rates
 from cpattn.planning.machine import MACHINES, measured
-from cpattn_kernels import dispatch, tuning
 from cpattn_kernels.backends.cpu import Cpu
 from cpattn_kernels.backends.hopper import Hopper
+from cpattn_kernels.dispatch import dispatcher, tuning
+from cpattn_kernels.dispatch.tuning import Results, Timing
 from cpattn_kernels.kernel import Request
-from cpattn_kernels.tuning import Results, Timing
 from support import cases, cudnn_model, flash_models
 from support.cases import Case
 
@@ -103,9 +103,9 @@ def test_forward_and_backward_of_each_kind_of_work_follow_their_own_ranking():
         case = Case(mask=Mask(cu_seqlens=[0, 9, 24]), dtype=torch.float32)
         cases.assert_matches(case, cases.local(case))
     assert not cpu["call_forward"].called and not cpu["call_backward"].called
-    names = [dispatch.choose(CPU.for_job(*job)).name for job in (("packed", "backward"), ("window", "backward"))]
+    names = [dispatcher.choose(CPU.for_job(*job)).name for job in (("packed", "backward"), ("window", "backward"))]
     assert names == ["unfused", "cpu"]
-    assert dispatch.choose(CPU.for_job("packed", "forward")._replace(qk_dim=16)).name == "cpu"
+    assert dispatcher.choose(CPU.for_job("packed", "forward")._replace(qk_dim=16)).name == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -121,16 +121,16 @@ def test_forward_and_backward_of_each_kind_of_work_follow_their_own_ranking():
 )
 def test_a_damaged_or_stale_file_means_the_built_in_order(damage):
     file = store(CPU, Results({"dense forward": [Timing("tiled", {}, 1)]}))
-    assert dispatch.choose(CPU).name == "tiled"
+    assert dispatcher.choose(CPU).name == "tiled"
     file.write_bytes(damage(file.read_bytes()))
     flash_models.forget_choices()
-    assert dispatch.choose(CPU).name == "cpu" and str(file) in tuning.load(CPU.device).problem
+    assert dispatcher.choose(CPU).name == "cpu" and str(file) in tuning.load(CPU.device).problem
 
 
 def test_a_file_that_an_editor_saved_again_still_counts():
     file = store(CPU, Results({"dense forward": [Timing("tiled", {}, 1)]}))
     file.write_bytes(json.dumps(json.loads(file.read_text()), indent=4).replace("\n", "\r\n").encode("utf-8-sig"))
-    assert dispatch.choose(CPU).name == "tiled"
+    assert dispatcher.choose(CPU).name == "tiled"
 
 
 def search_an_h100(fault=lambda function, name, settings: None, groups=(4,)):
@@ -151,19 +151,19 @@ def search_an_h100(fault=lambda function, name, settings: None, groups=(4,)):
 
 def test_hopper_is_chosen_with_its_best_settings_once_they_have_passed():
     checked = search_an_h100()
-    forward, backward = (dispatch.choose(H100.for_job("packed", direction)) for direction in ("forward", "backward"))
+    forward, backward = (dispatcher.choose(H100.for_job("packed", direction)) for direction in ("forward", "backward"))
     assert (forward, backward) == (Hopper(take_turns=False), Hopper(stages=3))
     assert ("hopper", {"take_turns": False}, 4) in checked and ("hopper", {"stages": 3}, 4) in checked
     deterministic = H100._replace(features=frozenset(["determinism", "deterministic backward"]), direction="backward")
-    assert dispatch.choose(deterministic).name == "triton"
-    assert dispatch.choose(H100._replace(dtype=torch.float16)).name != "hopper"
+    assert dispatcher.choose(deterministic).name == "triton"
+    assert dispatcher.choose(H100._replace(dtype=torch.float16)).name != "hopper"
 
 
 def test_hopper_is_chosen_only_for_the_group_sizes_that_it_has_passed():
     checked = search_an_h100(groups=(1, 7))
     assert {("hopper", 1), ("hopper", 7)} <= {(name, group) for name, settings, group in checked if settings}
-    assert dispatch.choose(H100._replace(groups=(7,))).name == "hopper"
-    assert "--dim 128 --group 7 8` has passed it" in dispatch.refusal("hopper", H100._replace(groups=(7, 8)))
+    assert dispatcher.choose(H100._replace(groups=(7,))).name == "hopper"
+    assert "--dim 128 --group 7 8` has passed it" in dispatcher.refusal("hopper", H100._replace(groups=(7, 8)))
 
 
 def test_a_backend_that_hangs_under_any_setting_is_out_but_tiles_that_do_not_fit_are_only_skipped():
@@ -174,8 +174,8 @@ def test_a_backend_that_hangs_under_any_setting_is_out_but_tiles_that_do_not_fit
             raise Raised("it raised OutOfResources: shared memory")
 
     search_an_h100(fault)
-    assert dispatch.choose(H100).name == "triton"
-    refusal = dispatch.refusal("hopper", H100)
+    assert dispatcher.choose(H100).name == "triton"
+    refusal = dispatcher.refusal("hopper", H100)
     assert refusal.startswith("it failed in `cpattn tune`: it gave no result in 180 s") and "--force" in refusal
 
 
@@ -185,7 +185,7 @@ def test_a_run_whose_trials_all_time_out_stores_nothing():
         pytest.raises(SystemExit, match=r"not stored: it gave no result in 1 s\. Pass a longer --timeout"),
     ):
         main(["tune", "--device", "cpu", "--dim", "8"])
-    assert tuning.results_for(CPU) is None and dispatch.choose(CPU).name == "cpu"
+    assert tuning.results_for(CPU) is None and dispatcher.choose(CPU).name == "cpu"
 
 
 @pytest.mark.slow

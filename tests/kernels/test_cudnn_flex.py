@@ -13,8 +13,9 @@ import cpattn
 from cpattn import Layout, Mask
 from cpattn.planning import plan
 from cpattn.reference import dense_mask
-from cpattn_kernels import gpu, row_ops, uploads
 from cpattn_kernels.backends.intervals import interval_call
+from cpattn_kernels.indexing import row_ops
+from cpattn_kernels.runtime import gpu, uploads
 from support import any_masks, cases, flash_models, flex_model
 from support.cases import Case
 from support.flash_models import modelled

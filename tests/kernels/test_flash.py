@@ -15,12 +15,13 @@ import torch
 import cpattn
 from cpattn import Layout, Mask
 from cpattn.planning import plan
-from cpattn_kernels import dispatch, gpu, selfcheck
 from cpattn_kernels.backends import flash_attn, package, packing
 from cpattn_kernels.backends.torch_flash import TorchFlash
 from cpattn_kernels.bands import Bands
+from cpattn_kernels.dispatch import preference, selfcheck
+from cpattn_kernels.indexing.ranges import Ranges
 from cpattn_kernels.kernel import Block, Request
-from cpattn_kernels.ranges import Ranges
+from cpattn_kernels.runtime import gpu
 from support import any_masks, cases, flash_models
 from support.cases import Case
 from support.flash_models import modelled
@@ -359,7 +360,7 @@ def test_a_packages_disk_cache_is_on_when_it_is_imported_unless_the_user_has_set
         mock.patch.object(package.importlib, "import_module", lambda name: found.append(os.environ[switch])),
     ):
         found = []
-        assert dispatch.BACKENDS["flash_attn_4"].missing() is None
+        assert preference.BACKENDS["flash_attn_4"].missing() is None
     assert found == [seen]
 
 

@@ -11,8 +11,8 @@ import torch
 
 import cpattn
 from cpattn import Mask
-from cpattn_kernels import dispatch, selfcheck
 from cpattn_kernels.backends.hopper import Hopper
+from cpattn_kernels.dispatch import dispatcher, selfcheck
 from cpattn_kernels.kernel import Request
 from support import any_masks, cases, gluon_model
 from support.cases import Case
@@ -164,13 +164,13 @@ def test_the_model_catches_an_early_release_a_deadlock_and_missing_fences(ranks)
 
 def test_it_is_passed_over_until_the_tuner_has_passed_it_and_for_a_deterministic_backward():
     request = Request(torch.device("meta"), torch.bfloat16, 128, 128)
-    assert "only when named, until `cpattn tune --dtype bfloat16 --dim 128 --group 4`" in dispatch.refusal(
+    assert "only when named, until `cpattn tune --dtype bfloat16 --dim 128 --group 4`" in dispatcher.refusal(
         "hopper", request
     )
-    assert dispatch.choose(request).name != "hopper"
-    assert dispatch.choose(request, "hopper").name == "hopper"
+    assert dispatcher.choose(request).name != "hopper"
+    assert dispatcher.choose(request, "hopper").name == "hopper"
     for feature in ("deterministic backward", "alibi", "dropout", "fp8", "scale <= 0"):
         with pytest.raises(ValueError, match=f"it has no {feature}"):
-            dispatch.choose(request._replace(features=frozenset([feature])), "hopper")
+            dispatcher.choose(request._replace(features=frozenset([feature])), "hopper")
     for unfit in ({"qk_dim": 100}, {"v_dim": 264}, {"dtype": torch.float32}, {"device": torch.device("cpu")}):
-        assert dispatch.inability("hopper", request._replace(**unfit))
+        assert dispatcher.inability("hopper", request._replace(**unfit))

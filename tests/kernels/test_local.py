@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import cpattn
 from cpattn import Mask
 from cpattn.planning import plan
-from cpattn_kernels import dispatch
 from cpattn_kernels.accumulators import SoftmaxAccumulator, merge_
 from cpattn_kernels.backends.cpu import Cpu
+from cpattn_kernels.dispatch import preference
 from cpattn_kernels.kernel import Grads, Queries
 from cpattn_kernels.scores import Scores
 from support import cases
@@ -96,8 +96,8 @@ def test_hidden_blocks_are_skipped_and_nothing_quadratic_is_built(backend, mask)
     x, block = torch.randn(1, 8192, 4 if backend == "cpu" else 1, 2), plan.local_block(mask, 8192, 8192)
     with LargestTensor() as seen:
         running = SoftmaxAccumulator(x, 2)
-        dispatch.BACKENDS[backend].forward(x, x, x, block, Scores(1.0), running)
-        dispatch.BACKENDS[backend].backward(
+        preference.BACKENDS[backend].forward(x, x, x, block, Scores(1.0), running)
+        preference.BACKENDS[backend].backward(
             Queries(x, *running.result(), x), x, x, block, Scores(1.0), Grads.like(x, x, x)
         )
     assert seen.elements <= 256 * 2048  # one tile's mask

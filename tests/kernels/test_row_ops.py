@@ -10,10 +10,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from cpattn_kernels import row_ops
 from cpattn_kernels.accumulators import GradAccumulator, SoftmaxAccumulator
-from cpattn_kernels.rows import RowMap, Rows
-from cpattn_kernels.triton import launch
+from cpattn_kernels.indexing import row_ops
+from cpattn_kernels.indexing.rows import RowMap, Rows
+from cpattn_kernels.runtime import launch
 
 
 def random_rows(rng, batch, length, may_repeat):

@@ -17,8 +17,8 @@ import cpattn
 from cpattn import DotProductAttention
 from cpattn.modules.te.masks import MASK_TYPES
 from cpattn.utils import host_copies
-from cpattn_kernels import dispatch
 from cpattn_kernels.backends.cpu import Cpu
+from cpattn_kernels.dispatch import dispatcher
 from support import cases
 
 ALWAYS_PASSED = {"thd_attention_policies": None, "thd_attention_policy_dispatch": "auto"}  # by its MultiheadAttention
@@ -332,7 +332,7 @@ def test_nvte_variables_reach_the_choice_of_backend(monkeypatch, variable, switc
     monkeypatch.setenv(variable, "0")
     x = torch.randn(8, 1, 2, 8, requires_grad=True)
     cpattn.clear_caches()
-    with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+    with mock.patch.object(dispatcher, "choose", wraps=dispatcher.choose) as choose:
         DotProductAttention(2, 8)(x, x, x).sum().backward()
     request, _, names = choose.call_args.args
     assert request.direction == "backward" and names.split() == switched_off

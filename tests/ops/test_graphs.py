@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import cpattn
 from cpattn import DotProductAttention, InferenceParams, Mask
-from cpattn_kernels import caches, gpu
+from cpattn_kernels.runtime import caches, gpu
 from support import cases, graph_model
 from support.cases import Case
 

@@ -16,11 +16,11 @@ from cpattn import Mask
 from cpattn.ops import operators
 from cpattn.ops.prepare import place, prepare
 from cpattn.reference import dropout_pattern
-from cpattn_kernels import dispatch, gpu, tuning
 from cpattn_kernels.backends.package import FromPackage
 from cpattn_kernels.backends.tiled import Tiled
+from cpattn_kernels.dispatch import dispatcher, preference, tuning
 from cpattn_kernels.kernel import Request
-from cpattn_kernels.triton import launch
+from cpattn_kernels.runtime import gpu, launch
 from support import cases, flash_models, gluon_model, manual, nccl_rules
 from support.cases import STRATEGIES, Case
 
@@ -52,7 +52,7 @@ def documented():
 
 def test_the_table_lists_every_option_strategy_and_backend():
     assert list(documented()) == list(OPTIONS)
-    assert all(set(row) == {*STRATEGIES[:4], *dispatch.BACKENDS} for row in documented().values())
+    assert all(set(row) == {*STRATEGIES[:4], *preference.BACKENDS} for row in documented().values())
 
 
 @pytest.mark.parametrize("option", OPTIONS)
@@ -63,7 +63,7 @@ def test_the_table_is_true(ranks, option):
     for strategy in STRATEGIES[:4]:
         assert row[strategy] == "yes"
         ranks(4).run(cases.check, Case(batch=2, **OPTIONS[option]), strategy)
-    for name in filter(flash_models.available, dispatch.BACKENDS):
+    for name in filter(flash_models.available, preference.BACKENDS):
         if name in OWN_KERNELS:
             continue
         with nullcontext() if name in ("cpu", "unfused", "tiled") else flash_models.modelled(name):
@@ -287,6 +287,6 @@ def test_falling_back_on_a_gpu_warns_once_with_the_reason():
         warnings.simplefilter("always")
         for features in (["dropout"], ["dropout"], ["dropout", "max logit"]):  # as in forward and backward
             request = Request(torch.device("cuda", 0), torch.bfloat16, 64, 64, frozenset(features))
-            assert dispatch.choose(request).name == "tiled"
+            assert dispatcher.choose(request).name == "tiled"
     flash_models.forget_choices()
     assert len(caught) == 1 and "flash_attn_2: it has no dropout" in str(caught[0].message)

@@ -7,8 +7,8 @@ import torch
 
 from cpattn.distributed.comm import Group, Message
 from cpattn.planning import ring_plan
-from cpattn_kernels import row_ops
-from cpattn_kernels.rows import Rows
+from cpattn_kernels.indexing import row_ops
+from cpattn_kernels.indexing.rows import Rows
 from support import cases
 from support.cases import Case
 from support.pretend_gpu import CUDA, DeviceMix, InFlight, pretend_gpu

@@ -188,7 +188,7 @@ def check_decoding(paging):
                 gpu.forget()
             cache.pre_step({"a": stop - start, "b": stop - start})
             outs.append(layer(*(x[:, start:stop] for x in tokens), inference_params=cache))
-        assert gpu.syncs == [] and gpu.launches["triton.decoding.attend"] == 3
+        assert gpu.syncs == [] and gpu.launches["decoding.single_token.kernels.attend"] == 3
         got = torch.cat(outs, 1).cpu()
     torch.testing.assert_close(got.double(), want, rtol=0, atol=4e-3)
 

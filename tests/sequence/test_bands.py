@@ -8,7 +8,7 @@ import pytest
 from cpattn.reference import dense_mask
 from cpattn.sequence.geometry import bands
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.ranges import Ranges, ints
+from cpattn_kernels.indexing.ranges import Ranges, ints
 from support.cases import random_mask
 from support.dense import draw
 

@@ -12,7 +12,7 @@ from cpattn.sequence import geometry, meeting, scan
 from cpattn.utils import limits
 from cpattn_kernels.backends import patchwork
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.ranges import Ranges
+from cpattn_kernels.indexing.ranges import Ranges
 from support import any_masks, cases
 
 

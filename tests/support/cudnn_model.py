@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from cpattn_kernels import gpu
+from cpattn_kernels.runtime import gpu
 
 from .modelled_gpu import capability
 

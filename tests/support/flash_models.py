@@ -16,11 +16,11 @@ from unittest import mock
 
 import torch
 
-from cpattn_kernels import advice, caches, dispatch, gpu
 from cpattn_kernels.backends.flash_attn_4 import FlashAttn4
 from cpattn_kernels.backends.package import FromPackage
-from cpattn_kernels.shape_history import ShapeHistory
-from cpattn_kernels.triton import launch
+from cpattn_kernels.dispatch import advice, dispatcher
+from cpattn_kernels.dispatch.shape_history import ShapeHistory
+from cpattn_kernels.runtime import caches, gpu, launch
 
 from . import cudnn_model, flex_model
 from .modelled_gpu import capability
@@ -277,8 +277,8 @@ def available(name):
 def forget_choices():
     caches.clear()
     advice._WARNED.clear()
-    dispatch._PACKED_JOBS.clear()
-    dispatch._SHAPES = ShapeHistory()
+    dispatcher._PACKED_JOBS.clear()
+    dispatcher._SHAPES = ShapeHistory()
 
 
 @contextmanager

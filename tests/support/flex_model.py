@@ -8,7 +8,7 @@ import types
 
 import torch
 
-from cpattn_kernels import gpu
+from cpattn_kernels.runtime import gpu
 
 from .modelled_gpu import capability
 

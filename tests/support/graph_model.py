@@ -8,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from cpattn.utils import torch_state
-from cpattn_kernels import gpu
-from cpattn_kernels.triton import launch
+from cpattn_kernels.runtime import gpu, launch
 
 
 class Graph(TorchDispatchMode):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from cpattn_kernels.triton import launch
+from cpattn_kernels.runtime import launch
 
 
 def start():

@@ -2,7 +2,7 @@
 
 import torch
 
-from cpattn_kernels import gpu
+from cpattn_kernels.runtime import gpu
 
 
 def capability():

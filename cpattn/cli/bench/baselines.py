@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from cpattn_kernels import dispatch
+from cpattn_kernels.dispatch import dispatcher
+from cpattn_kernels.indexing.ranges import cdiv
 from cpattn_kernels.kernel import Request
-from cpattn_kernels.ranges import cdiv
 
 from ..steps import Step, differentiate, random_inputs
 from ..workload import Workload
@@ -79,7 +79,7 @@ def _ring_kernels(load: Workload, device: torch.device) -> dict[str, str]:
         "cudnn": ("pytorch_ring_cudnn", "_scaled_dot_product_cudnn_attention"),
     }
     request = Request(device, load.dtype, load.dim, load.dim)
-    return dict(each for backend, each in kernels.items() if dispatch.inability(backend, request) is None)
+    return dict(each for backend, each in kernels.items() if dispatcher.inability(backend, request) is None)
 
 
 def pytorch_rings(load: Workload, device: torch.device) -> dict[str, Step]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from cpattn_kernels import dispatch
+from cpattn_kernels.dispatch import preference
 
 from ...planning.problem import STRATEGIES
 from .. import report, workload
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--a2a-size", type=above(0), help="for a2a+p2p (default: the smallest factor of the ranks)")
     add("--option", choices=options.NAMES, nargs="+", default=[], help="also time each strategy with these")
     add("--peers", action="store_true", help="also time PyTorch's cuDNN, flash and FlexAttention on a rank's heads")
-    add("--backend", choices=dispatch.BACKENDS)
+    add("--backend", choices=preference.BACKENDS)
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--threads", type=above(0), default=1, help="CPU threads per rank (default: 1)")
     add("--repeats", type=above(0), default=5, help="default: 5")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from cpattn_kernels import caches
+from cpattn_kernels.runtime import caches
 
 from ..timing import over_ranks
 

@@ -18,10 +18,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cpattn_kernels import dispatch
 from cpattn_kernels.backends.fused import Fused
+from cpattn_kernels.dispatch import preference
 from cpattn_kernels.kernel import Backend, Queries
-from cpattn_kernels.triton import launch
+from cpattn_kernels.runtime import launch
 
 from ...planning import cost
 from ...planning.needs import needs_of
@@ -159,7 +159,7 @@ def _backends(load: Workload, named: str | None) -> list[str]:
     if load.dtype.itemsize != 2 or load.dim % 8 or load.dim > 128:
         raise ValueError("--overhead takes bf16 or fp16, and a --dim that is a multiple of 8 up to 128")
     needed = replay.request_for(load, _META, "forward").features
-    able = [name for name in _BACKENDS if needed <= dispatch.BACKENDS[name].features]
+    able = [name for name in _BACKENDS if needed <= preference.BACKENDS[name].features]
     if named is not None and named not in able:
         raise ValueError(f"--backend {named} cannot run the {load.name} mask; choose another --mask")
     return able if named is None else [named]
@@ -176,7 +176,7 @@ def _rows(load: Workload, ranks: int, strategy: str, a2a_size: int, backend: str
     setting: dict[str, Any] = {"strategy": strategy, "a2a_size": a2a_size, "ranks": ranks, "device": _META}
     found = []
     for name in _backends(load, backend):
-        counted, timed = dispatch.BACKENDS[name], _for_timing(dispatch.BACKENDS[name])
+        counted, timed = preference.BACKENDS[name], _for_timing(preference.BACKENDS[name])
         counts, host_seconds = [], []
         for rank in range(ranks):
             with replay.fake_group(ranks, rank) as group:

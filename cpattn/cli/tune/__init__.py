@@ -8,8 +8,9 @@ from dataclasses import replace
 
 import torch
 
-from cpattn_kernels import caches, tuning
+from cpattn_kernels.dispatch import tuning
 from cpattn_kernels.kernel import Request
+from cpattn_kernels.runtime import caches
 
 from .. import report
 from ..workload import DTYPES, above, head_sizes

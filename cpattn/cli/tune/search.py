@@ -7,9 +7,9 @@ from typing import Any
 
 from tqdm import tqdm
 
-from cpattn_kernels import dispatch, tuning
+from cpattn_kernels.dispatch import dispatcher, preference, tuning
+from cpattn_kernels.dispatch.tuning import Results, Timing
 from cpattn_kernels.kernel import DIRECTIONS, WORK, Request, Settings
-from cpattn_kernels.tuning import Results, Timing
 
 from . import trials
 from .child import Lost, Raised
@@ -36,7 +36,7 @@ class Search:
 
     def _jobs(self, name: str) -> list[Request]:
         jobs = (self._request.for_job(work, direction) for work in WORK for direction in DIRECTIONS)
-        return [job for job in jobs if dispatch.is_candidate(name, job)]
+        return [job for job in jobs if dispatcher.is_candidate(name, job)]
 
     def _check_every_group(self, name: str, settings: Settings, request: Request) -> None:
         for group in request.groups:
@@ -53,13 +53,13 @@ class Search:
     def _try_defaults(self, name: str, job: Request) -> Timing:
         is_first_job = (name, {}) not in self._checked
         self._check(name, {})
-        if is_first_job and dispatch.BACKENDS[name].may_hang:  # its softcap is a kernel of its own
+        if is_first_job and preference.BACKENDS[name].may_hang:  # its softcap is a kernel of its own
             self._check_every_group(name, {}, self._request._replace(features=frozenset(["softcap"])))
         return self._time(name, {}, job)
 
     def _try_settings(self, name: str, job: Request) -> Timing:
         best = self._timings[name][job]
-        for setting, values in dispatch.BACKENDS[name].choices(job).items():
+        for setting, values in preference.BACKENDS[name].choices(job).items():
             for value in values:
                 try:
                     timing = self._time(name, best.settings | {setting: value}, job)
@@ -94,8 +94,8 @@ class Search:
 
     def run(self) -> Iterator[Results]:
         """The results so far, each time that they are fit to use."""
-        names = [name for name in dispatch.BACKENDS if self._jobs(name)]
-        tunable = [name for name in names if dispatch.BACKENDS[name].choices(self._request)]
+        names = [name for name in preference.BACKENDS if self._jobs(name)]
+        tunable = [name for name in names if preference.BACKENDS[name].choices(self._request)]
         total = sum(len(self._jobs(name)) for name in (*names, *tunable))
         with tqdm(total=total, desc=tuning.shape(self._request), unit="job", leave=False) as progress:
             for name in names:

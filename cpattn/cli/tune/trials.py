@@ -10,7 +10,7 @@ from statistics import median
 
 import torch
 
-from cpattn_kernels import dispatch, selfcheck
+from cpattn_kernels.dispatch import preference, selfcheck
 from cpattn_kernels.kernel import Backend, Kernel, Queries, Request, Settings
 from cpattn_kernels.scores import Scores
 
@@ -46,7 +46,7 @@ class Size:
 
 
 def _backend(name: str, settings: Settings) -> Backend:
-    return dispatch.BACKENDS[name].configured(settings)
+    return preference.BACKENDS[name].configured(settings)
 
 
 @cache

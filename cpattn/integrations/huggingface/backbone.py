@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.runtime.uploads import upload
 
 from ...distributed.sharding import Sharding
 from ...sequence import geometry

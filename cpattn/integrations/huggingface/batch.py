@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from torch import Tensor
 
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.runtime.uploads import upload
 
 from ...distributed.context import ContextParallel
 from ...utils import checks

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cpattn_kernels.ranges import Ints
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.indexing.ranges import Ints
+from cpattn_kernels.runtime.uploads import upload
 
 from ...distributed import comm
 from ...distributed.context import ContextParallel, sizes_made

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.loss.loss_utils import ForCausalLMLoss
 
-from cpattn_kernels.ranges import Ints
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.indexing.ranges import Ints
+from cpattn_kernels.runtime.uploads import upload
 
 from ...utils.torch_state import untraced
 from . import deferred, log_probs

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.runtime.uploads import upload
 
 from ...utils.torch_state import untraced
 from .masks import LazyMask

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cpattn_kernels.indexing.ranges import Ints
 from cpattn_kernels.merge import accum_dtype
-from cpattn_kernels.ranges import Ints
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.runtime.uploads import upload
 
 from .deferred import Deferred
 from .formula import Formula, Input

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn, Protocol
 import numpy as np
 from torch import Tensor
 
-from cpattn_kernels.ranges import runs
+from cpattn_kernels.indexing.ranges import runs
 
 from ...sequence.mask import Mask
 from ...utils.torch_state import untraced

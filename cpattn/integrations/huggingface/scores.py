@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from cpattn_kernels.ranges import expand
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.indexing.ranges import expand
+from cpattn_kernels.runtime.uploads import upload
 
 from ...distributed.prefixes import PrefixTree, next_labels_of, paths_of
 from ...sequence import geometry

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from cpattn_kernels.ranges import Ints
+from cpattn_kernels.indexing.ranges import Ints
 
 from ...distributed.context import ContextParallel
 from ...functional import attention

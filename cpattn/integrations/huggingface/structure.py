@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cpattn_kernels.uploads import upload
+from cpattn_kernels.runtime.uploads import upload
 
 from ...utils import checks
 from .host import HostCopies

@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.ranges import Ints
+from cpattn_kernels.indexing.ranges import Ints
 
 from ...distributed.context import ContextParallel
 from ...distributed.sharding import add_to_checksum

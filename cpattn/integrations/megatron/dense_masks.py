@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from cpattn_kernels import gpu
-from cpattn_kernels.caches import on_clear
+from cpattn_kernels.runtime import gpu
+from cpattn_kernels.runtime.caches import on_clear
 
 from ...distributed.sharding import Sharding
 from ...modules.te.batch import Described

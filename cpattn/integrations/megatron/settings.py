@@ -12,7 +12,7 @@ from megatron.core import __version__ as megatron_version
 from megatron.core.fp8_utils import is_first_last_bf16_layer
 from packaging.version import Version
 
-from cpattn_kernels.caches import cached
+from cpattn_kernels.runtime.caches import cached
 
 from ... import fp8
 from ...utils import host_copies

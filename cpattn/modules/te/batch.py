@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Ints
+from cpattn_kernels.indexing.ranges import Ints
+from cpattn_kernels.runtime.caches import cached
 
 from ...distributed.sharding import Sharding
 from ...distributed.team import Team

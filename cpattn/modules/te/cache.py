@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from cpattn_kernels.ranges import Ints, offsets
+from cpattn_kernels.indexing.ranges import Ints, offsets
 
 from ...cache.arriving import Arriving, TokenRows
 from ...cache.pages import Step

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from cpattn_kernels.caches import cached
-from cpattn_kernels.ranges import Bools, Ints
+from cpattn_kernels.indexing.ranges import Bools, Ints
+from cpattn_kernels.runtime.caches import cached
 
 from ...sequence.mask import Mask, with_documents
 from ...utils import checks, host_copies

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cpattn_kernels.caches import cached
+from cpattn_kernels.runtime.caches import cached
 
 from ...distributed.context import ContextParallel, encoded_team_of, team_of
 from ...distributed.sharding import Sharding

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..bands import Bands
-from ..caches import cached, lasting_tensors
 from ..kernel import ANY_MASK, DETERMINISM, Block, Queries, Request
 from ..merge import accum_dtype
+from ..runtime.caches import cached, lasting_tensors
 from ..scores import Scores
 from .fused import Fused
 from .patchwork import grid_with_patchworks, split_off

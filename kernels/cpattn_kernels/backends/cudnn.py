@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .. import gpu
 from ..accumulators import SoftmaxAccumulator
 from ..bands import Bands
 from ..kernel import Block, Grads, Kernel, Queries, Request
+from ..runtime import gpu
 from ..scores import Scores
 from .fused import Fused, common_widths
 from .tiled import Tiled

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import gpu, uploads
-from ..caches import Derives
 from ..kernel import ANY_MASK, DETERMINISM, Backend, Block, HeadCounts, Queries, Request
+from ..runtime import gpu, uploads
+from ..runtime.caches import Derives
 from ..scores import Scores
 from .fused import Fused, common_widths
 from .intervals import IntervalCall, interval_call

@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import gpu
 from ..kernel import Backend, Request
+from ..runtime import gpu
 from ..scores import Scores
 from .flash import Flash, Saved
 from .package import FromPackage

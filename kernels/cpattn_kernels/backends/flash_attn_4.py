@@ -28,10 +28,10 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from .. import gpu
+from ..indexing.ranges import cdiv
+from ..indexing.rows import Rows
 from ..kernel import Backend, HeadCounts, Request
-from ..ranges import cdiv
-from ..rows import Rows
+from ..runtime import gpu
 from ..scores import Scores
 from .flash import Saved
 from .flash_attn import FlashAttn

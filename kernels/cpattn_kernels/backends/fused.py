@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .. import row_ops
 from ..accumulators import SoftmaxAccumulator, as_own_tensor
+from ..indexing import row_ops
+from ..indexing.ranges import cdiv
+from ..indexing.rows import Rows
 from ..kernel import Backend, Block, Grads, Queries
-from ..ranges import cdiv
-from ..rows import Rows
 from ..scores import Scores
 
 

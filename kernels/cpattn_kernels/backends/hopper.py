@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import gpu
 from ..accumulators import GradAccumulator, SoftmaxAccumulator
 from ..hopper.records import BACKWARD_BLOCK_N, WORKER_ROWS, Scale, Sizes, Tiles, suits_tma
+from ..indexing.ranges import cdiv
 from ..kernel import ANY_MASK, Backend, Block, Grads, Queries, Request, Settings
-from ..ranges import cdiv
+from ..runtime import gpu, launch, records
 from ..scores import Scores
-from ..triton import launch, records, tables
+from ..triton import tables
 from .triton import readable
 
 _TILE_COLUMNS = ((64, 64), (128, 128), (256, 128), (256, 256))  # of `q` and `v`

@@ -25,10 +25,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..bands import Bands
-from ..caches import Derives
+from ..indexing.ranges import Ints, Ranges, expand, offsets, runs
+from ..indexing.rows import Rows
 from ..kernel import Block
-from ..ranges import Ints, Ranges, expand, offsets, runs
-from ..rows import Rows
+from ..runtime.caches import Derives
 from .fused import Call
 
 _LEAST_SHARE_IN_PLACE = 0.5  # of the rows between the first and the last that take part

@@ -26,10 +26,10 @@ import torch
 from torch import Tensor
 
 from ..bands import Bands
+from ..indexing.ranges import Bools, Ints, Ranges, offsets, runs
+from ..indexing.rows import Rows
 from ..kernel import Block
-from ..ranges import Bools, Ints, Ranges, offsets, runs
-from ..rows import Rows
-from ..uploads import upload
+from ..runtime.uploads import upload
 from .fused import Call
 
 

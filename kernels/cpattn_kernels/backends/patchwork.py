@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..bands import FAR, Band, Bands
+from ..indexing.ranges import Ints, Ranges, cdiv, expand, runs, sum_by
+from ..indexing.rows import Rows
 from ..kernel import Block
 from ..merge import accum_dtype
-from ..ranges import Ints, Ranges, cdiv, expand, runs, sum_by
-from ..rows import Rows
-from ..uploads import upload
+from ..runtime.uploads import upload
 from .tiles import Tile, as_tiles, bounded
 
 _CELL_QUERIES = 256

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from .. import dropout
 from ..bands import FAR, Band, Bands
-from ..caches import cached
+from ..indexing.ranges import cdiv, runs
+from ..indexing.rows import EvenlySpaced, Rows
 from ..kernel import Block, Positions
 from ..merge import accum_dtype
-from ..ranges import cdiv, runs
-from ..rows import EvenlySpaced, Rows
+from ..runtime.caches import cached
 from ..scores import LEAST_BIAS, Dense, Scores
 from .fused import Call
 

@@ -11,9 +11,9 @@ import torch
 from packaging.version import Version
 from torch import Tensor
 
-from .. import gpu
-from ..caches import lasting_tensors
 from ..kernel import Request
+from ..runtime import gpu
+from ..runtime.caches import lasting_tensors
 from ..scores import Scores
 from .flash import Flash, Saved
 from .packing import FULL, Limits, Pack

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from ..accumulators import SoftmaxAccumulator
+from ..indexing.ranges import next_power_of_2
 from ..kernel import FEATURES, Backend, Block, Grads, Queries, Request, Settings
-from ..ranges import next_power_of_2
+from ..runtime import launch, records
+from ..runtime.records import disguise
 from ..scores import Dense, Scores
-from ..triton import launch, records, tables, tiling
-from ..triton.records import disguise
+from ..triton import tables, tiling
 
 _NO_ALIBI, _NO_PAIRS = records.absent(records.Alibi), records.absent(records.PerPair)
 _LARGEST_HEAD = 512

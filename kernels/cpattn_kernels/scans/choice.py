@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ..caches import cached
-from ..ranges import ints
-from ..uploads import refuse_if_capturing
+from ..indexing.ranges import ints
+from ..runtime.caches import cached
+from ..runtime.uploads import refuse_if_capturing
 from .chunked import ChunkedScan
 from .fla import FlaScan
 from .interface import Pieces, Scan, Selection, Tokens

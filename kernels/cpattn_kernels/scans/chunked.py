@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..indexing.ranges import cdiv, expand, offsets
 from ..merge import accum_dtype
-from ..ranges import cdiv, expand, offsets
-from ..uploads import upload
+from ..runtime.uploads import upload
 from .interface import Pieces, Selection, Tokens, Walk
 
 _CHUNK_SIZES = (64, 32, 16, 8)

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ranges import offsets
-from ..uploads import upload
+from ..indexing.ranges import offsets
+from ..runtime.uploads import upload
 from .interface import Pieces, Selection, Tokens
 
 

@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..caches import Derives
-from ..ranges import Ints, expand, offsets
-from ..uploads import upload
+from ..indexing.ranges import Ints, expand, offsets
+from ..runtime.caches import Derives
+from ..runtime.uploads import upload
 
 
 class Tokens(NamedTuple):

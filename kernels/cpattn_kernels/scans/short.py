@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..ranges import Bools, Ints, distinct, expand
-from ..uploads import upload
+from ..indexing.ranges import Bools, Ints, distinct, expand
+from ..runtime.uploads import upload
 from .chunked import ChunkedScan
 from .interface import Pieces, Selection, Tokens
 

@@ -1,1 +1,1 @@
-"""Kernels in Triton. `attention`, `blocks` and `softmax` import it; `launch` loads them at first use."""
+"""Kernels in Triton. Only `tables` and `tiling` can be imported without it. `runtime/launch.py` loads the others."""

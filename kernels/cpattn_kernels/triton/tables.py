@@ -23,13 +23,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .. import gpu
 from ..bands import Bands
+from ..indexing.ranges import Ints, cdiv, expand, runs
+from ..indexing.rows import Rows
 from ..kernel import Block
-from ..ranges import Ints, cdiv, expand, runs
-from ..rows import Rows
-from ..uploads import upload
-from .records import TileTable
+from ..runtime import gpu
+from ..runtime.records import TileTable
+from ..runtime.uploads import upload
 
 _LEAST_WAVES = 4  # of the heaviest block. With fewer, the last wave leaves much of the device idle.
 _LEAST_SPLIT_WORK = 1024  # the queries of a block, over its heads. Fewer would not pay for its loads and stores.

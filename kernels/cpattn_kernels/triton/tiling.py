@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import gpu
+from ..runtime import gpu
 
 
 class Tiling(NamedTuple):

@@ -9,8 +9,8 @@ import sys
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
-from cpattn_kernels import caches, gpu
 from cpattn_kernels.backends.hopper import Hopper
+from cpattn_kernels.runtime import caches, gpu
 
 from . import language
 from .block import Deadlock

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from cpattn_kernels import gpu as gpu_queries
+from cpattn_kernels.runtime import gpu as gpu_queries
 
 _MULTIPROCESSORS = 4  # the self-check grows with them, and here it runs on a CPU
 

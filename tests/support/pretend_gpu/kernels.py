@@ -3,8 +3,8 @@
 import types
 from unittest import mock
 
-from cpattn_kernels.ranges import cdiv, next_power_of_2
-from cpattn_kernels.triton import launch
+from cpattn_kernels.indexing.ranges import cdiv, next_power_of_2
+from cpattn_kernels.runtime import launch
 
 from .. import flash_models
 from .state import place, tensors_in

@@ -7,10 +7,10 @@ import math
 import torch
 from torch import Tensor
 
-from .. import sinks as sink_terms
-from ..backends.cpu import mask_that_keeps_nan
-from ..merge import accum_dtype, merge_all
-from ..ranges import cdiv
+from ... import sinks as sink_terms
+from ...backends.cpu import mask_that_keeps_nan
+from ...indexing.ranges import cdiv
+from ...merge import accum_dtype, merge_all
 from .interface import TokenDecoder, Work
 from .tables import Token
 

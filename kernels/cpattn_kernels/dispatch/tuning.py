@@ -1,7 +1,7 @@
 """What `cpattn tune` has measured, in a file of the user's cache folder.
 
 The file is keyed by the device and by the versions of everything that was timed. Whatever is wrong with
-it, the result is the same: nothing is known, and `dispatch` keeps its built-in order.
+it, the result is the same: nothing is known, and the built-in order applies.
 """
 
 from __future__ import annotations
@@ -21,13 +21,13 @@ from typing import Any
 
 import torch
 
-from . import gpu
-from .caches import cached
-from .kernel import Request
+from ..kernel import Request
+from ..runtime import gpu
+from ..runtime.caches import cached
 
 _FORMAT = 1
 _PACKAGES = ("triton", "flash-attn", "flash-attn-3", "flash-attn-4", "nvidia-cudnn-frontend", "nvidia-cutlass-dsl")
-_KERNEL_SOURCES = ("hopper/*.py", "triton/*.py", "backends/hopper.py", "backends/triton.py")
+_KERNEL_SOURCES = ("hopper/*.py", "triton/*.py", "backends/hopper.py", "backends/triton.py", "runtime/records.py")
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _installed_version(package: str) -> str | None:
 @cache
 def _key(device: torch.device) -> dict[str, Any]:
     """All that the measurements depend on. Our own kernels count by their source, which a version may not track."""
-    sources = sorted(file for pattern in _KERNEL_SOURCES for file in Path(__file__).parent.glob(pattern))
+    sources = sorted(file for pattern in _KERNEL_SOURCES for file in Path(__file__).parent.parent.glob(pattern))
     return {
         "format": _FORMAT,
         "device": device_name(device),

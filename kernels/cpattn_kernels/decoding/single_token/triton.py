@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..backends.triton import readable, tile_columns
-from ..ranges import cdiv, next_power_of_2
-from ..triton import launch
+from ...backends.triton import readable, tile_columns
+from ...indexing.ranges import cdiv, next_power_of_2
+from ...runtime import launch
 from .interface import TokenDecoder, Work
 
 _PROGRAMS = 512  # enough for any GPU
@@ -27,7 +27,7 @@ def _attend_in_splits(work: Work) -> Tensor:
     row_maxima = None if scores.max_logit is None else parts.new_empty(splits, rows, heads)
     block_qk, block_v = tile_columns(qk_dim, q.element_size()), tile_columns(v_dim, q.element_size())
     launch.start(
-        "triton.decoding.attend",
+        "decoding.single_token.kernels.attend",
         splits * rows * kv_heads,
         q.device,
         step=tables.packed_step if work.is_packed else tables.padded_step,
@@ -66,7 +66,7 @@ def _merge(parts: Tensor, sinks: Tensor | None, dtype: torch.dtype, keep_lse: bo
     count, rows, heads, columns = parts.shape
     out = parts.new_empty(1, rows, heads, columns if keep_lse else columns - 1, dtype=dtype)
     launch.start(
-        "triton.decoding.merge",
+        "decoding.single_token.kernels.merge",
         rows * heads,
         parts.device,
         traffic=lambda: parts.nbytes + out.nbytes,

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .caches import cached, lasting_tensors
-from .merge import accum_dtype, merge_
+from ..merge import accum_dtype, merge_
+from ..runtime import launch, records
+from ..runtime.caches import cached, lasting_tensors
+from ..runtime.uploads import refuse_if_capturing, upload
 from .ranges import Ints, cdiv, distinct, ints, next_power_of_2, offsets, runs
 from .rows import RowMap, Rows
-from .triton import launch, records
-from .uploads import refuse_if_capturing, upload
 
 T = TypeVar("T")
 MOST_PARTS = 4  # of one launch of `accumulate`

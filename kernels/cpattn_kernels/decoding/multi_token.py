@@ -14,15 +14,15 @@ import numpy as np
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .accumulators import SoftmaxAccumulator
-from .backends.triton import Triton
-from .bands import Bands
-from .kernel import Backend, Block, Kernel, Positions
-from .merge import merge_all
-from .ranges import Ints, Ranges, cdiv, offsets, runs
-from .rows import Rows
-from .scores import Scores
-from .triton.tiling import SHORT
+from ..accumulators import SoftmaxAccumulator
+from ..backends.triton import Triton
+from ..bands import Bands
+from ..indexing.ranges import Ints, Ranges, cdiv, offsets, runs
+from ..indexing.rows import Rows
+from ..kernel import Backend, Block, Kernel, Positions
+from ..merge import merge_all
+from ..scores import Scores
+from ..triton.tiling import SHORT
 
 _PROGRAMS = 512  # enough for any GPU
 _FEWEST_KEYS = 256  # of a program

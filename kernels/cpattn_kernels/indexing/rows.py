@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .caches import Derives
+from ..runtime.caches import Derives
+from ..runtime.uploads import upload
 from .ranges import Bools, Ints, distinct, expand, runs
-from .uploads import upload
 
 _FEW_RUNS = 4  # up to here, slices beat an index
 

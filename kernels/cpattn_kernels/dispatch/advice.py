@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 import warnings
 
+from ..backends.package import FromPackage
+from ..kernel import Request
 from . import preference
-from .backends.package import FromPackage
-from .kernel import Request
 from .preference import BACKENDS
 
 _NOT_FUSED = ("unfused", "tiled")

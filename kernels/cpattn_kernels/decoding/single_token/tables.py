@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from .. import uploads
+from ...runtime import uploads
 
 
 class HeldPages:

@@ -6,18 +6,18 @@ every vendor's kernel that suits the work, and `hopper` counts only once the tun
 
 from __future__ import annotations
 
-from . import gpu
-from .backends.cpu import Cpu
-from .backends.cudnn import Cudnn
-from .backends.cudnn_flex import CudnnFlex
-from .backends.flash_attn import FlashAttn2, FlashAttn3
-from .backends.flash_attn_4 import FlashAttn4
-from .backends.hopper import Hopper
-from .backends.tiled import Tiled
-from .backends.torch_flash import TorchFlash
-from .backends.triton import Triton
-from .backends.unfused import Unfused
-from .kernel import Backend, Request
+from ..backends.cpu import Cpu
+from ..backends.cudnn import Cudnn
+from ..backends.cudnn_flex import CudnnFlex
+from ..backends.flash_attn import FlashAttn2, FlashAttn3
+from ..backends.flash_attn_4 import FlashAttn4
+from ..backends.hopper import Hopper
+from ..backends.tiled import Tiled
+from ..backends.torch_flash import TorchFlash
+from ..backends.triton import Triton
+from ..backends.unfused import Unfused
+from ..kernel import Backend, Request
+from ..runtime import gpu
 
 BACKENDS: dict[str, Backend] = {
     backend.name: backend

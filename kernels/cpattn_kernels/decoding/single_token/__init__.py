@@ -1,7 +1,7 @@
 """Decoding one new token per sequence: store its key and value in a pool of pages, and attend to the pool.
 
 Nothing here is planned per step. On a GPU the tables live on the device and the launches never change, so
-a step can be captured in a CUDA graph. Steps with more tokens go through `cpattn_kernels.decoding`.
+a step can be captured in a CUDA graph. Steps with more tokens go through `decoding/multi_token.py`.
 """
 
 from .choice import decoder_for

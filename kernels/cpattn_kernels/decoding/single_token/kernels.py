@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The kernels that decode one token per sequence. `token_decoding/tables.py` explains their tables.
+"""The kernels that decode one token per sequence. `tables.py` explains their tables.
 
 Decoding is bound by reading the keys. So a program takes all the query heads of one key head as the rows
 of its tile, and one split of the sequence's keys. `merge` then joins the splits, and the ranks' results.
@@ -8,8 +8,8 @@ of its tile, and one split of the sequence's keys. `merge` then joins the splits
 import triton
 import triton.language as tl
 
-from ..token_decoding.tables import TOKEN_FIELDS
-from .blocks import HIDDEN, LN_2, LOG2_E, dot, finite, reveal
+from ...triton.blocks import HIDDEN, LN_2, LOG2_E, dot, finite, reveal
+from .tables import TOKEN_FIELDS
 
 _TOKEN_FIELDS = tl.constexpr(TOKEN_FIELDS)
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 import torch
 
-from .. import selfcheck, uploads
-from ..caches import cached
-from ..kernel import Request
-from ..reference import dense_attention
-from ..scores import Scores
+from ...dispatch import selfcheck
+from ...kernel import Request
+from ...reference import dense_attention
+from ...runtime import uploads
+from ...runtime.caches import cached
+from ...scores import Scores
 from .cpu import CpuDecoder
 from .interface import TokenDecoder, Work
 from .tables import DeviceTables, HeldPages, Token

@@ -8,9 +8,10 @@ from contextlib import suppress
 
 import torch
 
-from . import advice, gpu, preference, selfcheck, tuning
-from .caches import cached
-from .kernel import Backend, HeadCounts, Request
+from ..kernel import Backend, HeadCounts, Request
+from ..runtime import gpu
+from ..runtime.caches import cached
+from . import advice, preference, selfcheck, tuning
 from .preference import BACKENDS
 from .shape_history import ShapeHistory
 

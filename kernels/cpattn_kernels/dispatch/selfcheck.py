@@ -14,15 +14,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from . import dropout, fp8, gpu
-from .accumulators import SoftmaxAccumulator
-from .bands import Bands
-from .kernel import DETERMINISM, Backend, Block, Grads, Queries, Request
-from .merge import accum_dtype
-from .ranges import Ranges, ints
-from .reference import dense_attention
-from .scores import Dense, Scores
-from .uploads import refuse_if_capturing
+from .. import dropout, fp8
+from ..accumulators import SoftmaxAccumulator
+from ..bands import Bands
+from ..indexing.ranges import Ranges, ints
+from ..kernel import DETERMINISM, Backend, Block, Grads, Queries, Request
+from ..merge import accum_dtype
+from ..reference import dense_attention
+from ..runtime import gpu
+from ..runtime.uploads import refuse_if_capturing
+from ..scores import Dense, Scores
 
 # The features that a trial exercises. A backend is tried once for each set of them.
 FEATURES = frozenset(

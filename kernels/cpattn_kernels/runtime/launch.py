@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import gpu
+from . import gpu
 
 _OPTIONS = {"enable_fp_fusion": True}  # from Triton 3.10 on, multiply and add are fused only on request
 _ALIGNMENT = 64  # bytes; Triton asks for 16

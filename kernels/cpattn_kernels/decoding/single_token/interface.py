@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..scores import Scores
+from ...scores import Scores
 from .tables import DeviceTables, Token
 
 
