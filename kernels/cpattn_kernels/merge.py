@@ -7,6 +7,9 @@ With `lse` the logarithm of a softmax's denominator, the results over sets A and
         = out_A * sigmoid(lse_A - lse_B) + out_B * sigmoid(lse_B - lse_A)
 
 A query that sees no key has `out = 0` and `lse = -inf`.
+
+This is the online softmax (https://arxiv.org/abs/1805.02867), as FlashAttention uses it between the tiles of one call
+(https://arxiv.org/abs/2205.14135).
 """
 
 from __future__ import annotations

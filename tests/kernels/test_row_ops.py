@@ -157,7 +157,7 @@ def test_kernels_that_fail_their_check_give_way_to_pytorch():
     with (
         mock.patch.object(launch, "refusal", lambda device, dtype: None),
         mock.patch.object(launch, "run", side_effect=RuntimeError("no C compiler")),
-        pytest.warns(RuntimeWarning, match=r"not with its fused kernels: .* no C compiler"),
+        pytest.warns(RuntimeWarning, match=r"dropped its fused kernel that moves and sums rows.* no C compiler"),
     ):
         (taken,) = row_ops.take(Rows([4, 0], [6, 1]), [x])
     row_ops._works.cache_clear()

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable
 from contextlib import suppress
+from functools import partial
 
 import torch
 
 from ..kernel import Backend, HeadCounts, Request
-from ..runtime import gpu
+from ..runtime import fallback, gpu
 from ..runtime.caches import cached
 from . import advice, preference, selfcheck, tuning
 from .preference import BACKENDS
@@ -21,12 +21,8 @@ _PACKED_JOBS: set[Hashable] = set()  # the calls for which this process has comp
 
 @cached(256)
 def _failed_check(name: str, request: Request) -> str | None:
-    failure = selfcheck.Check(request).failure(BACKENDS[name])
-    if failure is None:
-        return None
-    reason = f"it failed its check against the reference on {request.device}: {failure}"
-    warnings.warn(f"cpattn dropped backend {name!r}: {reason}", RuntimeWarning, stacklevel=2)
-    return reason
+    check = partial(selfcheck.Check(request).mismatch, BACKENDS[name])
+    return fallback.reason_to_drop(f"backend {name!r}", request.device, check)
 
 
 def inability(name: str, request: Request) -> str | None:

@@ -21,7 +21,7 @@ from ..indexing.ranges import Ranges, ints
 from ..kernel import DETERMINISM, Backend, Block, Grads, Queries, Request
 from ..merge import accum_dtype
 from ..reference import dense_attention
-from ..runtime import gpu
+from ..runtime import fallback, gpu
 from ..runtime.uploads import refuse_if_capturing
 from ..scores import Dense, Scores
 
@@ -244,13 +244,12 @@ class Check:
             self._rounded = thread.submit(_reference, request, trial, self._inputs, request.dtype).result()
 
     def failure(self, backend: Backend) -> str | None:
-        """How `backend` went wrong, or `None` if it did not."""
-        try:
-            results = _run(backend.for_request(self._request), self._request, self._trial, self._inputs)
-        except torch.OutOfMemoryError:
-            raise  # says nothing about the backend
-        except Exception as error:
-            return f"it raised {type(error).__name__}: {error}"
+        """How `backend` went wrong, by an error or by its results; or `None` if it did not."""
+        return fallback.failure_of(lambda: self.mismatch(backend))
+
+    def mismatch(self, backend: Backend) -> str | None:
+        """How the results of `backend` differ from the reference."""
+        results = _run(backend.for_request(self._request), self._request, self._trial, self._inputs)
         # FP8 keeps two or three bits, which leaves errors of about a tenth.
         slack = 0.2 if "fp8" in self._request.features else 1e-5
         for name, extremes in results.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 import weakref
 from collections.abc import Sequence
 from functools import cache
@@ -13,9 +12,9 @@ import torch
 from torch import Tensor
 
 from ..merge import accum_dtype, merge_
-from ..runtime import launch, records
+from ..runtime import fallback, launch, records
 from ..runtime.caches import cached, lasting_tensors
-from ..runtime.uploads import refuse_if_capturing, upload
+from ..runtime.uploads import upload
 from .ranges import Ints, cdiv, distinct, ints, next_power_of_2, offsets, runs
 from .rows import RowMap, Rows
 
@@ -45,20 +44,11 @@ def _works(device: torch.device, dtype: torch.dtype) -> bool:
         return False
     if device.type == "meta":
         return True
-    refuse_if_capturing(device)
-    try:
-        failure = None if _agrees_with_pytorch(device, dtype) else "they differ from PyTorch's results"
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernels
-    except Exception as error:  # Triton's launcher needs a C compiler, for example
-        failure = f"they raised {type(error).__name__}: {error}"
-    if failure is not None:
-        message = f"cpattn moves and sums rows on {device} in PyTorch, and not with its fused kernels: {failure}"
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
-    return failure is None
+    kernel = "its fused kernel that moves and sums rows, and uses PyTorch's"
+    return fallback.reason_to_drop(kernel, device, lambda: _mismatch(device, dtype)) is None
 
 
-def _agrees_with_pytorch(device: torch.device, dtype: torch.dtype) -> bool:
+def _mismatch(device: torch.device, dtype: torch.dtype) -> str | None:
     rows, repeating = Rows([6, 1], [9, 4]), Rows([2, 0], [5, 3])
     pairs = []
     for period in (13, 7):  # the second time, the launches are prepared
@@ -76,7 +66,8 @@ def _agrees_with_pytorch(device: torch.device, dtype: torch.dtype) -> bool:
             plain_out, plain_lse = rows.take(x).float(), rows.take(lse)
             merge_(plain_out, plain_lse, taken.flip(3), taken_lse + 1)
             pairs += [(summed, plain_sum), (rows.take(merged), plain_out), (rows.take(merged_lse), plain_lse)]
-    return all(torch.allclose(got.float(), want.float(), atol=1e-4) for got, want in pairs)
+    agrees = all(torch.allclose(got.float(), want.float(), atol=1e-4) for got, want in pairs)
+    return None if agrees else "its results differ from PyTorch's"
 
 
 def _table(numbers: np.ndarray, device: torch.device) -> Tensor:

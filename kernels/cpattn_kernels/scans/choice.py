@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from importlib.util import find_spec
 from typing import NamedTuple
 
@@ -11,8 +10,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ..indexing.ranges import ints
+from ..runtime import fallback
 from ..runtime.caches import cached
-from ..runtime.uploads import refuse_if_capturing
 from .chunked import ChunkedScan
 from .fla import FlaScan
 from .interface import Pieces, Scan, Selection, Tokens
@@ -51,23 +50,16 @@ def _trial(scan_class: type[Scan], request: _Request) -> list[Tensor]:
     return [*results, *torch.autograd.grad(results, leaves, [drawn(*x.shape).to(x.dtype) for x in results])]
 
 
+def _mismatch(request: _Request) -> str | None:
+    with torch.inference_mode(False), torch.enable_grad():
+        pairs = zip(_trial(FlaScan, request), _trial(ChunkedScan, request), strict=True)
+        error = torch.stack([(x.float() - y.float()).norm() / y.float().norm() for x, y in pairs]).max().item()
+    return None if error <= _TOLERANCE else f"it is off by {error:.2g}"
+
+
 @cached(64)
 def _failed_check(request: _Request) -> str | None:
-    refuse_if_capturing(request.device)
-    try:
-        with torch.inference_mode(False), torch.enable_grad():
-            pairs = zip(_trial(FlaScan, request), _trial(ChunkedScan, request), strict=True)
-            error = torch.stack([(x.float() - y.float()).norm() / y.float().norm() for x, y in pairs]).max().item()
-        failure = None if error <= _TOLERANCE else f"it is off by {error:.2g}"
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernels
-    except Exception as error:  # another package's kernels can fail in any way
-        failure = f"{type(error).__name__}: {error}"
-    if failure is None:
-        return None
-    reason = f"it failed its check against PyTorch's scan on {request.device}: {failure}"
-    warnings.warn(f"cpattn dropped backend 'fla': {reason}", RuntimeWarning, stacklevel=2)
-    return reason
+    return fallback.reason_to_drop("backend 'fla'", request.device, lambda: _mismatch(request))
 
 
 @cached(8)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from ...dispatch import selfcheck
 from ...kernel import Request
 from ...reference import dense_attention
-from ...runtime import uploads
+from ...runtime import fallback
 from ...runtime.caches import cached
 from ...scores import Scores
 from .cpu import CpuDecoder
@@ -34,7 +33,7 @@ class _OneToken:
         return tables
 
 
-def _failure(request: Request) -> str | None:
+def _mismatch(request: Request) -> str | None:
     """Decode one token over scattered pages, under a window."""
     generator = torch.Generator().manual_seed(0)
     q, k, v = (
@@ -71,16 +70,7 @@ def decoder_for(backend: str, request: Request) -> TokenDecoder | None:
         return CpuDecoder() if is_plain else None
     if backend != "triton":
         return None
-    uploads.refuse_if_capturing(request.device)
-    try:
-        failure = None if request.device.type == "meta" else _failure(request)
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernel
-    except Exception as error:
-        failure = f"it raised {type(error).__name__}: {error}"
-    if failure is not None:
-        warnings.warn(
-            f"cpattn dropped its decoding kernel on {request.device}: {failure}", RuntimeWarning, stacklevel=2
-        )
-        return None
-    return TritonDecoder()
+    if request.device.type == "meta":
+        return TritonDecoder()
+    reason = fallback.reason_to_drop("its decoding kernel", request.device, lambda: _mismatch(request))
+    return TritonDecoder() if reason is None else None
