@@ -13,7 +13,7 @@ from .distributed.sharding import Sharding, note_refusal
 from .distributed.team import REFUSALS
 from .ops import operators
 from .ops.prepare import jagged_mask, place, prepare
-from .ops.signature import setup_of
+from .ops.setup import setup_of
 from .sequence import jagged
 from .sequence.mask import Mask
 

@@ -36,9 +36,9 @@ from ..distributed.routing import Route
 from ..distributed.sharding import Sharding, checksum_of
 from ..distributed.team import Team
 from ..ops import operators
+from ..ops.call import Call
 from ..ops.prepare import place
-from ..ops.schema import Call
-from ..ops.signature import Setup, setup_of
+from ..ops.setup import Setup, setup_of
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask, with_documents

@@ -24,9 +24,9 @@ from ..sequence.layout import Layout, runs_of
 from ..strategies import build
 from ..strategies.a2a import Kept
 from ..strategies.base import Strategy
+from .call import Call, Inputs
 from .quantize import Quantizer
-from .schema import Call, Inputs
-from .signature import Setup
+from .setup import Setup
 
 T = TypeVar("T")
 

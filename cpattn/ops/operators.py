@@ -23,9 +23,9 @@ from ..distributed.team import REFUSALS, Team
 from ..utils import checks, torch_state
 from ..utils.registration import host_operator
 from . import execute
+from .call import SCHEMA, Call, Inputs, schema_of
 from .execute import Gradients, Results
-from .schema import SCHEMA, Call, Inputs, schema_of
-from .signature import setup_of, with_current_determinism
+from .setup import setup_of, with_current_determinism
 
 
 class _FromForward(NamedTuple):

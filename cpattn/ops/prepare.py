@@ -21,7 +21,7 @@ from ..sequence.mask import Mask
 from ..utils import checks
 from ..utils.encoding import encode
 from ..utils.torch_state import untraced
-from .schema import Call, Encodings, Inputs, Options
+from .call import Call, Encodings, Inputs, Options
 
 _FORMS = "q, k and v must all be [batch, seq, heads, dim] or all be [tokens, heads, dim]"
 

@@ -20,9 +20,9 @@ from ...distributed.context import team_of
 from ...distributed.sharding import Sharding, note_refusal, whole_batch
 from ...distributed.team import REFUSALS
 from ...ops import operators
+from ...ops.call import Call, Encodings
 from ...ops.execute import Results
 from ...ops.prepare import Placement, jagged_mask, place, prepare
-from ...ops.schema import Call, Encodings
 from ...sequence.jagged import Sides
 from ...utils import checks
 from ...utils.torch_state import untraced

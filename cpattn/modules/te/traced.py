@@ -16,8 +16,8 @@ from cpattn_kernels.runtime.caches import cached
 from ...distributed.context import ContextParallel, encoded_team_of, team_of
 from ...distributed.sharding import Sharding
 from ...distributed.team import Team
+from ...ops.call import Encodings, schema_of
 from ...ops.prepare import Placement, place
-from ...ops.schema import Encodings, schema_of
 from ...sequence.layout import Layout
 from ...utils.encoding import decode, encode
 from ...utils.registration import host_operator

@@ -20,7 +20,7 @@ from ..sequence.mask import Mask
 from ..strategies.base import Local
 from ..utils.encoding import decode
 from . import work
-from .schema import Call, Options
+from .call import Call, Options
 
 
 class Signature(NamedTuple):
