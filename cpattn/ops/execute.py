@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,8 +28,6 @@ from ..strategies.base import Strategy
 from .call import Call, Inputs
 from .quantize import Quantizer
 from .setup import Setup
-
-T = TypeVar("T")
 
 
 class Results(NamedTuple):
@@ -100,23 +99,15 @@ def _backend(call: Call, setup: Setup, direction: str, strategy: Strategy) -> Ba
     return backend
 
 
-def _run(
-    call: Call,
-    setup: Setup,
-    direction: str,
-    number: Tensor | None,
-    kept: Kept | None,
-    work: Callable[..., T],
-    *arguments: Any,
-) -> T:
-    """Call `work`. Everything that can be refused is refused before that, and so before anything is sent.
+@contextmanager
+def _open_call(
+    call: Call, setup: Setup, direction: str, kept: Kept | None, forward_number: Tensor | None = None
+) -> Iterator[tuple[Strategy, Kernel, Sequence[comm.Group]]]:
+    """Everything that can be refused is refused before the block, and so before anything is sent.
 
-    In backward, `number` is forward's `Results.number`.
+    In backward, `forward_number` is forward's `Results.number`.
     """
     device, signature = setup.signature.device, setup.signature
-    if torch.is_autocast_enabled(setup.device_type):
-        with torch.autocast(setup.device_type, enabled=False):
-            return _run(call, setup, direction, number, kept, work, *arguments)
     if setup.device_type == "cuda":
         uploads.keep_if_capturing(device)
     setup.check_named_backends()
@@ -124,8 +115,9 @@ def _run(
     if team is not None and signature.layout is not None and signature.kv_layout is not None:
         _check_token_counts(call.inputs, signature.layout, signature.kv_layout, team)
     if team is None or not setup.is_distributed:
-        kernel = Kernel(_backend(call, setup, direction, setup.local), _scores(call, setup, direction))
-        return work(call, setup, setup.local, kernel, (), *arguments)
+        backend = _backend(call, setup, direction, setup.local)
+        yield setup.local, Kernel(backend, _scores(call, setup, direction)), ()
+        return
 
     problem = replace(setup.problem, keeps_exchanged=True) if team.keep_exchanged else setup.problem
     scores = _scores(call, setup, direction)
@@ -134,14 +126,19 @@ def _run(
     checksums = [x for x in given if x is not None] if direction == "forward" else []
 
     def fields() -> agreement.Fields:
-        forward_call = {agreement.FORWARD_CALL: None if number is None else int(number)}
+        forward_call = {agreement.FORWARD_CALL: None if forward_number is None else int(forward_number)}
         forward_call["whether exchanged heads are kept"] = kept is not None
         return call.shared_fields(problem.layout, problem.kv_layout) | forward_call
 
     with team.calling(device, operation, fields, checksums) as groups:
         strategy = build.for_team(team, problem, groups, device, kept)
-        kernel = Kernel(_backend(call, setup, direction, strategy).beside_transfers(), scores)
-        return work(call, setup, strategy, kernel, groups, *arguments)
+        backend = _backend(call, setup, direction, strategy)
+        yield strategy, Kernel(backend.beside_transfers(), scores), groups
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    """Entering `torch.autocast` takes host time, so that is spared where it is off already."""
+    return torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext()
 
 
 def _quantizer(call: Call, setup: Setup, groups: Sequence[comm.Group]) -> Quantizer:
@@ -162,50 +159,6 @@ def _in_fp8(kernel: Kernel, inputs: Inputs, scales: Fp8) -> tuple[Kernel, Tensor
     return Kernel(kernel.backend, replace(kernel.scores, fp8=scales)), k, v
 
 
-def _forward(call: Call, setup: Setup, strategy: Strategy, kernel: Kernel, groups: Sequence[comm.Group]) -> Results:
-    inputs = call.inputs
-    q, k, v = inputs.q, inputs.k, inputs.v
-    amaxes = max_logit = None
-    if call.options.fp8:
-        quantizer = _quantizer(call, setup, groups)
-        used = quantizer.before_forward(q, k, v, inputs.amax)
-        kernel, k, v = _in_fp8(kernel, inputs, quantizer.scales(used))
-    out, lse = strategy.forward(kernel, q, k, v)
-    if inputs.sinks is not None:
-        sinks.add_(out, lse, inputs.sinks)
-    if call.options.fp8:
-        amaxes = quantizer.after_forward((inputs.q, inputs.k, inputs.v), out, used, inputs.amax)
-    if kernel.scores.max_logit is not None:
-        max_logit = comm.largest(groups, kernel.scores.max_logit.flatten())
-    number = torch.tensor([comm.calls_on(groups).opened], device="cpu") if groups else None
-    return Results(out, lse, max_logit, amaxes, number)
-
-
-def _backward(
-    call: Call,
-    setup: Setup,
-    strategy: Strategy,
-    kernel: Kernel,
-    groups: Sequence[comm.Group],
-    queries: Queries,
-    amaxes: Tensor | None,
-) -> Gradients:
-    inputs = call.inputs
-    k, v = inputs.k, inputs.v
-    if call.options.fp8_backward and amaxes is not None:
-        kernel, k, v = _in_fp8(kernel, inputs, _quantizer(call, setup, groups).scales(amaxes[0], queries.dout))
-    elif call.options.fp8 and amaxes is not None:
-        # Forward's `lse` belongs to the rounded values, so backward takes those too.
-        scales = _quantizer(call, setup, groups).scales(amaxes[0])
-        q, k, v = (scales.rounded(name, getattr(inputs, name)).to(k.dtype) for name in ("q", "k", "v"))
-        queries = Queries(q, *queries.tensors()[1:])
-    dq, dk, dv = strategy.backward(kernel, queries, k, v)
-    dsinks = None if inputs.sinks is None else sinks.gradient(queries, inputs.sinks)
-    bias = kernel.scores.bias
-    dbias = None if bias is None or bias.grad is None else bias.grad.to(bias.values.dtype)
-    return Gradients(dq, dk, dv, dsinks, dbias)
-
-
 def _kept(call: Call, tensors: list[Tensor] | None) -> Kept | None:
     team, options = call.encodings.team, call.options
     is_rounded_apart = options.fp8 and not options.fp8_backward  # backward then needs other tensors than forward had
@@ -216,10 +169,46 @@ def _kept(call: Call, tensors: list[Tensor] | None) -> Kept | None:
 
 def forward(call: Call, setup: Setup, exchanged: list[Tensor]) -> Results:
     """Under `keep_exchanged`, it adds to `exchanged` what `backward` takes."""
-    return _run(call, setup, "forward", None, _kept(call, exchanged), _forward)
+    inputs = call.inputs
+    q, k, v = inputs.q, inputs.k, inputs.v
+    amaxes = max_logit = None
+    with (
+        _without_autocast(setup.device_type),
+        _open_call(call, setup, "forward", _kept(call, exchanged)) as (strategy, kernel, groups),
+    ):
+        if call.options.fp8:
+            quantizer = _quantizer(call, setup, groups)
+            used = quantizer.before_forward(q, k, v, inputs.amax)
+            kernel, k, v = _in_fp8(kernel, inputs, quantizer.scales(used))
+        out, lse = strategy.forward(kernel, q, k, v)
+        if inputs.sinks is not None:
+            sinks.add_(out, lse, inputs.sinks)
+        if call.options.fp8:
+            amaxes = quantizer.after_forward((inputs.q, inputs.k, inputs.v), out, used, inputs.amax)
+        if kernel.scores.max_logit is not None:
+            max_logit = comm.largest(groups, kernel.scores.max_logit.flatten())
+        number = torch.tensor([comm.calls_on(groups).opened], device="cpu") if groups else None
+    return Results(out, lse, max_logit, amaxes, number)
 
 
 def backward(
     call: Call, setup: Setup, queries: Queries, amaxes: Tensor | None, number: Tensor | None, exchanged: list[Tensor]
 ) -> Gradients:
-    return _run(call, setup, "backward", number, _kept(call, exchanged or None), _backward, queries, amaxes)
+    inputs = call.inputs
+    k, v = inputs.k, inputs.v
+    with (
+        _without_autocast(setup.device_type),
+        _open_call(call, setup, "backward", _kept(call, exchanged or None), number) as (strategy, kernel, groups),
+    ):
+        if call.options.fp8_backward and amaxes is not None:
+            kernel, k, v = _in_fp8(kernel, inputs, _quantizer(call, setup, groups).scales(amaxes[0], queries.dout))
+        elif call.options.fp8 and amaxes is not None:
+            # Forward's `lse` belongs to the rounded values, so backward takes those too.
+            scales = _quantizer(call, setup, groups).scales(amaxes[0])
+            q, k, v = (scales.rounded(name, getattr(inputs, name)).to(k.dtype) for name in ("q", "k", "v"))
+            queries = Queries(q, *queries.tensors()[1:])
+        dq, dk, dv = strategy.backward(kernel, queries, k, v)
+        dsinks = None if inputs.sinks is None else sinks.gradient(queries, inputs.sinks)
+        bias = kernel.scores.bias
+        dbias = None if bias is None or bias.grad is None else bias.grad.to(bias.values.dtype)
+    return Gradients(dq, dk, dv, dsinks, dbias)
