@@ -16,7 +16,7 @@ from .modules.te.fused_softmax import (
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
-from .recurrences import causal_conv1d, gated_delta_rule, mamba2_scan
+from .recurrent.functional import causal_conv1d, gated_delta_rule, mamba2_scan
 from .reference import reference_attention
 from .sequence.drawing import draw_mask
 from .sequence.layout import Layout

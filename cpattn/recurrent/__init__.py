@@ -1,1 +1,9 @@
-"""One rank's part of a recurrent layer: what it sends to the later holders of its documents, and what it computes."""
+"""The recurrent layers of hybrid models. A call goes down through these modules:
+
+functional.py               the public functions and their checks
+operators.py                the `torch.library` operators
+layers.py                   one rank's forward and backward
+scan.py, convolution.py     what a rank sends to the later holders of its documents, and what it computes
+pieces.py                   where the layout cuts the documents
+exchange.py                 differentiable transfers
+"""

@@ -12,16 +12,16 @@ from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.runtime.caches import cached
 from cpattn_kernels.runtime.uploads import upload
 
-from ..planning.pieces import Cut
 from .exchange import Exchange, Place, Routes
+from .pieces import DocumentSplit
 
 
 class _Plan:
     """A *head* is one of a piece's first `width - 1` tokens. Its window lies in `[zeros, halo, heads]`."""
 
-    def __init__(self, cut: Cut, width: int, place: Place) -> None:
-        reach, own = width - 1, np.flatnonzero(cut.owner == place.rank)
-        halo = cut.halo(reach)
+    def __init__(self, split: DocumentSplit, width: int, place: Place) -> None:
+        reach, own = width - 1, np.flatnonzero(split.owner == place.rank)
+        halo = split.halo(reach)
         self.routes = Routes.of(place, halo.messages.holder, halo.messages.target)
         self.sent = upload(halo.messages.item[halo.messages.holder == place.rank], place.device)
 
@@ -29,21 +29,23 @@ class _Plan:
         sources = np.zeros((len(own), 2 * reach), dtype=np.int64)
         arrives = halo.messages.target == place.rank
         sources[own.searchsorted(halo.piece[arrives]), reach - halo.distance[arrives]] = 1 + np.arange(arrives.sum())
-        piece, within = expand(np.zeros_like(own), np.minimum(cut.length[own], reach))
+        piece, within = expand(np.zeros_like(own), np.minimum(split.length[own], reach))
         sources[piece, reach + within] = 1 + arrives.sum() + np.arange(len(piece))
-        self.heads = upload(offsets(cut.length[own])[piece] + within, place.device)
+        self.heads = upload(offsets(split.length[own])[piece] + within, place.device)
         self.windows = upload(sources[piece[:, None], within[:, None] + np.arange(width)], place.device)
 
 
 @cached(8)
-def _plan(cut: Cut, width: int, place: Place) -> _Plan:
-    return _Plan(cut, width, place)
+def _plan(split: DocumentSplit, width: int, place: Place) -> _Plan:
+    return _Plan(split, width, place)
 
 
-def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, cut: Cut, place: Place, exchange: Exchange) -> Tensor:
+def convolve(
+    x: Tensor, weight: Tensor, bias: Tensor | None, split: DocumentSplit, place: Place, exchange: Exchange
+) -> Tensor:
     """`x` is `[real tokens, channels]`, and `weight` `[channels, width]`."""
     channels, width = weight.shape
-    plan = _plan(cut, width, place)
+    plan = _plan(split, width, place)
     halo = exchange.move(plan.routes, x.index_select(0, plan.sent))
     if not len(x):
         return x

@@ -20,11 +20,11 @@ from cpattn_kernels.scans import choice
 from cpattn_kernels.scans.interface import Scan, Tokens
 
 from ..distributed.comm import Group
-from ..planning.pieces import Cut, Sizes, cheapest_cut, cut_of
 from ..sequence.layout import Layout
 from ..sequence.mask import Mask
 from .convolution import convolve
 from .exchange import Exchange, Place, Routes
+from .pieces import DocumentSplit, Sizes, cheapest_split, split_of
 from .scan import scan
 
 CONVOLUTION, DELTA_RULE, MAMBA2 = "causal_conv1d", "gated_delta_rule", "mamba2_scan"
@@ -73,13 +73,13 @@ def _scan_tokens(layer: Layer, real: Sequence[Tensor], weights: Sequence[Tensor]
 
 
 @cached(8)
-def _real_rows(cut: Cut, place: Place, rows: int) -> Tensor | None:
-    real = cut.rows_of(place.rank)
+def _real_rows(split: DocumentSplit, place: Place, rows: int) -> Tensor | None:
+    real = split.rows_of(place.rank)
     return None if len(real) == rows else upload(real, place.device)
 
 
 @cached(8)
-def _reshard(given: Cut, used: Cut, place: Place) -> Routes:
+def _reshard(given: DocumentSplit, used: DocumentSplit, place: Place) -> Routes:
     return Routes.of(place, given.owners_by_token(), used.owners_by_token())
 
 
@@ -89,16 +89,16 @@ class Run:
     def __init__(self, layer: Layer, mask: Mask, layout: Layout, place: Place) -> None:
         batch, rows = layer.per_token[0].shape[:2]
         keep_if_capturing(place.device)
-        given = self._cut = cut_of(mask, layout, batch)
+        given = self._split = split_of(mask, layout, batch)
         self._layer = layer
         self._place = place
         self._real = _real_rows(given, place, batch * rows)
         self._scan_class: type[Scan] | None = None
         if layer.name != CONVOLUTION:
-            self._cut = cheapest_cut(mask, layout, batch, layer.sizes())
+            self._split = cheapest_split(mask, layout, batch, layer.sizes())
             no_tokens = [x.detach().flatten(0, 1)[:0] for x in layer.per_token]
             self._scan_class = choice.choose(_scan_tokens(layer, no_tokens, layer.weights), layer.backend)
-        self._routes = None if self._cut.layout == layout else _reshard(given, self._cut, place)
+        self._routes = None if self._split.layout == layout else _reshard(given, self._split, place)
 
     def _inward(self, x: Tensor, groups: Sequence[Group]) -> Tensor:
         x = x.detach().flatten(0, 1)
@@ -115,9 +115,9 @@ class Run:
     def _compute(self, real: Sequence[Tensor], weights: Sequence[Tensor], exchange: Exchange) -> Tensor:
         layer, x = self._layer, real[0]
         if self._scan_class is None:
-            out = convolve(x, weights[0], weights[1] if weights[1:] else None, self._cut, self._place, exchange)
+            out = convolve(x, weights[0], weights[1] if weights[1:] else None, self._split, self._place, exchange)
             return silu(out) if layer.flag else out
-        out = scan(_scan_tokens(layer, real, weights), self._scan_class, self._cut, self._place, exchange)
+        out = scan(_scan_tokens(layer, real, weights), self._scan_class, self._split, self._place, exchange)
         return (out + x * weights[1][:, None]).to(x.dtype) if weights[1:] else out
 
     def forward(self, groups: Sequence[Group]) -> Tensor:

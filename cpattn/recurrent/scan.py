@@ -5,7 +5,8 @@
     3. Each rank chains what it has received, `S = transition @ S + summary`, up to the start of each of its pieces.
     4. It scans its pieces from those states.
 
-Backward takes the same steps in reverse.
+Backward takes the same steps in reverse. LASP-2 (https://arxiv.org/abs/2502.07563) exchanges states in one step too,
+but gathers them on all ranks.
 """
 
 from __future__ import annotations
@@ -21,8 +22,8 @@ from cpattn_kernels.runtime.uploads import upload
 from cpattn_kernels.scans.interface import Pieces, Scan, Selection, Tokens, Walk
 from cpattn_kernels.scans.short import ShortDocuments, worth_splitting_off
 
-from ..planning.pieces import Cut, Messages
 from .exchange import Exchange, Place, Routes
+from .pieces import DocumentSplit, Messages
 
 
 class _Post:
@@ -37,14 +38,14 @@ class _Post:
 
 
 class _Plan:
-    def __init__(self, cut: Cut, place: Place) -> None:
-        own = np.flatnonzero(cut.owner == place.rank)
-        is_short = worth_splitting_off(cut.length[own], (cut.offset[own] == 0) & cut.is_last[own])
-        self.short = ShortDocuments(Pieces(cut.length[own], place.device), is_short) if is_short.any() else None
+    def __init__(self, split: DocumentSplit, place: Place) -> None:
+        own = np.flatnonzero(split.owner == place.rank)
+        is_short = worth_splitting_off(split.length[own], (split.offset[own] == 0) & split.is_last[own])
+        self.short = ShortDocuments(Pieces(split.length[own], place.device), is_short) if is_short.any() else None
         own = own[~is_short]
-        self.pieces = Pieces(cut.length[own], place.device)
-        messages = cut.summary_messages()
-        is_first = cut.offset[messages.item] == 0
+        self.pieces = Pieces(split.length[own], place.device)
+        messages = split.summary_messages()
+        is_first = split.offset[messages.item] == 0
         self.summaries = _Post(messages, np.ones_like(is_first), own, self.pieces, place)
         self.transitions = _Post(messages, ~is_first, own, self.pieces, place)
 
@@ -58,14 +59,14 @@ class _Plan:
         self.transition_order = upload((~begins).cumsum()[walk.items[len(starts) :]] - 1, place.device)
         # Among the chain's states, after one of zeros for the pieces that begin a document.
         state_of = np.zeros(len(own), dtype=np.int64)
-        continues = cut.offset[own] > 0
+        continues = split.offset[own] > 0
         state_of[continues] = 1 + walk.items.argsort()[arrived.searchsorted(own[continues] - 1)]
         self.initial = upload(state_of, place.device)
 
 
 @cached(8)
-def _plan(cut: Cut, place: Place) -> _Plan:
-    return _Plan(cut, place)
+def _plan(split: DocumentSplit, place: Place) -> _Plan:
+    return _Plan(split, place)
 
 
 def _initial_states(plan: _Plan, summaries: Tensor, transitions: Tensor) -> Tensor:
@@ -80,8 +81,8 @@ def _initial_states(plan: _Plan, summaries: Tensor, transitions: Tensor) -> Tens
     return torch.cat(states).index_select(0, plan.initial)
 
 
-def scan(tokens: Tokens, scan_class: type[Scan], cut: Cut, place: Place, exchange: Exchange) -> Tensor:
-    plan = _plan(cut, place)
+def scan(tokens: Tokens, scan_class: type[Scan], split: DocumentSplit, place: Place, exchange: Exchange) -> Tensor:
+    plan = _plan(split, place)
     if plan.short is None:
         return _with_states(tokens, scan_class, plan, exchange)
     return plan.short.outputs(tokens, _with_states(plan.short.others.take(tokens), scan_class, plan, exchange))

@@ -127,7 +127,7 @@ def as_documents(mask: Mask | None, queries: Ragged, keys: Ragged | None = None)
     return mask
 
 
-class _Cut(NamedTuple):
+class _Origin(NamedTuple):
     whole: Ragged
     part_lengths: Tensor | None
 
@@ -137,23 +137,23 @@ class Shards:
 
     def __init__(self, held: Ranges) -> None:
         self._held = held
-        self._cuts = WeakIdKeyDictionary()
+        self._origins = WeakIdKeyDictionary()
 
     def part(self, whole: Ragged) -> Ragged:
         """This rank's tokens of each sequence. Tensors that share their offsets share their parts' too."""
         assert whole.offsets is not None
         part = Ragged(self._held.below(whole.spans), len(self._held))
-        for offsets, cut in self._cuts.items():
+        for offsets, cut in self._origins.items():
             has_same_tensors = cut.whole.offsets is whole.offsets and cut.whole.lengths is whole.lengths
             if has_same_tensors and cut.whole.is_like(whole):  # they may have been written to since
                 return part._replace(offsets=offsets, lengths=cut.part_lengths)
         device = whole.offsets.device
         offsets = upload(self._held.below(host_copies.read(whole.offsets).astype(np.int64)), device)
         lengths = None if whole.lengths is None else upload(part.sizes, device)
-        self._cuts[offsets] = _Cut(whole, lengths)
+        self._origins[offsets] = _Origin(whole, lengths)
         return part._replace(offsets=offsets, lengths=lengths)
 
     def whole(self, name: str, part: Ragged) -> Ragged:
-        if part.offsets is None or part.offsets not in self._cuts:
+        if part.offsets is None or part.offsets not in self._origins:
             raise ValueError(f"{name} must be jagged, and have the offsets of a tensor that its sharding has cut")
-        return self._cuts[part.offsets].whole
+        return self._origins[part.offsets].whole

@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import cpattn
 from cpattn import Layout, Mask
 from cpattn.distributed.comm import Group
-from cpattn.planning import pieces
-from cpattn.recurrent import layers
+from cpattn.recurrent import layers, pieces
 from cpattn_kernels.scans import short
 from support import any_masks, cases, recurrences
 from support.recurrences import KINDS, problem
@@ -173,9 +172,9 @@ def test_it_sends_summaries_or_rows_whichever_is_less(ranks):
     assert sent == (summary[0], 0, summary[0], 0)
     sent, rows, summary = zip(*ranks(4).run(bytes_sent, "zigzag", 32), strict=True)
     assert sum(sent) == sum(rows) * 3 // 4 + 2 * summary[0]
-    cut = pieces.Cut(Mask(), Layout.zigzag(64, 4), 1)
-    item, holder, target = cut.summary_messages()
-    assert cut.summary_bytes(1000, 1) == 1000 * (holder != target).sum() + ((holder != target) & (item > 0)).sum()
+    split = pieces.DocumentSplit(Mask(), Layout.zigzag(64, 4), 1)
+    item, holder, target = split.summary_messages()
+    assert split.summary_bytes(1000, 1) == 1000 * (holder != target).sum() + ((holder != target) & (item > 0)).sum()
 
 
 def check_disagreement():

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, softplus
 from transformers.activations import ACT2FN
 
-from ...recurrences import causal_conv1d, gated_delta_rule, mamba2_scan
+from ...recurrent.functional import causal_conv1d, gated_delta_rule, mamba2_scan
 from .keywords import refuse_unknown
 from .shard import KEYWORD, current_shard
 from .whole import WholeCall, WholeShard

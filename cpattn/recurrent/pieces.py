@@ -1,4 +1,4 @@
-"""For recurrent layers: the pieces into which a layout cuts the documents, and what must travel between them.
+"""The pieces into which a layout cuts the documents, and what must travel between them.
 
 A *piece* is a run of one document's tokens on one rank. The rows of a batch are taken end to end.
 
@@ -38,7 +38,7 @@ class Halo(NamedTuple):
     messages: Messages  # an item is a row among its holder's real tokens
 
 
-class Cut:
+class DocumentSplit:
     """All ranks' pieces, in the order of the batch. Every attribute has an entry for each."""
 
     def __init__(self, mask: Mask, layout: Layout, batch: int) -> None:
@@ -108,19 +108,19 @@ class Sizes(NamedTuple):
 
 
 @cached(16)
-def cut_of(mask: Mask, layout: Layout, batch: int) -> Cut:
-    return Cut(mask, layout, batch)
+def split_of(mask: Mask, layout: Layout, batch: int) -> DocumentSplit:
+    return DocumentSplit(mask, layout, batch)
 
 
 @cached(16)
-def cheapest_cut(mask: Mask, layout: Layout, batch: int, sizes: Sizes) -> Cut:
+def cheapest_split(mask: Mask, layout: Layout, batch: int, sizes: Sizes) -> DocumentSplit:
     """That of `layout`, or of the contiguous layout if moving the tokens there and back sends less."""
-    given = cut_of(mask, layout, batch)
+    given = split_of(mask, layout, batch)
     in_place = given.summary_bytes(sizes.summary, sizes.transition)
     if not in_place:
         return given
-    contiguous = cut_of(mask, Layout.contiguous(layout.seq_len, layout.ranks), batch)
-    # Both cuts have the same real tokens in the same order, so they are compared run by run.
+    contiguous = split_of(mask, Layout.contiguous(layout.seq_len, layout.ranks), batch)
+    # Both splits have the same real tokens in the same order, so they are compared run by run.
     ends, other_ends = given.length.cumsum(), contiguous.length.cumsum()
     own, other = overlaps(ends - given.length, ends, other_ends - contiguous.length, other_ends)
     starts = np.maximum((ends - given.length)[own], (other_ends - contiguous.length)[other])

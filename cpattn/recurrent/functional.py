@@ -11,14 +11,14 @@ from torch import Tensor
 
 from cpattn_kernels.scans.choice import NAMES as BACKENDS
 
-from .distributed.sharding import Sharding, checksum_of, mask_of, note_refusal, seat_of
-from .distributed.team import REFUSALS
-from .ops import recurrent
-from .ops.recurrent import Where
-from .recurrent.layers import CONVOLUTION, DELTA_RULE, MAMBA2, Layer
-from .sequence.mask import Mask
-from .utils import checks
-from .utils.encoding import encode
+from ..distributed.sharding import Sharding, checksum_of, mask_of, note_refusal, seat_of
+from ..distributed.team import REFUSALS
+from ..sequence.mask import Mask
+from ..utils import checks
+from ..utils.encoding import encode
+from . import operators
+from .layers import CONVOLUTION, DELTA_RULE, MAMBA2, Layer
+from .operators import Where
 
 
 def _check_shapes(**named: tuple[Tensor | None, str]) -> None:
@@ -76,7 +76,7 @@ def _run(describe: Callable[[], Layer], mask: Mask | None, sharding: Sharding | 
     except REFUSALS as error:
         note_refusal(sharding, error)
         raise
-    return recurrent.forward(*layer, *where)[0]
+    return operators.forward(*layer, *where)[0]
 
 
 def causal_conv1d(

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from ..distributed import agreement, comm
 from ..distributed.team import REFUSALS, Team
-from ..recurrent.exchange import Place
-from ..recurrent.layers import Layer, Run
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask, arrays_of, leaves
 from ..utils import torch_state
 from ..utils.encoding import decode
 from ..utils.registration import host_operator
+from .exchange import Place
+from .layers import Layer, Run
 
 _SCHEMA = (
     "str name, Tensor[] per_token, Tensor[] weights, bool flag, float scale, str? backend, "
