@@ -9,8 +9,8 @@ from torch import Tensor
 from cpattn_kernels.dispatch import dispatcher
 from cpattn_kernels.runtime import caches
 
+from .distributed.group_spec import INPUT_ERRORS
 from .distributed.sharding import Sharding, note_refusal
-from .distributed.team import REFUSALS
 from .ops import operators
 from .ops.prepare import jagged_mask, place, prepare
 from .ops.setup import setup_of
@@ -104,7 +104,7 @@ def attention(
             backend=backend,
         )
         results = operators.attend(call)
-    except REFUSALS as error:
+    except INPUT_ERRORS as error:
         note_refusal(sharding, error)
         raise
 

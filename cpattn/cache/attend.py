@@ -32,9 +32,9 @@ from cpattn_kernels.runtime.uploads import upload
 from cpattn_kernels.scores import Scores
 
 from ..distributed import agreement, comm
+from ..distributed.group_spec import GroupSpec
 from ..distributed.routing import Route
-from ..distributed.sharding import Sharding, checksum_of
-from ..distributed.team import Team
+from ..distributed.sharding import Sharding, state_of
 from ..ops import operators
 from ..ops.call import Call
 from ..ops.prepare import place
@@ -77,10 +77,10 @@ def _token_rows(step: Step, arriving: Arriving) -> Rows:
 
 
 def _calling(
-    cache: Store, team: Team | None, layer_number: int, call: Call, arriving: Arriving | TokenRows
+    cache: Store, group_spec: GroupSpec | None, layer_number: int, call: Call, arriving: Arriving | TokenRows
 ) -> AbstractContextManager[Sequence[comm.Group]]:
     """The groups, once the ranks agree on the step."""
-    if team is None:
+    if group_spec is None:
         return nullcontext(())
     step, q = cache.step, call.inputs.q
     sharding = arriving.sharding if isinstance(arriving, Arriving) else None
@@ -95,8 +95,8 @@ def _calling(
 
     operation = "attention over a cache"
     if sharding is not None:
-        return team.calling(q.device, operation, fields, [checksum_of(sharding)])
-    return team.calling(q.device, operation, fields, alike=lambda: _token_rows(step, spelt_out()).take(q))
+        return group_spec.calling(q.device, operation, fields, [state_of(sharding).checksum])
+    return group_spec.calling(q.device, operation, fields, alike=lambda: _token_rows(step, spelt_out()).take(q))
 
 
 def _scores(call: Call, setup: Setup) -> Scores:
@@ -198,7 +198,7 @@ class _GeneralStep:
         tokens.put(out, merged[None].to(q.dtype))
         return out, _max_logit(scores, groups)
 
-    def prefill(self, team: Team | None) -> OutAndMaxLogit:
+    def prefill(self, group_spec: GroupSpec | None) -> OutAndMaxLogit:
         """Cross attention to all that the cache holds, under the call's strategy."""
         key_rows, kv_sharding = self.cache.keys()
         q, sharding = self.call.inputs.q, self.arriving.sharding
@@ -206,8 +206,8 @@ class _GeneralStep:
         query_spans = np.stack([self.arriving.starts, self.stops], axis=1)
         mask = with_documents(self.mask, query_spans, np.stack([bounds[:-1], bounds[1:]], axis=1))
         own_sharding = None
-        if team is not None and sharding is None:
-            sharding = own_sharding = Sharding(team, self.rank, Layout.zigzag(q.shape[1], self.ranks, mask), None)
+        if group_spec is not None and sharding is None:
+            sharding = own_sharding = Sharding(group_spec, self.rank, Layout.zigzag(q.shape[1], self.ranks, mask), None)
             q = sharding.shard(q, 1)
         encodings = place(mask, sharding, None).encodings.without_checksums()
         encodings = encodings._replace(kv_layout=encode(kv_sharding.layout) if kv_sharding else None)
@@ -250,25 +250,25 @@ def _attend(
     layer_number: int,
     call: Call,
     arriving: Arriving | TokenRows,
-    team: Team | None,
+    group_spec: GroupSpec | None,
 ) -> OutAndMaxLogit:
     setup = setup_of(call)
     request, switched_off = setup.request("forward"), call.options.switched_off
     if isinstance(arriving, TokenRows):
         decoder = single_token.decoder_for(_backend(request, switched_off).name, request)
         if decoder is not None:
-            with _calling(cache, team, layer_number, call, arriving) as groups:
+            with _calling(cache, group_spec, layer_number, call, arriving) as groups:
                 return _decode_tokens(cache, layer, call, setup, decoder, arriving, groups)
         arriving = arriving.spelt_out(cache.step)
 
     uploads.refuse_if_capturing(request.device)
     work = _GeneralStep(cache, layer, call, arriving)
     general = work.decoder(_backend(request, switched_off)) if work.moves_results() else None
-    with _calling(cache, team, layer_number, call, arriving) as groups:
+    with _calling(cache, group_spec, layer_number, call, arriving) as groups:
         work.store(groups)
         if general is not None:
             return work.decode(general, _scores(call, setup), groups)
-    return work.prefill(team)
+    return work.prefill(group_spec)
 
 
 class _NoGradient(torch.autograd.Function):
@@ -287,18 +287,23 @@ class _NoGradient(torch.autograd.Function):
 
 
 def attend(
-    cache: Store, layer_number: int, call: Call, arriving: Arriving | TokenRows, team: Team | None, ranks: int
+    cache: Store,
+    layer_number: int,
+    call: Call,
+    arriving: Arriving | TokenRows,
+    group_spec: GroupSpec | None,
+    ranks: int,
 ) -> OutAndMaxLogit:
     """`call` has one batch row, and a mask without documents."""
     inputs, device = call.inputs, call.inputs.q.device
     checks.plain_autograd("attention over inference_params", inputs)
-    layer = cache.layer_for(layer_number, inputs.k, inputs.v, team, ranks)
+    layer = cache.layer_for(layer_number, inputs.k, inputs.v, group_spec, ranks)
 
     def run() -> OutAndMaxLogit:
         if torch.is_autocast_enabled(device.type):
             with torch.autocast(device.type, enabled=False):
                 return run()
-        return _attend(cache, layer, layer_number, call, arriving, team or cache.team)
+        return _attend(cache, layer, layer_number, call, arriving, group_spec or cache.group_spec)
 
     differentiable = inputs.q, inputs.k, inputs.v, inputs.sinks
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in differentiable):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +14,8 @@ from cpattn_kernels.indexing.rows import Rows
 from cpattn_kernels.runtime import uploads
 
 from ..distributed import agreement
+from ..distributed.group_spec import GroupSpec
 from ..distributed.sharding import Sharding
-from ..distributed.team import Team
 from ..sequence.layout import of_runs
 from ..utils import limits
 from .pages import PageTable, Step
@@ -43,13 +43,18 @@ class Store:
     def __init__(self, table: PageTable, key_format: KeyFormat, most_sequences: int, longest: int) -> None:
         self.table = table
         self.layers: dict[int, Layer | None] = {}  # `None` until the device is known
-        self.team: Team | None = None
+        self.group_spec: GroupSpec | None = None
         self._device: torch.device | None = None
         self._format = key_format
         self._most_sequences = most_sequences
         self._longest = longest
         self._step: Step | None = None
         self._tokens: TokenTables | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "team" in state:  # a pickle of 53f05df
+            state["group_spec"] = state.pop("team")
+        vars(self).update(state)
 
     @property
     def step(self) -> Step:
@@ -59,13 +64,17 @@ class Store:
 
     @property
     def rank(self) -> int:
-        return 0 if self.team is None else self.team.rank()
+        return 0 if self.group_spec is None else self.group_spec.rank()
 
     def go_on_from(
-        self, layers: dict[int, Layer | None], step: Step | None, team: Team | None, device: torch.device | None
+        self,
+        layers: dict[int, Layer | None],
+        step: Step | None,
+        group_spec: GroupSpec | None,
+        device: torch.device | None,
     ) -> None:
         """For a cache that an earlier release pickled."""
-        self.layers, self._step, self.team, self._device = layers, step, team, device
+        self.layers, self._step, self.group_spec, self._device = layers, step, group_spec, device
 
     def advance(self, new: Mapping[Hashable, int]) -> None:
         if self._tokens is not None:
@@ -90,17 +99,17 @@ class Store:
             v = torch.empty(1, rows, heads, v_dim, dtype=dtype, device=self._device)
         self.layers[number] = Layer(k, v)
 
-    def _settle(self, device: torch.device, team: Team | None, ranks: int) -> None:
-        """`team` is `None` for the known one."""
+    def _settle(self, device: torch.device, group_spec: GroupSpec | None, ranks: int) -> None:
+        """`group_spec` is `None` for the known one."""
         if self._device is None:
-            self._device, self.team, self.table.ranks = device, team, ranks
+            self._device, self.group_spec, self.table.ranks = device, group_spec, ranks
             for waiting in self.layers:
                 self.allocate(waiting)
-        known_groups = None if self.team is None else self.team.group_names
-        if device != self._device or (team is not None and team.group_names != known_groups):
+        known_groups = None if self.group_spec is None else self.group_spec.group_names
+        if device != self._device or (group_spec is not None and group_spec.group_names != known_groups):
             raise ValueError("the cache was first used on another device or group of ranks; make a new one")
 
-    def layer_for(self, number: int, k: Tensor, v: Tensor, team: Team | None, ranks: int) -> Layer:
+    def layer_for(self, number: int, k: Tensor, v: Tensor, group_spec: GroupSpec | None, ranks: int) -> Layer:
         """The layer's memory, after refusing a call that does not fit it."""
         step = self.step
         given = k.dtype, k.shape[-2], k.shape[-1], v.shape[-1]
@@ -108,7 +117,7 @@ class Store:
             raise ValueError(
                 f"the cache's dtype, num_heads_kv and head dims are {tuple(self._format)}, but the keys' are {given}"
             )
-        self._settle(k.device, team, ranks)
+        self._settle(k.device, group_spec, ranks)
         self.allocate(number)
         layer = self.layers[number]
         assert layer is not None
@@ -143,10 +152,10 @@ class Store:
         limits.check("the step's sequences together", int(step.lengths.sum()), "tokens")
         held = step.held(self.rank, ranks)
         rows = Rows(held.row, held.row + held.stop - held.start)
-        if self.team is None:
+        if self.group_spec is None:
             return rows, None
         owners, pages = step.runs(ranks)
-        return rows, Sharding(self.team, self.rank, of_runs(pages.stop - pages.start, owners, ranks), None)
+        return rows, Sharding(self.group_spec, self.rank, of_runs(pages.stop - pages.start, owners, ranks), None)
 
     def keys(self) -> tuple[Rows, Sharding | None]:
         """This rank's rows of all sequences laid end to end, and the sharding of those."""

@@ -19,7 +19,7 @@ from cpattn_kernels.runtime.caches import cached
 
 from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask, arrays_of
-from ..utils.encoding import content_of
+from ..utils.encoding import numbers_of
 from . import comm
 
 Fields = dict[str, Any]  # what ranks must agree on, by the name that an error uses; values are short and plain
@@ -74,7 +74,7 @@ def mask_fields(mask: Mask) -> Fields:
 
 @cached(32)
 def layout_field(layout: Layout) -> str:
-    return f"{len(runs_of(layout).owners)} runs (hash {_digest(content_of(layout)):x})"
+    return f"{len(runs_of(layout).owners)} runs (hash {_digest(numbers_of(layout).tobytes()):x})"
 
 
 def _mix(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..planning.blueprint import Job
+from ..planning.blueprint import Ahead, Job
 from ..planning.machine import Cluster, of_hosts
 from ..planning.problem import STRATEGIES, Problem
 from ..planning.topology import this_host
@@ -24,8 +24,8 @@ from ..sequence.mask import Mask
 from ..utils import checks, limits
 from ..utils.torch_state import untraced
 from . import comm
-from .sharding import Sharding, ahead_of, seat_of
-from .team import REFUSALS, Team
+from .group_spec import GroupSpec, counts_refusals
+from .sharding import Sharding, state_of
 
 sizes_made: Counter[int] = Counter()  # how many `ContextParallel`s of each size this process has made
 
@@ -91,7 +91,7 @@ class ContextParallel:
             raise ValueError("strategy='a2a+p2p' needs a2a_size=, or group=[a2a_group, p2p_group]")
         if a2a_size is not None and self._size % a2a_size:
             raise ValueError(f"a2a_size={a2a_size} must divide the group's {self._size} ranks")
-        self._team = Team(
+        self._group_spec = GroupSpec(
             group_names=tuple(each.group_name for each in groups),
             strategy=strategy,
             a2a_size=a2a_size,
@@ -105,8 +105,13 @@ class ContextParallel:
         self._nodes = (
             tuple(rank // groups[0].size() for rank in range(self._size)) if len(groups) == 2 else self._ring_nodes
         )
-        self._encoded_team = self._team.encode()
         sizes_made[self._size] += 1
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_team" in state:  # a pickle of 53f05df or earlier
+            state.pop("_encoded_team", None)
+            state["_group_spec"] = state.pop("_team")
+        vars(self).update(state)
 
     @property
     def rank(self) -> int:
@@ -121,9 +126,10 @@ class ContextParallel:
     @property
     def strategy(self) -> str:
         """The name of the strategy, which may be `"auto"`."""
-        return self._team.strategy
+        return self._group_spec.strategy
 
     @untraced
+    @counts_refusals
     def sharding(self, seq_len: int | Tensor, *, layout: str | Layout = "auto", mask: Mask | None = None) -> Sharding:
         """This rank's part of a sequence of `seq_len` tokens. It communicates nothing.
 
@@ -140,13 +146,6 @@ class ContextParallel:
         Raises:
             ValueError: If the mask or the layout does not fit this length and these ranks, or a limit is exceeded.
         """
-        try:
-            return self._sharding(seq_len, layout, mask)
-        except REFUSALS as error:
-            self._team.note_refusal(error)
-            raise
-
-    def _sharding(self, seq_len: int | Tensor, layout: str | Layout, mask: Mask | None) -> Sharding:
         if mask is not None:
             checks.instance("mask", mask, Mask)
         if jagged.is_jagged(seq_len):
@@ -162,7 +161,7 @@ class ContextParallel:
                 f"layout is for {layout.seq_len} tokens on {layout.ranks} ranks, "
                 f"but seq_len is {seq_len} and the group has {self._size} ranks"
             )
-        return Sharding(self._team, self._rank, layout, mask)
+        return Sharding(self._group_spec, self._rank, layout, mask)
 
     def plan_ahead(
         self,
@@ -200,7 +199,7 @@ class ContextParallel:
         mask = Mask() if mask is None else mask
         checks.instance("mask", mask, Mask)
         checks.instance("dtype", dtype, torch.dtype)
-        if seat_of(sharding).team != self._team:
+        if state_of(sharding).group_spec != self._group_spec:
             raise ValueError("sharding comes from another ContextParallel; call plan_ahead on the one that made it")
         sizes = {"batch": batch, "heads": heads, "kv_heads": kv_heads or heads, "qk_dim": dim, "v_dim": v_dim or dim}
         sizes = {name: checks.integer(name.removeprefix("qk_"), size, least=1) for name, size in sizes.items()}
@@ -209,17 +208,21 @@ class ContextParallel:
         check_batch(mask, batch)
         if self._size == 1:
             return
-        team, layout, device_type = self._team, sharding.layout, torch.device(device).type
-        others: dict[str, Any] = {"element_size": dtype.itemsize, "keeps_exchanged": team.keep_exchanged, **sizes}
+        group_spec, layout, device_type = self._group_spec, sharding.layout, torch.device(device).type
+        others: dict[str, Any] = {"element_size": dtype.itemsize, "keeps_exchanged": group_spec.keep_exchanged, **sizes}
         problem = Problem(mask=mask, layout=layout, kv_layout=layout, device_type=device_type, **others)
         cluster = self._likely_cluster(device_type)
-        job = Job(problem, team.strategy, team.a2a_size, self._rank, cluster, len(team.group_names) == 2)
-        ahead_of(sharding).make(job)
+        job = Job(
+            problem, group_spec.strategy, group_spec.a2a_size, self._rank, cluster, len(group_spec.group_names) == 2
+        )
+        state = state_of(sharding)
+        state.planned_ahead = state.planned_ahead or Ahead()
+        state.planned_ahead.make(job)
 
     def _likely_cluster(self, device_type: str) -> Cluster:
         """Before the ranks have met, or in a worker without the group, all nodes are taken to be like this one."""
         with suppress(RuntimeError):
-            known = self._team.groups()[-1].known_cluster(device_type)
+            known = self._group_spec.groups()[-1].known_cluster(device_type)
             if known is not None:
                 return known
         return Cluster(self._ring_nodes or (0,) * self._size, of_hosts([this_host(device_type)], device_type))
@@ -228,12 +231,8 @@ class ContextParallel:
         return f"<ContextParallel {self.strategy!r}, rank {self._rank} of {self._size}>"
 
 
-def team_of(cp: ContextParallel) -> Team:
-    return cp._team
-
-
-def encoded_team_of(cp: ContextParallel) -> str:
-    return cp._encoded_team
+def group_spec_of(cp: ContextParallel) -> GroupSpec:
+    return cp._group_spec
 
 
 def _pair(group: Sequence[Any], strategy: str, a2a_size: int | None) -> list[ProcessGroup]:

@@ -103,12 +103,6 @@ class PrefixTree:
         places = torch.from_numpy(np.concatenate(self._paths)).to(x.device)
         return list(x[0].index_select(0, places).split([len(path) for path in self._paths]))
 
-    def _next_labels(self, labels: Sequence[Sequence[int] | Tensor] | None) -> tuple[Ints, Ints]:
-        given = self._sequences if labels is None else [checks.integers("each of labels", each) for each in labels]
-        if list(map(len, given)) != list(map(len, self._sequences)):
-            raise ValueError("labels must have one entry for each token of each sequence, not yet shifted")
-        return np.concatenate([path[:-1] for path in self._paths]), np.concatenate([each[1:] for each in given])
-
     def shard(
         self,
         sharding: Sharding,
@@ -136,7 +130,7 @@ class PrefixTree:
         """
         checks.instance("sharding", sharding, Sharding)
         tokens, positions = sharding.shard(self.tokens, 1), sharding.shard(self.positions, 1)
-        predicting, predicted = self._next_labels(labels)
+        predicting, predicted, _ = next_labels_of(self, labels)
         is_counted = predicted != ignore_index
         held = sharding.positions.numpy()
         is_own = is_counted & np.isin(predicting, held)
@@ -146,11 +140,13 @@ class PrefixTree:
         return TreeBatch(tokens, positions, *(torch.from_numpy(x.copy()).to(tokens.device) for x in columns))
 
 
-def next_labels_of(tree: PrefixTree, labels: Any) -> tuple[Ints, Ints]:
-    """For each label of each sequence but its first: the place of the token that predicts it, and the label."""
-    return tree._next_labels(labels)
+def next_labels_of(tree: PrefixTree, labels: Sequence[Sequence[int] | Tensor] | None) -> tuple[Ints, Ints, list[int]]:
+    """For each label of each sequence but its first: the place of the token that predicts it, and the label.
 
-
-def paths_of(tree: PrefixTree) -> list[Ints]:
-    """Each sequence's places in the packed row."""
-    return tree._paths
+    The third result is the number of those labels in each sequence.
+    """
+    given = tree._sequences if labels is None else [checks.integers("each of labels", each) for each in labels]
+    if list(map(len, given)) != list(map(len, tree._sequences)):
+        raise ValueError("labels must have one entry for each token of each sequence, not yet shifted")
+    predicting = [path[:-1] for path in tree._paths]
+    return np.concatenate(predicting), np.concatenate([each[1:] for each in given]), list(map(len, predicting))

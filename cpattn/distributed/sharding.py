@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,8 +24,8 @@ from ..sequence.mask import Mask
 from ..utils import checks
 from ..utils.torch_state import untraced
 from . import agreement, comm
+from .group_spec import GroupSpec, counts_refusals
 from .routing import Route
-from .team import REFUSALS, Team
 
 # Device tables are kept by value, so that a step that makes its own `Sharding` finds those of the step before.
 _CACHED_TABLES = 8
@@ -47,12 +48,15 @@ class Batch(NamedTuple):
     loss_weight: Tensor
 
 
-class Seat(NamedTuple):
-    """What a call needs to know of a sharding, besides its layout."""
+@dataclass
+class ShardingState:
+    """What the library needs of a `Sharding`, and users must not rely on."""
 
-    team: Team
-    encoded_team: str
+    group_spec: GroupSpec
+    mask: Mask | None  # that it was laid out for
     some_rank_has_one_token: bool
+    checksum: Tensor  # of the integer tensors that it has sharded, for `agreement.check`
+    planned_ahead: Ahead | None = None
 
 
 class Sharding:
@@ -63,34 +67,39 @@ class Sharding:
         positions: This rank's indices into the whole sequence, ascending, as an int64 tensor on the CPU.
     """
 
-    def __init__(self, team: Team, rank: int, layout: Layout, mask: Mask | None) -> None:
+    def __init__(self, group_spec: GroupSpec, rank: int, layout: Layout, mask: Mask | None) -> None:
         self.layout = layout
         self.positions = layout.positions(rank)
-        self._team = team
         self._rank = rank
-        self._mask = mask
         # Plain values, which `torch.compile` can trace.
         self._seq_len = layout.seq_len
         self._is_split = layout.ranks > 1
-        self._seat = Seat(team, team.encode(), some_rank_has_one_token=1 in runs_of(layout).counts)
         with torch.inference_mode(False):  # activation checkpointing may save it later
-            self._checksum = torch.zeros((), dtype=torch.int64, device="cpu")
+            checksum = torch.zeros((), dtype=torch.int64, device="cpu")
+        self._state = ShardingState(group_spec, mask, 1 in runs_of(layout).counts, checksum)
+
+    @property
+    def _group_spec(self) -> GroupSpec:
+        return self._state.group_spec
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the jagged batches that it has cut, which are known by the identity of their offsets."""
         return {name: value for name, value in self.__dict__.items() if name != "_jagged"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_seat" in state:
-            self.__dict__.update(state)
+        if "_state" in state:
+            self.__dict__.update(state, _state=replace(state["_state"]))  # a copy has a checksum of its own
             return
-        team = state["_team"]  # a pickle in format 1
-        Sharding.__init__(self, team, team.rank(), state["layout"], state["_mask"])
-        self._checksum = state["_batch"]
+        # A pickle of 53f05df, or of c63dde9, which has no rank and another name for the checksum.
+        group_spec = state["_team"]
+        rank = state["_rank"] if "_rank" in state else group_spec.rank()
+        Sharding.__init__(self, group_spec, rank, state["layout"], state["_mask"])
+        self._state.checksum = state["_checksum" if "_checksum" in state else "_batch"]
 
     def __repr__(self) -> str:
         return f"<Sharding with {len(self.positions)} of {self.layout.seq_len} tokens>"
 
+    @counts_refusals
     def shard(self, x: Tensor, dim: int) -> Tensor:
         """Take this rank's part of a tensor. It communicates nothing, and is differentiable.
 
@@ -106,19 +115,12 @@ class Sharding:
         Raises:
             ValueError: If that axis is not as long as the sequence.
         """
-        try:
-            return self._shard(x, dim)
-        except REFUSALS as error:
-            self._team.note_refusal(error)
-            raise
-
-    def _shard(self, x: Tensor, dim: int) -> Tensor:
         if jagged.is_jagged(x):
             return self._shard_jagged(x, dim)
         _check_length("x", x, dim, self._seq_len, "the whole sequence")
         if self._is_split and not (x.is_floating_point() or x.is_complex() or x.dtype == torch.bool):
             with torch.inference_mode(False):
-                self._checksum = agreement.add_to_checksum(self._checksum, x)
+                self._state.checksum = agreement.add_to_checksum(self._state.checksum, x)
         if torch.compiler.is_compiling():
             return x.index_select(dim, self.positions.to(x.device))
         uploads.keep_if_capturing(x.device)
@@ -130,6 +132,7 @@ class Sharding:
         return self._jagged.part(ragged).wrap(self.shard(values, 0))
 
     @untraced
+    @counts_refusals
     def unshard(self, x: Tensor, dim: int, *, grad: str = "sum") -> Tensor:
         """Gather every rank's part of a tensor. All ranks must call it.
 
@@ -146,18 +149,11 @@ class Sharding:
             ValueError: If that axis does not have this rank's tokens, or the ranks disagree on the call.
             RuntimeError: If a rank died or never made the call.
         """
-        try:
-            return self._unshard(x, dim, grad)
-        except REFUSALS as error:
-            self._team.note_refusal(error)
-            raise
-
-    def _unshard(self, x: Tensor, dim: int, grad: str) -> Tensor:
         if grad not in ("sum", "slice"):
             raise ValueError(f"grad must be 'sum' or 'slice', got {grad!r}")
         if jagged.is_jagged(x):
             values, ragged = _unwrap(x, dim)
-            return self._jagged.whole("x", ragged).wrap(self._unshard(values, 0, grad))
+            return self._jagged.whole("x", ragged).wrap(self.unshard(values, 0, grad=grad))
         _check_length("x", x, dim, len(self.positions), "this rank's part")
         if not self._is_split:
             return x.clone()
@@ -165,6 +161,7 @@ class Sharding:
         return _Unshard.apply(x.movedim(dim, 0), self, grad).movedim(0, dim)
 
     @untraced
+    @counts_refusals
     def reshard(self, x: Tensor, dim: int, to: Sharding) -> Tensor:
         """Move `x` from this layout to another. Only tokens that change their rank travel. All ranks must call it.
 
@@ -179,20 +176,14 @@ class Sharding:
         Raises:
             ValueError: If the two shardings differ in length or group, or the ranks disagree on the call.
         """
-        try:
-            checks.instance("to", to, Sharding)
-            if to._team != self._team or to._seq_len != self._seq_len:
-                raise ValueError(
-                    f"to must shard the same {self._seq_len} tokens, and come from the same ContextParallel"
-                )
-            if jagged.is_jagged(x):
-                raise TypeError("reshard takes a dense tensor; pass the jagged tensor's values()")
-            _check_length("x", x, dim, len(self.positions), "this rank's part")
-            checks.plain_autograd("reshard", [x])
-            return _Reshard.apply(x.movedim(dim, 0), self, to).movedim(0, dim)
-        except REFUSALS as error:
-            self._team.note_refusal(error)
-            raise
+        checks.instance("to", to, Sharding)
+        if to._group_spec != self._group_spec or to._seq_len != self._seq_len:
+            raise ValueError(f"to must shard the same {self._seq_len} tokens, and come from the same ContextParallel")
+        if jagged.is_jagged(x):
+            raise TypeError("reshard takes a dense tensor; pass the jagged tensor's values()")
+        _check_length("x", x, dim, len(self.positions), "this rank's part")
+        checks.plain_autograd("reshard", [x])
+        return _Reshard.apply(x.movedim(dim, 0), self, to).movedim(0, dim)
 
     def _move(self, x: Tensor, to: Sharding, forward_call: int | None = None) -> Tensor:
         if not self._is_split:
@@ -205,6 +196,7 @@ class Sharding:
         return x.clone() if self.layout == to.layout else moved
 
     @untraced
+    @counts_refusals
     def shard_batch(
         self, tokens: Tensor, labels: Tensor | None = None, *, ignore_index: int = -100, gradients: str = "mean"
     ) -> Batch:
@@ -229,15 +221,9 @@ class Sharding:
         Raises:
             ValueError: If the shapes do not fit the sequence, or the mask is a tree, which needs `PrefixTree.shard`.
         """
-        try:
-            return self._shard_any_batch(tokens, labels, ignore_index, loss_factor(self, gradients))
-        except REFUSALS as error:
-            self._team.note_refusal(error)
-            raise
-
-    def _shard_any_batch(self, tokens: Tensor, labels: Tensor | None, ignore_index: int, factor: int) -> Batch:
+        factor = loss_factor(self, gradients)
         if not jagged.is_jagged(tokens):
-            return self._shard_batch(tokens, labels, ignore_index, self._mask or Mask(), factor)
+            return self._shard_batch(tokens, labels, ignore_index, self._state.mask or Mask(), factor)
         named = {"tokens": tokens, "labels": tokens if labels is None else labels}
         (tokens, labels), (whole, whole_labels) = jagged.unwrap_all(named, ndim=2)
         jagged.check_same(list(named), whole, whole_labels)
@@ -272,10 +258,6 @@ class Sharding:
     def _jagged(self) -> jagged.Shards:
         return jagged.Shards(runs_of(self.layout).held_by(self._rank))
 
-    @cached_property
-    def _ahead(self) -> Ahead:
-        return Ahead()
-
     def _calling(
         self, operation: str, x: Tensor, forward_call: int | None = None
     ) -> AbstractContextManager[list[comm.Group]]:
@@ -288,7 +270,7 @@ class Sharding:
                 "the other axes": x.shape[1:],
             }
 
-        return self._team.calling(x.device, operation, fields)
+        return self._group_spec.calling(x.device, operation, fields)
 
     def _gather(self, x: Tensor, grad: str) -> Tensor:
         rows = x.new_zeros(runs_of(self.layout).longest_shard, *x.shape[1:])
@@ -312,21 +294,8 @@ def loss_factor(sharding: Sharding, gradients: str) -> int:
     return sharding.layout.ranks if checks.one_of("gradients", gradients, ("mean", "sum")) == "mean" else 1
 
 
-def seat_of(sharding: Sharding) -> Seat:
-    return sharding._seat
-
-
-def mask_of(sharding: Sharding) -> Mask | None:
-    return sharding._mask
-
-
-def ahead_of(sharding: Sharding) -> Ahead:
-    return sharding._ahead
-
-
-def checksum_of(sharding: Sharding) -> Tensor:
-    """That of the integer tensors that it has sharded, for `agreement.check`."""
-    return sharding._checksum
+def state_of(sharding: Sharding) -> ShardingState:
+    return sharding._state
 
 
 def add_to_checksum(sharding: Sharding, x: Tensor) -> None:
@@ -334,13 +303,13 @@ def add_to_checksum(sharding: Sharding, x: Tensor) -> None:
     if sharding._is_split:
         bits = x.detach().sum(-1, dtype=torch.float32).view(torch.int32) if x.is_floating_point() else x
         with torch.inference_mode(False):
-            sharding._checksum = agreement.add_to_checksum(sharding._checksum, bits)
+            sharding._state.checksum = agreement.add_to_checksum(sharding._state.checksum, bits)
 
 
 def note_refusal(sharding: object, error: Exception) -> None:
-    """`Team.note_refusal`, for a `sharding` argument that has not been checked."""
+    """`GroupSpec.note_refusal`, for a `sharding` argument that has not been checked."""
     if isinstance(sharding, Sharding):
-        sharding._team.note_refusal(error)
+        sharding._group_spec.note_refusal(error)
 
 
 def whole_batch(sharding: Sharding, name: str, part: jagged.Ragged) -> jagged.Ragged:
@@ -352,8 +321,8 @@ def repeated(sharding: Sharding, times: int) -> Sharding:
     """The sharding of so many batch rows, laid end to end."""
     runs = runs_of(sharding.layout)
     layout = of_runs(np.tile(runs.lengths, times), np.tile(runs.owners, times), runs.ranks)
-    result = Sharding(sharding._team, sharding._rank, layout, None)
-    result._checksum = sharding._checksum
+    result = Sharding(sharding._group_spec, sharding._rank, layout, None)
+    result._state.checksum = sharding._state.checksum
     return result
 
 
@@ -409,7 +378,7 @@ class _Unshard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, sharding: Sharding, grad: str) -> Tensor:
         whole = sharding._gather(x, grad)
-        ctx.sharding, ctx.grad, ctx.number = sharding, grad, sharding._team.latest_call()
+        ctx.sharding, ctx.grad, ctx.number = sharding, grad, sharding._group_spec.latest_call()
         return whole
 
     @staticmethod
@@ -425,7 +394,7 @@ class _Reshard(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, source: Sharding, target: Sharding) -> Tensor:
         moved = source._move(x, target)
         ctx.source, ctx.target = source, target
-        ctx.number = source._team.latest_call() if source._is_split else 0
+        ctx.number = source._group_spec.latest_call() if source._is_split else 0
         return moved
 
     @staticmethod

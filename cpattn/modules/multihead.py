@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import dropout, linear
 
+from ..distributed.group_spec import INPUT_ERRORS
 from ..distributed.sharding import Sharding, note_refusal
-from ..distributed.team import REFUSALS
 from ..functional import attention
 from ..ops.prepare import jagged_mask
 from ..sequence import jagged
@@ -165,7 +165,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             return self._forward(
                 inputs, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal, shardings
             )
-        except REFUSALS as error:
+        except INPUT_ERRORS as error:
             note_refusal(sharding, error)
             raise
 

@@ -35,7 +35,7 @@ class Encodings(NamedTuple):
     mask: Tensor | None
     layout: Tensor | None = None
     kv_layout: Tensor | None = None
-    team: str | None = None
+    group_spec: str | None = None
     checksum: Tensor | None = None  # of what the sharding has sharded
     kv_checksum: Tensor | None = None  # only where the keys have a sharding of their own
 

@@ -19,7 +19,7 @@ from cpattn_kernels.runtime import uploads
 from cpattn_kernels.scores import Dense, Scores
 
 from ..distributed import agreement, comm
-from ..distributed.team import Team
+from ..distributed.group_spec import GroupSpec
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
 from ..strategies import build
@@ -48,10 +48,10 @@ class Gradients(NamedTuple):
     bias: Tensor | None
 
 
-def _check_token_counts(inputs: Inputs, layout: Layout, kv_layout: Layout, team: Team) -> None:
-    if layout.ranks > 1 and team.is_foreign(team.groups()):
+def _check_token_counts(inputs: Inputs, layout: Layout, kv_layout: Layout, group_spec: GroupSpec) -> None:
+    if layout.ranks > 1 and group_spec.is_foreign(group_spec.groups()):
         return  # the ranks refuse that together, and it is the true cause
-    rank = team.rank() if layout.ranks > 1 else 0
+    rank = group_spec.rank() if layout.ranks > 1 else 0
     for name, x, its_layout in (("q", inputs.q, layout), ("k", inputs.k, kv_layout)):
         held = runs_of(its_layout).counts[rank]
         if x.shape[1] != held:
@@ -111,15 +111,15 @@ def _open_call(
     if setup.device_type == "cuda":
         uploads.keep_if_capturing(device)
     setup.check_named_backends()
-    team = None if call.encodings.team is None else Team.decode(call.encodings.team)
-    if team is not None and signature.layout is not None and signature.kv_layout is not None:
-        _check_token_counts(call.inputs, signature.layout, signature.kv_layout, team)
-    if team is None or not setup.is_distributed:
+    group_spec = None if call.encodings.group_spec is None else GroupSpec.decode(call.encodings.group_spec)
+    if group_spec is not None and signature.layout is not None and signature.kv_layout is not None:
+        _check_token_counts(call.inputs, signature.layout, signature.kv_layout, group_spec)
+    if group_spec is None or not setup.is_distributed:
         backend = _backend(call, setup, direction, setup.local)
         yield setup.local, Kernel(backend, _scores(call, setup, direction)), ()
         return
 
-    problem = replace(setup.problem, keeps_exchanged=True) if team.keep_exchanged else setup.problem
+    problem = replace(setup.problem, keeps_exchanged=True) if group_spec.keep_exchanged else setup.problem
     scores = _scores(call, setup, direction)
     operation = "attention" if direction == "forward" else "attention's backward"
     given = call.encodings.checksum, call.encodings.kv_checksum
@@ -130,8 +130,8 @@ def _open_call(
         forward_call["whether exchanged heads are kept"] = kept is not None
         return call.shared_fields(problem.layout, problem.kv_layout) | forward_call
 
-    with team.calling(device, operation, fields, checksums) as groups:
-        strategy = build.for_team(team, problem, groups, device, kept)
+    with group_spec.calling(device, operation, fields, checksums) as groups:
+        strategy = build.for_groups(group_spec, problem, groups, device, kept)
         backend = _backend(call, setup, direction, strategy)
         yield strategy, Kernel(backend.beside_transfers(), scores), groups
 
@@ -142,9 +142,9 @@ def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
 
 
 def _quantizer(call: Call, setup: Setup, groups: Sequence[comm.Group]) -> Quantizer:
-    if setup.is_distributed and call.encodings.team is not None:
+    if setup.is_distributed and call.encodings.group_spec is not None:
         layout, kv_layout = setup.problem.layout, setup.problem.kv_layout
-        rank = Team.decode(call.encodings.team).rank()
+        rank = GroupSpec.decode(call.encodings.group_spec).rank()
     else:
         layout, kv_layout = Layout.contiguous(setup.q_len, 1), Layout.contiguous(setup.kv_len, 1)
         rank = 0
@@ -160,9 +160,9 @@ def _in_fp8(kernel: Kernel, inputs: Inputs, scales: Fp8) -> tuple[Kernel, Tensor
 
 
 def _kept(call: Call, tensors: list[Tensor] | None) -> Kept | None:
-    team, options = call.encodings.team, call.options
+    group_spec, options = call.encodings.group_spec, call.options
     is_rounded_apart = options.fp8 and not options.fp8_backward  # backward then needs other tensors than forward had
-    if tensors is None or team is None or is_rounded_apart or not Team.decode(team).keep_exchanged:
+    if tensors is None or group_spec is None or is_rounded_apart or not GroupSpec.decode(group_spec).keep_exchanged:
         return None
     return Kept(with_results=call.inputs.sinks is None, tensors=tensors)
 

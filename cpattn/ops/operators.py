@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from cpattn_kernels.kernel import Queries
 from cpattn_kernels.merge import accum_dtype
 
-from ..distributed.team import REFUSALS, Team
+from ..distributed.group_spec import INPUT_ERRORS, GroupSpec
 from ..utils import checks, torch_state
 from ..utils.registration import host_operator
 from . import execute
@@ -60,15 +60,15 @@ def _split_backward_arguments(arguments: Sequence[Any]) -> tuple[_FromForward, C
 @host_operator("attention", schema=f"({SCHEMA}) -> {_returning(Results)}")
 def forward(*arguments: Any) -> tuple[Tensor, ...]:
     call = Call.unflatten(arguments)
-    team = call.encodings.team
+    group_spec = call.encodings.group_spec
     exchanged: list[Tensor] = []
     try:
         results = execute.forward(call, setup_of(call), exchanged)
-    except REFUSALS as error:  # in a compiled program, no handler of ours lies further out
-        if team is not None:
-            Team.decode(team).note_refusal(error)
+    except INPUT_ERRORS as error:  # in a compiled program, no handler of ours lies further out
+        if group_spec is not None:
+            GroupSpec.decode(group_spec).note_refusal(error)
         raise
-    if team is not None and results.number is None:  # a lone rank, which the fake cannot tell from several
+    if group_spec is not None and results.number is None:  # a lone rank, which the fake cannot tell from several
         results = results._replace(number=torch.zeros(1, dtype=torch.int64, device="cpu"))
     if exchanged and results.number is not None:
         _EXCHANGED[results.number.untyped_storage()] = exchanged
@@ -85,7 +85,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
         lse=lse,
         max_logit=lse.new_empty(heads) if options.return_max_logit else None,
         amaxes=lse.new_empty(2, 4) if options.fp8 else None,
-        number=None if encodings.team is None else lse.new_empty(1, dtype=torch.int64, device="cpu"),
+        number=None if encodings.group_spec is None else lse.new_empty(1, dtype=torch.int64, device="cpu"),
     )
     return _as_tensors(results, lse)
 
@@ -113,7 +113,7 @@ def _save(ctx: Any, call: Call, results: Results, exchanged: Sequence[Tensor] = 
     ctx.save_for_backward(results.out, results.lse, results.amaxes, *call.inputs, *exchanged)
     # Kept off the saved tensors, these are neither moved by an offloading hook nor replaced by a recomputation.
     ctx.encodings, ctx.options = call.encodings, call.options
-    ctx.number = None if call.encodings.team is None else results.number
+    ctx.number = None if call.encodings.group_spec is None else results.number
 
 
 def _restore(ctx: Any, dout: Tensor, dlse: Tensor | None) -> tuple[_FromForward, Call, list[Tensor]]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from cpattn_kernels.merge import accum_dtype
 
 from .. import fp8
-from ..distributed.sharding import Sharding, checksum_of, seat_of, whole_batch
+from ..distributed.sharding import Sharding, state_of, whole_batch
 from ..sequence import jagged
 from ..sequence.mask import Mask
 from ..utils import checks
@@ -45,18 +45,18 @@ def place(mask: Mask | None, sharding: Sharding | None, kv_sharding: Sharding | 
     kv_sharding = sharding if kv_sharding is None else kv_sharding
     checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
     checks.instance("kv_sharding", kv_sharding, Sharding, "Make one with cp.sharding(kv_len).")
-    seat = seat_of(sharding)
-    if seat_of(kv_sharding).encoded_team != seat.encoded_team:
+    state = state_of(sharding)
+    if state_of(kv_sharding).group_spec.encoded != state.group_spec.encoded:
         raise ValueError("sharding and kv_sharding must come from the same ContextParallel")
     encodings = Encodings(
         mask=encoded_mask,
         layout=encode(sharding.layout),
         kv_layout=encode(kv_sharding.layout),
-        team=seat.encoded_team,
-        checksum=checksum_of(sharding),
-        kv_checksum=None if kv_sharding is sharding else checksum_of(kv_sharding),
+        group_spec=state.group_spec.encoded,
+        checksum=state.checksum,
+        kv_checksum=None if kv_sharding is sharding else state_of(kv_sharding).checksum,
     )
-    return Placement(encodings, seat.team.first_rank, seat.some_rank_has_one_token)
+    return Placement(encodings, state.group_spec.first_rank, state.some_rank_has_one_token)
 
 
 @untraced

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from cpattn_kernels.scans.choice import NAMES as BACKENDS
 
-from ..distributed.sharding import Sharding, checksum_of, mask_of, note_refusal, seat_of
-from ..distributed.team import REFUSALS
+from ..distributed.group_spec import INPUT_ERRORS
+from ..distributed.sharding import Sharding, note_refusal, state_of
 from ..sequence.mask import Mask
 from ..utils import checks
 from ..utils.encoding import encode
@@ -68,12 +68,14 @@ def _run(describe: Callable[[], Layer], mask: Mask | None, sharding: Sharding | 
         checks.plain_autograd(layer.name, [*layer.per_token, *layer.weights])
         if sharding is not None:
             checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
-            mask = mask_of(sharding) if mask is None else mask
-            where = Where(None, encode(sharding.layout), seat_of(sharding).encoded_team, checksum_of(sharding))
+            mask = state_of(sharding).mask if mask is None else mask
+            where = Where(
+                None, encode(sharding.layout), state_of(sharding).group_spec.encoded, state_of(sharding).checksum
+            )
         if mask is not None:
             checks.instance("mask", mask, Mask, "Describe the documents with cpattn.Mask(cu_seqlens=...).")
             where = where._replace(mask=encode(mask))
-    except REFUSALS as error:
+    except INPUT_ERRORS as error:
         note_refusal(sharding, error)
         raise
     return operators.forward(*layer, *where)[0]

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..distributed import agreement, comm
-from ..distributed.team import REFUSALS, Team
+from ..distributed.group_spec import INPUT_ERRORS, GroupSpec
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask, arrays_of, leaves
@@ -25,7 +25,7 @@ from .layers import Layer, Run
 
 _SCHEMA = (
     "str name, Tensor[] per_token, Tensor[] weights, bool flag, float scale, str? backend, "
-    "Tensor? mask, Tensor? layout, str? team, Tensor? checksum"
+    "Tensor? mask, Tensor? layout, str? group_spec, Tensor? checksum"
 )
 
 
@@ -34,7 +34,7 @@ class Where(NamedTuple):
 
     mask: Tensor | None
     layout: Tensor | None
-    team: str | None
+    group_spec: str | None
     checksum: Tensor | None
 
 
@@ -74,21 +74,26 @@ def _running(layer: Layer, where: Where, number: Tensor | None) -> Iterator[tupl
     x = layer.per_token[0]
     mask = Mask() if where.mask is None else decode(Mask, where.mask)
     layout = Layout.contiguous(x.shape[1], 1) if where.layout is None else decode(Layout, where.layout)
-    team = Team.decode(where.team) if where.team is not None and layout.ranks > 1 else None
+    group_spec = GroupSpec.decode(where.group_spec) if where.group_spec is not None and layout.ranks > 1 else None
     with torch_state.with_autograd(), torch_state.without_tf32(), torch.autocast(x.device.type, enabled=False):
-        if team is None:
+        if group_spec is None:
             _check(layer, mask, layout, 0)
             yield Run(layer, mask, layout, Place((), 0, x.device)), []
             return
         try:
-            _check(layer, mask, layout, team.rank())
-            run = Run(layer, mask, layout, Place(tuple(group.size for group in team.groups()), team.rank(), x.device))
-        except REFUSALS as error:
-            team.note_refusal(error)
+            _check(layer, mask, layout, group_spec.rank())
+            run = Run(
+                layer,
+                mask,
+                layout,
+                Place(tuple(group.size for group in group_spec.groups()), group_spec.rank(), x.device),
+            )
+        except INPUT_ERRORS as error:
+            group_spec.note_refusal(error)
             raise
         operation = layer.name if number is None else f"{layer.name}'s backward"
         checksums = [] if where.checksum is None else [where.checksum]
-        with team.calling(x.device, operation, lambda: _fields(layer, mask, layout, number), checksums) as groups:
+        with group_spec.calling(x.device, operation, lambda: _fields(layer, mask, layout, number), checksums) as groups:
             yield run, groups
 
 

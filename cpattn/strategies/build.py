@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from ..distributed.comm import Group
-from ..distributed.team import Team
+from ..distributed.group_spec import GroupSpec
 from ..planning import plan
 from ..planning.blueprint import Blueprint, Job, blueprint_of
 from ..planning.problem import Problem
@@ -18,11 +18,18 @@ from .head_exchange import HeadExchange
 from .p2p import Ring
 
 
-def for_team(
-    team: Team, problem: Problem, groups: Sequence[Group], device: torch.device, kept: Kept | None
+def for_groups(
+    group_spec: GroupSpec, problem: Problem, groups: Sequence[Group], device: torch.device, kept: Kept | None
 ) -> Strategy:
     rank = groups[0].rank if len(groups) == 1 else groups[1].rank * groups[0].size + groups[0].rank
-    job = Job(problem, team.strategy, team.a2a_size, rank, groups[-1].meet(device), has_two_groups=len(groups) == 2)
+    job = Job(
+        problem,
+        group_spec.strategy,
+        group_spec.a2a_size,
+        rank,
+        groups[-1].meet(device),
+        has_two_groups=len(groups) == 2,
+    )
     return from_blueprint(blueprint_of(job), problem, groups, kept)
 
 

@@ -62,10 +62,6 @@ def arrays_of(value: Encoded) -> list[Any]:
     return value._arrays
 
 
-def content_of(value: Encoded) -> bytes:
-    return value._content
-
-
 def encode(value: Encoded) -> Tensor:
     return value._tensor
 

@@ -134,7 +134,9 @@ def stall_midway(strategy):
     sharding = ContextParallel(group, strategy, timeout=1).sharding(8)
     dist.barrier()
     with (
-        mock.patch("cpattn.strategies.build.for_team", side_effect=MemoryError) if dist.get_rank() else mock.MagicMock()
+        mock.patch("cpattn.strategies.build.for_groups", side_effect=MemoryError)
+        if dist.get_rank()
+        else mock.MagicMock()
     ):
         for message in (r"^[\w ]+ between rank 0 and rank 1 failed", "unusable"):
             with pytest.raises((RuntimeError, MemoryError), match=None if dist.get_rank() else message):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...distributed import comm
 from ...distributed.comm import Group
-from ...distributed.context import ContextParallel, team_of
+from ...distributed.context import ContextParallel, group_spec_of
 from ...distributed.sharding import Sharding
 from ...fp8 import fp8_autocast
 from ...functional import attention
@@ -63,7 +63,7 @@ class Comparison:
     def attend(self, strategy: str, load: Workload) -> tuple[Callable[..., Tensor], Sharding]:
         cp = ContextParallel(None, strategy, a2a_size=self.a2a_size if strategy == "a2a+p2p" else None)
         if cp.size > 1:  # on a GPU each of a job's first calls waits for all ranks, which its later calls do not
-            comm.end_checked_calls(team_of(cp).groups())
+            comm.end_checked_calls(group_spec_of(cp).groups())
         sharding = cp.sharding(load.seq_len, layout=load.layout, mask=load.mask)
         return partial(attention, mask=load.mask, sharding=sharding, backend=self.args.backend), sharding
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cpattn_kernels.indexing.ranges import expand
 from cpattn_kernels.runtime.uploads import upload
 
-from ...distributed.prefixes import PrefixTree, next_labels_of, paths_of
+from ...distributed.prefixes import PrefixTree, next_labels_of
 from ...sequence import geometry
 from ...sequence.mask import Mask
 from ...utils import checks
@@ -39,8 +39,7 @@ def _tree_log_probs(
     model: nn.Module, tree: PrefixTree, labels: Any, temperature: float, inputs: dict[str, Any]
 ) -> list[Tensor]:
     """A token at a fork has several targets, which lie along a third axis."""
-    paths = paths_of(tree)
-    predicting, predicted = next_labels_of(tree, labels)
+    predicting, predicted, lengths = next_labels_of(tree, labels)
     is_counted = predicted != IGNORED
     pairs, pair_of = np.unique(np.stack([predicting, predicted])[:, is_counted], axis=1, return_inverse=True)
     counts = np.bincount(pairs[0], minlength=tree.tokens.shape[1])
@@ -55,7 +54,7 @@ def _tree_log_probs(
     given = {"input_ids": tree.tokens.to(device, non_blocking=never_waits), "attention_mask": tree.mask}
     scores = _scores(model, upload(table, device), temperature, dict(**given, **inputs))
     rows, columns = upload(np.stack([predicting, slots]), scores.device)
-    return list(scores[0, rows, columns].split([max(len(path) - 1, 0) for path in paths]))
+    return list(scores[0, rows, columns].split(lengths))
 
 
 def token_log_probs(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...distributed import comm
 from ...distributed.context import ContextParallel
-from ...distributed.sharding import checksum_of, seat_of
+from ...distributed.sharding import state_of
 from ...modules.te import masks
 from ...sequence.mask import Mask
 from ...utils import checks
@@ -72,7 +72,7 @@ def shard_batch(
         del split["attention_mask"]  # a padding mask over the keys stays whole
     parts = {name: sharding.shard(x, -2 if name == "attention_mask" else 1) for name, x in split.items()}
     # Attention never sees this sharding, so it cannot compare the batches as it does elsewhere.
-    with seat_of(sharding).team.calling(
-        comm.device_of(group), "shard_batch", fields=dict, checksums=[checksum_of(sharding)]
+    with state_of(sharding).group_spec.calling(
+        comm.device_of(group), "shard_batch", fields=dict, checksums=[state_of(sharding).checksum]
     ):
         return batch | parts

@@ -11,8 +11,8 @@ from torch import Tensor
 from cpattn_kernels.indexing.ranges import Ints
 from cpattn_kernels.runtime.caches import cached
 
+from ...distributed.group_spec import GroupSpec
 from ...distributed.sharding import Sharding
-from ...distributed.team import Team
 from ...sequence.layout import Layout
 from ...sequence.mask import Mask
 from ...utils import host_copies
@@ -39,7 +39,7 @@ class MaskArgs(NamedTuple):
 class Split(NamedTuple):
     """How the queries, or the keys, are split over the ranks."""
 
-    team: Team | None
+    group_spec: GroupSpec | None
     ranks: int
     local_len: int
     given: Sharding | None
@@ -51,23 +51,23 @@ class Split(NamedTuple):
 
     def sharding(self, slots: Ints | None = None) -> Sharding | None:
         """The caller's, or else the module's own order. A zigzag runs within each of the `slots` of a packed row."""
-        if self.given is not None or self.team is None:
+        if self.given is not None or self.group_spec is None:
             return self.given
         if self.is_contiguous:
-            return _contiguous(self.team, self.team.rank(), self.ranks, self.seq_len)
+            return _contiguous(self.group_spec, self.group_spec.rank(), self.ranks, self.seq_len)
         slot_bytes = None if slots is None else slots.tobytes()
-        return _zigzag(self.team, self.team.rank(), self.ranks, self.seq_len, slot_bytes)
+        return _zigzag(self.group_spec, self.group_spec.rank(), self.ranks, self.seq_len, slot_bytes)
 
 
 @cached(32)
-def _contiguous(team: Team, rank: int, ranks: int, seq_len: int) -> Sharding:
-    return Sharding(team, rank, Layout.contiguous(seq_len, ranks), None)
+def _contiguous(group_spec: GroupSpec, rank: int, ranks: int, seq_len: int) -> Sharding:
+    return Sharding(group_spec, rank, Layout.contiguous(seq_len, ranks), None)
 
 
 @cached(32)
-def _zigzag(team: Team, rank: int, ranks: int, seq_len: int, slots: bytes | None) -> Sharding:
+def _zigzag(group_spec: GroupSpec, rank: int, ranks: int, seq_len: int, slots: bytes | None) -> Sharding:
     mask = None if slots is None else Mask(cu_seqlens=np.frombuffer(slots, dtype=np.int64).tolist())
-    return Sharding(team, rank, Layout.zigzag(seq_len, ranks, mask), None)
+    return Sharding(group_spec, rank, Layout.zigzag(seq_len, ranks, mask), None)
 
 
 class Described(NamedTuple):

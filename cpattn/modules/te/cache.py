@@ -8,7 +8,7 @@ from cpattn_kernels.indexing.ranges import Ints, offsets
 
 from ...cache.arriving import Arriving, TokenRows
 from ...cache.pages import Step
-from ...distributed.sharding import repeated, seat_of
+from ...distributed.sharding import repeated, state_of
 from ...sequence.jagged import Ragged
 from ...sequence.mask import Mask
 from ...utils import host_copies
@@ -26,16 +26,16 @@ def edges(args: MaskArgs) -> Mask:
 
 
 def _unsplit(split: Split) -> Split:
-    return Split(team=None, ranks=1, local_len=split.local_len, given=None)
+    return Split(group_spec=None, ranks=1, local_len=split.local_len, given=None)
 
 
 def resolved(split: Split) -> Split:
-    """With the ranks of the caller's sharding, if there is one. A lone rank needs no team."""
+    """With the ranks of the caller's sharding, if there is one. A lone rank needs no group."""
     if split.given is not None:
         held = len(split.given.positions)
         if held != split.local_len:
             raise ValueError(f"the input has {split.local_len} tokens, but sharding gives this rank {held}")
-        split = split._replace(team=seat_of(split.given).team, ranks=split.given.layout.ranks)
+        split = split._replace(group_spec=state_of(split.given).group_spec, ranks=split.given.layout.ranks)
     return split if split.ranks > 1 else _unsplit(split)
 
 

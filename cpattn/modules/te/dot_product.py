@@ -16,9 +16,9 @@ from ... import fp8
 from ...cache.attend import attend as attend_over_cache
 from ...cache.params import InferenceParams, store_of
 from ...distributed import comm
-from ...distributed.context import team_of
+from ...distributed.context import group_spec_of
+from ...distributed.group_spec import INPUT_ERRORS
 from ...distributed.sharding import Sharding, note_refusal, whole_batch
-from ...distributed.team import REFUSALS
 from ...ops import operators
 from ...ops.call import Call, Encodings
 from ...ops.execute import Results
@@ -184,7 +184,7 @@ class DotProductAttention(amax_history.AmaxHistory, OnGroups):
     def _note_refusal(self, error: Exception, sharding: Sharding | None) -> None:
         note_refusal(sharding, error)
         if self._cp is not None:
-            team_of(self._cp).note_refusal(error)
+            group_spec_of(self._cp).note_refusal(error)
 
     def _batch_first(
         self, layers: tensors.Layers, qkv_format: str, interleave_dim: int
@@ -221,8 +221,8 @@ class DotProductAttention(amax_history.AmaxHistory, OnGroups):
 
     def _split(self, x: Tensor, sharding: Sharding | None) -> Split:
         if self._cp is None:
-            return Split(team=None, ranks=1, local_len=x.shape[1], given=sharding)
-        return Split(team_of(self._cp), self._cp.size, x.shape[1], sharding, self._is_contiguous)
+            return Split(group_spec=None, ranks=1, local_len=x.shape[1], given=sharding)
+        return Split(group_spec_of(self._cp), self._cp.size, x.shape[1], sharding, self._is_contiguous)
 
     def _describe(
         self,
@@ -325,7 +325,7 @@ class DotProductAttention(amax_history.AmaxHistory, OnGroups):
         store, split = store_of(inference_params), cache.resolved(self._split(qkv[0], sharding))
         arriving = cache.arriving(store.step, args, split, batch_size, ragged)
         layer_number = 1 if self.layer_number is None else self.layer_number
-        out, max_logit = attend_over_cache(store, layer_number, call, arriving, split.team, split.ranks)
+        out, max_logit = attend_over_cache(store, layer_number, call, arriving, split.group_spec, split.ranks)
         if batch_size != 1:
             out = out[0].unflatten(0, (batch_size, local_len))
         return out, max_logit
@@ -434,7 +434,7 @@ class DotProductAttention(amax_history.AmaxHistory, OnGroups):
                 out, max_logit = self._attend(call, recompute=checkpoint_core_attention)
                 if hidden_queries is not None:
                     out = out.masked_fill(hidden_queries, 0)
-        except REFUSALS as error:
+        except INPUT_ERRORS as error:
             self._note_refusal(error, sharding)
             raise
         out = tensors.in_format(out, form)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...distributed import comm
-from ...distributed.context import ContextParallel, team_of
+from ...distributed.context import ContextParallel, group_spec_of
 from ...planning.problem import STRATEGIES
 from ...utils import checks
 
@@ -80,7 +80,7 @@ class OnGroups(nn.Module):
     def cp_group(self) -> Any:
         if self._cp is None:
             return None
-        groups = [group.process_group for group in team_of(self._cp).groups()]
+        groups = [group.process_group for group in group_spec_of(self._cp).groups()]
         return groups[0] if len(groups) == 1 else groups
 
     @cp_group.setter

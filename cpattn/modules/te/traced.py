@@ -13,9 +13,9 @@ from torch.nn.functional import pad
 
 from cpattn_kernels.runtime.caches import cached
 
-from ...distributed.context import ContextParallel, encoded_team_of, team_of
+from ...distributed.context import ContextParallel, group_spec_of
+from ...distributed.group_spec import GroupSpec
 from ...distributed.sharding import Sharding
-from ...distributed.team import Team
 from ...ops.call import Encodings, schema_of
 from ...ops.prepare import Placement, place
 from ...sequence.layout import Layout
@@ -34,7 +34,7 @@ class _Inputs(NamedTuple):
     cu_seqlens_kv_padded: Tensor | None
     layout: Tensor | None  # of the caller's shardings
     kv_layout: Tensor | None
-    team: str | None
+    group_spec: str | None
     form: str
     kind: str
     window: list[int] | None
@@ -59,9 +59,9 @@ class _Inputs(NamedTuple):
         )
 
     def split(self, local_len: int, layout: Tensor | None) -> Split:
-        team = None if self.team is None else Team.decode(self.team)
-        given = None if team is None or layout is None else _sharding(team, decode(Layout, layout))
-        return Split(team, self.ranks, local_len, given, self.is_contiguous)
+        group_spec = None if self.group_spec is None else GroupSpec.decode(self.group_spec)
+        given = None if group_spec is None or layout is None else _sharding(group_spec, decode(Layout, layout))
+        return Split(group_spec, self.ranks, local_len, given, self.is_contiguous)
 
     def _most_documents(self) -> int:
         return self.batch_size + (0 if self.cu_seqlens_q is None else self.cu_seqlens_q.shape[0])
@@ -87,8 +87,8 @@ _SCHEMA = f"({schema_of(_Inputs)}) -> (Tensor, Tensor, Tensor, Tensor)"
 
 
 @cached(16)
-def _sharding(team: Team, layout: Layout) -> Sharding:
-    return Sharding(team, team.rank(), layout, None)
+def _sharding(group_spec: GroupSpec, layout: Layout) -> Sharding:
+    return Sharding(group_spec, group_spec.rank(), layout, None)
 
 
 def _padded_to(size: int, encoded: Tensor) -> Tensor:
@@ -140,8 +140,8 @@ def describe(
     """`batch.describe` in a form that can be traced: the encodings, and `visible`."""
     placement = place(None, sharding, kv_sharding)
     if sharding is None and cp is not None:
-        encodings = Encodings(mask=None, team=encoded_team_of(cp))
-        placement = Placement(encodings, team_of(cp).first_rank, some_rank_has_one_token=q.shape[1] == 1)
+        encodings = Encodings(mask=None, group_spec=group_spec_of(cp).encoded)
+        placement = Placement(encodings, group_spec_of(cp).first_rank, some_rank_has_one_token=q.shape[1] == 1)
     encodings = placement.encodings
     hidden = args.attention_mask if "padding" in args.kind or args.kind == "arbitrary" else None
     mask_q, mask_kv = hidden if isinstance(hidden, tuple | list) else (hidden, None)
@@ -154,7 +154,7 @@ def describe(
         cu_seqlens_kv_padded=args.cu_seqlens_kv_padded,
         layout=encodings.layout,
         kv_layout=encodings.kv_layout,
-        team=encodings.team,
+        group_spec=encodings.group_spec,
         form=args.form,
         kind=args.kind,
         window=None if args.window is None else list(args.window),
@@ -167,6 +167,6 @@ def describe(
     )
     mask, layout, kv_layout, visible = _describe(*inputs)
     encodings = encodings._replace(mask=mask)
-    if encodings.team is not None and sharding is None:
+    if encodings.group_spec is not None and sharding is None:
         encodings = encodings._replace(layout=layout, kv_layout=kv_layout)
     return placement._replace(encodings=encodings), visible if args.kind == "arbitrary" else None

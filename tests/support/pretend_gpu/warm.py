@@ -1,7 +1,7 @@
 """Running a step as a job does once it is under way."""
 
 from cpattn.distributed import comm
-from cpattn.distributed.context import team_of
+from cpattn.distributed.context import group_spec_of
 
 
 def warm(gpu, cp, step):
@@ -10,6 +10,6 @@ def warm(gpu, cp, step):
     `gpu` then tells only of that run.
     """
     step()
-    comm.end_checked_calls(team_of(cp).groups())
+    comm.end_checked_calls(group_spec_of(cp).groups())
     gpu.forget()
     return step()

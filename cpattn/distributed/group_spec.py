@@ -1,11 +1,14 @@
-"""A `ContextParallel` as plain values, which can pass through an operator as one string."""
+"""`GroupSpec`: a `ContextParallel`'s process groups and settings as plain values, which an operator can take."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -15,27 +18,48 @@ from cpattn_kernels.runtime.caches import cached
 from . import agreement, comm
 from .comm import Group
 
-REFUSALS = (TypeError, ValueError, RuntimeError)  # what a call can raise before it opens
+Method = TypeVar("Method", bound=Callable[..., Any])
+INPUT_ERRORS = (TypeError, ValueError, RuntimeError)  # by which a call is refused before it sends anything
+
+
+def counts_refusals(method: Method) -> Method:
+    """Apply `GroupSpec.note_refusal` to a public method of a class that has a `_group_spec`."""
+
+    @wraps(method)
+    def counting(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return method(self, *arguments, **keywords)
+        except INPUT_ERRORS as error:
+            self._group_spec.note_refusal(error)
+            raise
+
+    return cast(Method, counting)
 
 
 @dataclass(frozen=True)
-class Team:
+class GroupSpec:
     group_names: tuple[str, ...]  # none for a lone process, one, or the a2a and p2p groups
     strategy: str
     a2a_size: int | None
     timeout: float | None
-    first_rank: int  # global; it tells this team from the others of the job
+    first_rank: int  # global; it tells these groups from the others of the job
     place: str | None = None  # `comm.place_in` of the process that made it; pickles in format 1 lack it
     keep_exchanged: bool = False  # likewise
+    encoded: str = field(init=False, compare=False, repr=False)  # the fields above, as one string for an operator
 
-    def encode(self) -> str:
-        return json.dumps(astuple(self))
+    def __post_init__(self) -> None:
+        values = [getattr(self, each.name) for each in dataclasses.fields(self) if each.init]
+        object.__setattr__(self, "encoded", json.dumps(values))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @staticmethod
     @cached(64)
-    def decode(text: str) -> Team:
+    def decode(text: str) -> GroupSpec:
         names, *rest = json.loads(text)
-        return Team(tuple(names), *rest)
+        return GroupSpec(tuple(names), *rest)
 
     def groups(self) -> list[Group]:
         return [Group.named(name, self.timeout) for name in self.group_names]
