@@ -31,7 +31,7 @@ import cpattn
 from cpattn.cli import report
 from cpattn.cli.workload import packed_boundaries
 from cpattn.distributed import comm
-from cpattn.planning.machine import MACHINES, Cluster
+from cpattn.planning.hardware.machine import MACHINES, Cluster
 from cpattn.utils import torch_state
 from cpattn_kernels.backends.torch_flash import TorchFlash
 from cpattn_kernels.runtime import launch

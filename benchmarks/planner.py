@@ -18,8 +18,8 @@ from cpattn import Layout, Mask
 from cpattn.cli import report
 from cpattn.cli.workload import packed_boundaries
 from cpattn.planning import cost
-from cpattn.planning.blueprint import Job, blueprint_of
-from cpattn.planning.machine import MACHINES, Cluster
+from cpattn.planning.call_plan import Job, blueprint_of
+from cpattn.planning.hardware.machine import MACHINES, Cluster
 from cpattn.planning.needs import needs_of
 from cpattn.planning.problem import Problem
 

@@ -25,7 +25,8 @@ from cpattn.cli import launch, links, timing
 from cpattn.cli.steps import differentiate, random_inputs
 from cpattn.cli.workload import Workload, packed_boundaries
 from cpattn.distributed.comm import Group
-from cpattn.planning import cost, machine
+from cpattn.planning import cost
+from cpattn.planning.hardware import machine
 from cpattn.planning.needs import needs_of
 from cpattn.sequence.layout import in_blocks
 

@@ -8,7 +8,7 @@ import torch
 
 import cpattn
 from conftest import ROOT
-from cpattn.planning import plan
+from cpattn.planning.blocks import local_block
 from cpattn_kernels.runtime import uploads
 
 SOURCES = [path for folder in ("cpattn", "kernels", "examples", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
@@ -52,7 +52,7 @@ def test_clear_caches_frees_plans_and_device_tables():
         sharding = cpattn.ContextParallel().sharding(9, mask=mask)
         x = sharding.shard_batch(torch.arange(9)).tokens.float().view(9, 1, 1)
         out = cpattn.attention(x, x, x, mask, sharding, alibi_slopes=torch.ones(1))
-        return out, weakref.ref(plan.local_block(mask, 9, 9))
+        return out, weakref.ref(local_block(mask, 9, 9))
 
     cpattn.clear_caches()
     gc.collect()

@@ -13,9 +13,9 @@ import torch
 from cpattn_kernels.indexing.ranges import Ints
 
 from ..distributed.comm import Group, Message, Pending
-from ..planning.machine import collective_growth
-from ..planning.rates import Rates
-from ..planning.schedule import Nodes
+from ..planning.hardware.machine import collective_growth
+from ..planning.hardware.rates import Rates
+from ..planning.hardware.topology import Nodes
 from . import timing
 
 _BYTES = {"cpu": 2**22, "cuda": 2**27}  # of one message

@@ -7,7 +7,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..planning import cost
-from ..planning.machine import MACHINES, Machine
+from ..planning.hardware.machine import MACHINES, Machine
 from ..planning.needs import needs_of
 from . import report, workload
 from .workload import above

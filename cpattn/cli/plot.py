@@ -11,7 +11,7 @@ from matplotlib.colors import BoundaryNorm
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from ..planning.cost import Estimate, best
+from ..planning.cost.model import Estimate, best
 from ..planning.problem import Problem
 from ..sequence.geometry import bands
 from ..sequence.layout import runs_of

@@ -16,8 +16,8 @@ from cpattn_kernels.scores import Scores
 
 from ..distributed.comm import Group, Message, Pending
 from ..ops import work
-from ..planning.blueprint import Job, blueprint_of
-from ..planning.machine import MACHINES, Cluster
+from ..planning.call_plan import Job, blueprint_of
+from ..planning.hardware.machine import MACHINES, Cluster
 from ..strategies import build
 from .steps import Step, random_inputs
 from .workload import Workload

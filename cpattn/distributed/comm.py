@@ -24,8 +24,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from cpattn_kernels.runtime import gpu
 
-from ..planning import topology
-from ..planning.machine import Cluster
+from ..planning.hardware import topology
+from ..planning.hardware.machine import Cluster
 from . import absence
 
 T = TypeVar("T")

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..planning.blueprint import Ahead, Job
-from ..planning.machine import Cluster, of_hosts
+from ..planning.call_plan import Ahead, Job
+from ..planning.hardware.machine import Cluster, of_hosts
+from ..planning.hardware.topology import this_host
 from ..planning.problem import STRATEGIES, Problem
-from ..planning.topology import this_host
 from ..sequence import jagged
 from ..sequence.geometry import check_batch, documents
 from ..sequence.layout import Layout, by_name

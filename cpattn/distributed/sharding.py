@@ -17,7 +17,7 @@ from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.runtime import uploads
 from cpattn_kernels.runtime.caches import cached
 
-from ..planning.blueprint import Ahead
+from ..planning.call_plan import Ahead
 from ..sequence import geometry, jagged, links
 from ..sequence.layout import Layout, of_runs, runs_of
 from ..sequence.mask import Mask

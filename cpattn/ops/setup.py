@@ -12,7 +12,7 @@ from cpattn_kernels.kernel import DIRECTIONS, Backend, HeadCounts, Request
 from cpattn_kernels.runtime.caches import cached
 from cpattn_kernels.scores import Scores
 
-from ..planning import plan
+from ..planning.blocks import CACHED_PLANS, local_block
 from ..planning.problem import Problem
 from ..sequence import geometry
 from ..sequence.layout import Layout
@@ -126,7 +126,7 @@ class Setup:
     def local(self) -> Local:
         """The strategy of a call that is not distributed."""
         geometry.check_batch(self.mask, self.signature.q_shape[0])
-        return Local(plan.local_block(self.mask, self.q_len, self.kv_len))
+        return Local(local_block(self.mask, self.q_len, self.kv_len))
 
     @cached_property
     def problem(self) -> Problem:
@@ -151,7 +151,7 @@ class Setup:
         )
 
 
-_setup = cached(plan.CACHED_PLANS)(Setup)
+_setup = cached(CACHED_PLANS)(Setup)
 
 
 def setup_of(call: Call) -> Setup:

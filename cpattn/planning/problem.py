@@ -8,13 +8,13 @@ from cpattn_kernels.indexing.ranges import cdiv
 
 from ..sequence.layout import Layout, in_blocks
 from ..sequence.mask import Mask, batch_of
-from . import host
+from .hardware import host
+from .hardware.machine import Machine
+from .hardware.topology import numbered
 from .heads import Stage, stages, width
-from .machine import Machine
 from .needs import needs_of
-from .plan import RingProblem
-from .topology import numbered
-from .transfers import ANY_PEERS
+from .p2p.choice import RingProblem
+from .p2p.transfers import ANY_PEERS
 
 STRATEGIES = ("auto", "p2p", "all_gather", "a2a", "a2a+p2p")
 _MOST_STAGES = 4

@@ -18,8 +18,8 @@ from cpattn_kernels.indexing.rows import Rows
 from cpattn_kernels.kernel import Block, Grads, HeadCounts, Kernel, Queries
 
 from ..distributed.comm import Group, Pending
+from ..planning.gather import GatherPlan
 from ..planning.heads import Heads, whole_groups, width
-from ..planning.plan import GatherPlan
 from ..sequence.layout import Layout, runs_of
 from . import wire
 from .base import traced

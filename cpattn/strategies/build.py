@@ -8,8 +8,10 @@ import torch
 
 from ..distributed.comm import Group
 from ..distributed.group_spec import GroupSpec
-from ..planning import plan
-from ..planning.blueprint import Blueprint, Job, blueprint_of
+from ..planning.arrival import block_arrival
+from ..planning.blocks import local_block
+from ..planning.call_plan import Blueprint, Job, blueprint_of
+from ..planning.gather import GatherPlan
 from ..planning.problem import Problem
 from .a2a import AllToAll, Kept
 from .all_gather import AllGather
@@ -38,13 +40,13 @@ def from_blueprint(
 ) -> Strategy:
     """`a2a` around `p2p`. With one rank in either group, that is the other strategy alone."""
     layout, kv_layout = problem.layout, problem.kv_layout
-    if isinstance(blueprint.plan, plan.GatherPlan):
+    if isinstance(blueprint.plan, GatherPlan):
         gather = blueprint.plan
         return AllGather(gather, kv_layout, groups[0]) if gather.is_needed else Local(gather.local)
     a2a, p2p = groups if len(groups) == 2 else groups[0].split(blueprint.a2a_size)
     inner: Local | Ring
     if blueprint.plan is None:
-        inner = Local(plan.local_block(problem.mask, layout.seq_len, kv_layout.seq_len))
+        inner = Local(local_block(problem.mask, layout.seq_len, kv_layout.seq_len))
     else:
         inner = Ring(blueprint.plan, p2p)
     if a2a.size == 1:
@@ -52,8 +54,8 @@ def from_blueprint(
     first_rank = p2p.rank * a2a.size
     return AllToAll(
         stages=blueprint.stages,
-        queries=HeadExchange(a2a, plan.block_arrival(layout, first_rank, a2a.size)),
-        keys=HeadExchange(a2a, plan.block_arrival(kv_layout, first_rank, a2a.size)),
+        queries=HeadExchange(a2a, block_arrival(layout, first_rank, a2a.size)),
+        keys=HeadExchange(a2a, block_arrival(kv_layout, first_rank, a2a.size)),
         inner=inner,
         has_two_groups=len(groups) == 2,
         kept=kept,

@@ -11,8 +11,8 @@ from cpattn_kernels.indexing import row_ops
 from cpattn_kernels.scores import Dense
 
 from ..distributed.comm import Group, Pending
+from ..planning.arrival import Arrival, one_row_each
 from ..planning.heads import width
-from ..planning.plan import Arrival, one_row_each
 from .wire import on_wire, side_by_side
 
 

@@ -23,7 +23,7 @@ from cpattn_kernels.accumulators import SoftmaxAccumulator
 from cpattn_kernels.kernel import Block, Grads, HeadCounts, Kernel, Queries
 
 from ..distributed.comm import Group, wait_all
-from ..planning.ring_plan import Phase, RingPlan
+from ..planning.p2p.rank_plan import Phase, RingPlan
 from .base import traced
 from .ring_transfers import GradientReturns, KeyFetches, post
 from .wire import KeyValue

@@ -11,8 +11,8 @@ from cpattn_kernels.indexing import row_ops
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 
 from ..distributed.comm import Group, Message, Pending
-from ..planning.ring_plan import Phase, RingPlan, Round, most_by_turn
-from ..planning.transfers import Transfer
+from ..planning.p2p.rank_plan import Phase, RingPlan, Round, most_by_turn
+from ..planning.p2p.transfers import Transfer
 from . import wire
 from .wire import Buffer, Buffers, KeyValue
 

@@ -12,7 +12,7 @@ import torch
 from cpattn import Mask
 from cpattn.cli import main
 from cpattn.cli.bench import options, overhead
-from cpattn.planning import plan
+from cpattn.planning.blocks import local_block
 from cpattn_kernels.backends.cpu import Cpu
 from cpattn_kernels.dispatch import preference
 from cpattn_kernels.indexing import row_ops
@@ -75,7 +75,7 @@ def test_bench_counts_the_strategy_that_auto_chooses(capsys):
 
 def test_the_count_charges_our_own_kernels_and_pytorchs_but_not_attention():
     x = torch.empty(1, 100, 2, 64, dtype=torch.bfloat16, device="meta")
-    rows, block = Rows([0, 50], [10, 90]), plan.local_block(Mask(), 100, 100)
+    rows, block = Rows([0, 50], [10, 90]), local_block(Mask(), 100, 100)
 
     def step():
         row_ops.take(rows, [x, x])  # half the rows of two tensors, read and written

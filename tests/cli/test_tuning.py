@@ -17,8 +17,8 @@ from cpattn.cli.tune import cluster, trials
 from cpattn.cli.tune.child import Child, Lost, Raised
 from cpattn.cli.tune.search import Search
 from cpattn.distributed.comm import Group
-from cpattn.planning import rates
-from cpattn.planning.machine import MACHINES, measured
+from cpattn.planning.hardware import rates
+from cpattn.planning.hardware.machine import MACHINES, measured
 from cpattn_kernels.backends.cpu import Cpu
 from cpattn_kernels.backends.hopper import Hopper
 from cpattn_kernels.dispatch import dispatcher, tuning

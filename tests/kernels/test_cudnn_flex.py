@@ -11,7 +11,9 @@ import torch
 
 import cpattn
 from cpattn import Layout, Mask
-from cpattn.planning import plan
+from cpattn.planning.blocks import local_block
+from cpattn.planning.p2p.choice import RingProblem
+from cpattn.planning.p2p.rank_plan import p2p_plan
 from cpattn.reference import dense_mask
 from cpattn_kernels.backends.intervals import interval_call
 from cpattn_kernels.indexing import row_ops
@@ -108,7 +110,7 @@ def shown_by(call):
 def test_the_intervals_show_any_mask_exactly():
     for seed in range(100):
         mask, dense = any_masks.random_mask(random.Random(seed), 30, batch=2)
-        block = plan.local_block(mask, 30, 30)
+        block = local_block(mask, 30, 30)
         if block.has_work:
             call = interval_call(block, 2, has_padding=False)
             shown = torch.zeros(2, 30, 30, dtype=torch.bool)
@@ -129,7 +131,7 @@ def test_an_irregular_mask_is_one_call_that_copies_nothing(name):
 
 def test_the_steps_of_a_staircase_join_into_few_intervals_on_any_rank():
     layout = Layout.zigzag(1024, 8)
-    ring = plan.p2p_plan(plan.RingProblem(any_masks.frames(1024, 256), layout, layout, (0,) * 8, 1), 5)
+    ring = p2p_plan(RingProblem(any_masks.frames(1024, 256), layout, layout, (0,) * 8, 1), 5)
     for block in (ring.forward[0].local, *(each.remote for each in ring.rounds)):
         assert interval_call(block, 1, has_padding=False).endpoints().shape[1] <= 5
 

@@ -14,7 +14,9 @@ import torch
 
 import cpattn
 from cpattn import Layout, Mask
-from cpattn.planning import plan
+from cpattn.planning.blocks import local_block
+from cpattn.planning.p2p.choice import RingProblem
+from cpattn.planning.p2p.rank_plan import p2p_plan
 from cpattn_kernels.backends import flash_attn, package, packing
 from cpattn_kernels.backends.torch_flash import TorchFlash
 from cpattn_kernels.bands import Bands
@@ -244,8 +246,8 @@ def gathered_keys(block, batch):
 def test_no_round_gathers_more_than_twice_its_keys(name, batch):
     mask = any_masks.IRREGULAR[name](1024)
     layout = Layout.zigzag(1024, 8)
-    ring = plan.p2p_plan(plan.RingProblem(mask, layout, layout, (0,) * 8, 1), 5)
-    for block in (plan.local_block(mask, 1024, 1024), ring.forward[0].local, *(each.remote for each in ring.rounds)):
+    ring = p2p_plan(RingProblem(mask, layout, layout, (0,) * 8, 1), 5)
+    for block in (local_block(mask, 1024, 1024), ring.forward[0].local, *(each.remote for each in ring.rounds)):
         assert not block.has_work or gathered_keys(block, batch) <= 2 * batch * len(block.keys)
 
 
@@ -256,7 +258,7 @@ def test_staircases_with_calls_of_their_own(backend, device, name):
 
 
 def test_the_branches_of_a_tree_share_one_copy_of_their_prompt():
-    packs = packing.packs(plan.local_block(Mask.tree([100] + [10] * 8, [-1] + [0] * 8), 180, 180), 1, CPU)
+    packs = packing.packs(local_block(Mask.tree([100] + [10] * 8, [-1] + [0] * 8), 180, 180), 1, CPU)
     assert sorted(pack.keys.count for pack in packs) == [100, 180]
 
 
@@ -267,16 +269,16 @@ def test_the_number_of_calls_does_not_grow_with_the_documents(options, layout, d
     rng = random.Random(0)
     cu = [0, *accumulate(rng.randint(1, 300) for _ in range(documents))]
     mask = Mask(cu_seqlens=cu, **options)
-    assert len(packing.packs(plan.local_block(mask, cu[-1], cu[-1]), 2, CPU)) == 1
+    assert len(packing.packs(local_block(mask, cu[-1], cu[-1]), 2, CPU)) == 1
     layout = getattr(Layout, layout)(cu[-1], 4, mask)
-    ring = plan.p2p_plan(plan.RingProblem(mask, layout, layout, (0,) * 4, 1), 1)
+    ring = p2p_plan(RingProblem(mask, layout, layout, (0,) * 4, 1), 1)
     for block in (ring.forward[0].local, *(each.remote for each in ring.rounds)):
         assert not len(block.bands) or len(packing.packs(block, 2, CPU)) <= 4
 
 
 def test_causal_zigzag_takes_one_call_per_round_and_copies_nothing():
     layout = Layout.zigzag(64, 4)
-    ring = plan.p2p_plan(plan.RingProblem(Mask(causal=True), layout, layout, (0,) * 4, 1), 1)
+    ring = p2p_plan(RingProblem(Mask(causal=True), layout, layout, (0,) * 4, 1), 1)
     for block in (ring.forward[0].local, *(each.remote for each in ring.rounds)):
         (pack,) = packing.packs(block, 1, CPU)
         assert pack.queries.is_one_run and pack.keys.is_one_run
@@ -368,7 +370,7 @@ def test_flash_attn_3_fills_the_newer_spelling_of_its_entries():
     def entry(dout, is_causal=False, window_size_left=-1, window_size_right=-1, sm_margin=0, num_splits=1):
         return dout, is_causal, window_size_left, window_size_right, sm_margin, num_splits
 
-    (pack,) = packing.packs(plan.local_block(Mask(causal=True), 9, 9), 1, CPU)
+    (pack,) = packing.packs(local_block(Mask(causal=True), 9, 9), 1, CPU)
     called = flash_attn.FlashAttn3().beside_transfers()._call(entry, pack, mock.Mock(), dout="x")
     assert called == ("x", True, -1, 0, 8, 1)
 

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cpattn
 from cpattn import Mask
-from cpattn.planning import plan
+from cpattn.planning.blocks import local_block
 from cpattn_kernels.accumulators import SoftmaxAccumulator, merge_
 from cpattn_kernels.backends.cpu import Cpu
 from cpattn_kernels.dispatch import preference
@@ -93,7 +93,7 @@ class LargestTensor(TorchDispatchMode):
 @pytest.mark.parametrize("mask", [Mask(causal=True), Mask(window=(1024, 0)), Mask(cu_seqlens=[0, 1000, 3000, 8192])])
 @pytest.mark.slow
 def test_hidden_blocks_are_skipped_and_nothing_quadratic_is_built(backend, mask):
-    x, block = torch.randn(1, 8192, 4 if backend == "cpu" else 1, 2), plan.local_block(mask, 8192, 8192)
+    x, block = torch.randn(1, 8192, 4 if backend == "cpu" else 1, 2), local_block(mask, 8192, 8192)
     with LargestTensor() as seen:
         running = SoftmaxAccumulator(x, 2)
         preference.BACKENDS[backend].forward(x, x, x, block, Scores(1.0), running)

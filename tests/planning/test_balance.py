@@ -11,15 +11,17 @@ import torch
 import cpattn
 from cpattn import Layout, Mask
 from cpattn.cli.workload import packed_boundaries
-from cpattn.planning import cost, plan
-from cpattn.planning.blueprint import Job, blueprint_of
-from cpattn.planning.cut_schedule import CutSchedule
-from cpattn.planning.machine import MACHINES, Cluster, measured, of_hosts
+from cpattn.planning import cost
+from cpattn.planning.call_plan import Job, blueprint_of
+from cpattn.planning.hardware.machine import MACHINES, Cluster, measured, of_hosts
+from cpattn.planning.hardware.rates import Rates
+from cpattn.planning.hardware.topology import Host, Nodes
 from cpattn.planning.needs import needs_of
+from cpattn.planning.p2p.choice import RingProblem, schedule_of
+from cpattn.planning.p2p.rank_plan import p2p_plan
+from cpattn.planning.p2p.schedule import RECEIVED
+from cpattn.planning.p2p.uneven.rounds import CutSchedule
 from cpattn.planning.problem import Problem
-from cpattn.planning.rates import Rates
-from cpattn.planning.schedule import RECEIVED, Nodes
-from cpattn.planning.topology import Host
 from cpattn.reference import dense_mask
 from cpattn.sequence.layout import by_name, runs_of
 from support import cases, nccl_rules
@@ -55,7 +57,7 @@ def packed(size, seed, median=2048):
     mask = Mask(causal=True, cu_seqlens=packed_boundaries(size * 8192, median, 1.5, seed))
     nodes = tuple(rank // 8 for rank in range(size))
     layout = Layout.balanced(size * 8192, size, mask, nodes=nodes)
-    return plan.RingProblem(mask, layout, layout, nodes, full_round=2**25)
+    return RingProblem(mask, layout, layout, nodes, full_round=2**25)
 
 
 @pytest.mark.parametrize("size", [8, 64])
@@ -63,14 +65,14 @@ def test_packed_batches_get_even_work_few_rows_and_little_sorting(size):
     in_place, fetched = [], []
     for seed in range(4):
         ring = packed(size, seed)
-        schedule = plan.schedule_of(ring)
+        schedule = schedule_of(ring)
         load, needs = schedule.load(Nodes(ring.nodes)), schedule.needs
         assert needs.work.max() <= 1.011 * needs.work.mean()
         # If every rank did its share of the work in one folded document, it would need three quarters of its rows.
         lengths = np.diff(ring.mask.cu_seqlens).astype(float)
         assert needs.fetched.sum() <= 1.5 * 0.75 * (lengths**3).sum() / 2 / needs.work.mean()
         for rank in range(0, size, 3):
-            ring_plan = plan.p2p_plan(ring, rank)
+            ring_plan = p2p_plan(ring, rank)
             rounds = ring_plan.rounds
             assert all(phase.fetch.received_rows < 6 * 8192 for phase in ring_plan.forward)
             in_place += [each.keys.count * each.keys.is_one_run for each in rounds]
@@ -151,7 +153,7 @@ def test_a_slow_host_gets_fewer_rounds_stages_and_messages():
     slow = replace(fast, host_message=20e-4, host_collective=80e-4, host_launch=30e-4)
     mask, nodes = Mask(causal=True, cu_seqlens=packed_boundaries(64 * 8192, 2048, 1.5, 0)), packed(64, 0).nodes
     for each, its_nodes in ((problem(64, mask), nodes), (problem(8), (0,) * 8)):
-        with_fast, with_slow = (plan.schedule_of(each.ring(machine, its_nodes)).rounds for machine in (fast, slow))
+        with_fast, with_slow = (schedule_of(each.ring(machine, its_nodes)).rounds for machine in (fast, slow))
         assert with_slow < with_fast
         assert len(each.a2a_stages(slow, 8)) == 1 < len(each.a2a_stages(fast, 8))
     estimate = cost.estimate(problem(8), slow, (0,) * 8, "p2p", 1)

@@ -10,9 +10,12 @@ import torch
 
 import cpattn
 from cpattn import Layout, Mask
-from cpattn.planning import cut_schedule, heads, plan, ring_schedule
+from cpattn.planning import heads
 from cpattn.planning.needs import Needs
-from cpattn.planning.ring_plan import PlanOptions
+from cpattn.planning.p2p import even
+from cpattn.planning.p2p.choice import RingProblem
+from cpattn.planning.p2p.rank_plan import PlanOptions, p2p_plan
+from cpattn.planning.p2p.uneven import rounds
 from cpattn.reference import dense_mask
 from cpattn.sequence.layout import by_name
 from support.cases import LAYOUTS, random_mask
@@ -57,7 +60,7 @@ def random_problem(rng):
     nodes = rng.choice([[rank // size for rank in range(ranks)], [rng.randrange(3) for _ in range(ranks)]])
     layout = by_name(rng.choice([*LAYOUTS, "balanced"]), q_len, ranks, mask, nodes)
     kv_layout = layout if kv_len is None else Layout.zigzag(kv_len, ranks)
-    return plan.RingProblem(mask, layout, kv_layout, tuple(nodes), full_round=rng.choice([1, 100, 10**6]))
+    return RingProblem(mask, layout, kv_layout, tuple(nodes), full_round=rng.choice([1, 100, 10**6]))
 
 
 def move(row_map, source, target, add=False):
@@ -86,7 +89,7 @@ class Rank:
     """Runs a plan on the positions of the keys in place of the keys. A key's gradient is its position plus one."""
 
     def __init__(self, problem, rank, options):
-        self.plan = plan.p2p_plan(problem, rank, options._replace(is_for_cpu=rank % 2 == 0))
+        self.plan = p2p_plan(problem, rank, options._replace(is_for_cpu=rank % 2 == 0))
         self.own = problem.kv_layout.positions(rank).numpy()
         self.received = []
         self.gradients = np.zeros_like(self.own)
@@ -138,10 +141,10 @@ def run_plans(problem, **options):
 def test_plans_compute_each_visible_pair_once_and_a_row_enters_a_node_once(way, monkeypatch):
     if way == "as a ring":
         monkeypatch.setattr(Needs, "is_finely_dealt", True)
-        monkeypatch.setattr(ring_schedule, "_LEAST_STRIPE", 2)
+        monkeypatch.setattr(even, "_LEAST_STRIPE", 2)
     if way == "with busy ports":
-        monkeypatch.setattr(cut_schedule, "_BUSY_SENDER", 0.1)
-        monkeypatch.setattr(cut_schedule, "_BUSY_RECEIVER", 0.1)
+        monkeypatch.setattr(rounds, "_BUSY_SENDER", 0.1)
+        monkeypatch.setattr(rounds, "_BUSY_RECEIVER", 0.1)
     cpattn.clear_caches()
     rng = random.Random(way)
     for _ in range(120):
@@ -175,7 +178,7 @@ def test_plans_compute_each_visible_pair_once_and_a_row_enters_a_node_once(way, 
 
 def rows_between_nodes(mask, layout, nodes):
     """What each rank sends, and what each receives."""
-    _, log = run_plans(plan.RingProblem(mask, layout, layout, nodes, full_round=1))
+    _, log = run_plans(RingProblem(mask, layout, layout, nodes, full_round=1))
     table = np.zeros((len(nodes), len(nodes)))
     for sender, receiver, rows in log:
         table[sender, receiver] += len(rows) * (nodes[sender] != nodes[receiver])
@@ -198,7 +201,7 @@ def test_crossings_are_spread_over_a_nodes_ranks():
 )
 def test_causal_zigzag_keeps_the_ring_and_joins_small_rounds(full_round, peers):
     layout = Layout.zigzag(4096, 8)
-    ring = plan.p2p_plan(plan.RingProblem(Mask(causal=True), layout, layout, (0,) * 8, full_round), 2)
+    ring = p2p_plan(RingProblem(Mask(causal=True), layout, layout, (0,) * 8, full_round), 2)
     fetches = [phase.fetch for phase in ring.forward[:-1]]
     assert [list(each.received) for each in fetches] == peers
     assert all(each.own_runs and not each.is_together and not each.is_collective for each in fetches)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from cpattn.distributed.comm import Group, Message
-from cpattn.planning import ring_plan
+from cpattn.planning.p2p import rank_plan
 from cpattn_kernels.indexing import row_ops
 from cpattn_kernels.indexing.rows import Rows
 from support import cases
@@ -54,7 +54,7 @@ def test_it_catches_a_touch_of_a_buffer_in_flight(on_pretend_gpu):
 
 def ring_with_one_buffer():
     case = Case(64, dtype=torch.bfloat16, device="cuda")
-    one_turn = mock.patch.object(ring_plan, "most_by_turn", lambda rows, turns: [max(rows, default=0)])
+    one_turn = mock.patch.object(rank_plan, "most_by_turn", lambda rows, turns: [max(rows, default=0)])
     with pretend_gpu(), cases.on_nodes(None, round_pairs=1), one_turn:
         try:
             cases.sharded(case, cases.context("p2p"))

@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import cpattn
 from cpattn import Mask
 from cpattn.cli.bench.measure import peak_bytes
-from cpattn.planning import plan
+from cpattn.planning.blocks import CACHED_PLANS
+from cpattn.planning.p2p.rank_plan import p2p_plan
 from support import cases, nccl_rules
 from support.cases import STRATEGIES, Case, check
 
@@ -194,13 +195,13 @@ def compile_many_packings(strategy):
     torch._dynamo.reset()
     counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
     attend, cp = torch.compile(cpattn.attention, backend=counter, fullgraph=True), cases.context(strategy)
-    for seed in range(2 * plan.CACHED_PLANS // 3):
+    for seed in range(2 * CACHED_PLANS // 3):
         mask = Mask(causal=True, cu_seqlens=cases.random_boundaries(cases.random.Random(seed), 40, 1 + seed % 7))
         sharding = cp.sharding(40, mask=mask)
         x = sharding.shard(Case(40).inputs()["q"], 1).requires_grad_()
         results = [function(x, x, x, mask, sharding) for function in (attend, cpattn.attention)]
         assert torch.equal(*results) and torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in results))
-    assert plan.p2p_plan.cache_info().currsize <= plan.CACHED_PLANS
+    assert p2p_plan.cache_info().currsize <= CACHED_PLANS
     return counter.frame_count
 
 

@@ -12,8 +12,10 @@ import torch.distributed as dist
 
 import cpattn
 from cpattn import ContextParallel, Layout, Mask
-from cpattn.planning import blueprint, cut_schedule, machine, rates, topology
+from cpattn.planning import call_plan
+from cpattn.planning.hardware import machine, rates, topology
 from cpattn.planning.needs import Needs
+from cpattn.planning.p2p.uneven import rounds
 from cpattn.reference import dense_mask
 from support import cases, nccl_rules
 from support.cases import Case
@@ -27,7 +29,7 @@ def check_on_nodes(nodes, case, strategy="p2p", is_ring=False, **groups):
     cpattn.clear_caches()
     with (
         cases.on_nodes(nodes, round_pairs=1, stage_rows=1),
-        mock.patch.multiple(cut_schedule, _BUSY_SENDER=0.2, _BUSY_RECEIVER=0.2),
+        mock.patch.multiple(rounds, _BUSY_SENDER=0.2, _BUSY_RECEIVER=0.2),
         mock.patch.object(Needs, "is_finely_dealt", is_ring),
     ):
         cases.check(case, strategy, **groups)
@@ -116,13 +118,13 @@ def use_a_plan_made_ahead():
     worker.join()
     sharding, x = pickle.loads(pickled), torch.randn(256, 4, 8, generator=torch.Generator().manual_seed(0)).double()
     q = sharding.shard(x, 0)
-    with mock.patch.object(blueprint, "_make", side_effect=AssertionError("planned again")):
+    with mock.patch.object(call_plan, "_make", side_effect=AssertionError("planned again")):
         out = cpattn.attention(q, q[:, :2], q[:, 2:], PACKED, sharding)
     torch.testing.assert_close(out, sharding.shard(cpattn.reference_attention(x, x[:, :2], x[:, 2:], PACKED), 0))
     cpattn.clear_caches()
-    with mock.patch.object(blueprint, "_planner_version", lambda: 0):
+    with mock.patch.object(call_plan, "_planner_version", lambda: 0):
         kept = pickle.loads(pickled)
-    assert kept.layout == sharding.layout and not blueprint._MADE_AHEAD
+    assert kept.layout == sharding.layout and not call_plan._MADE_AHEAD
 
 
 def test_a_plan_comes_with_its_sharding_from_a_worker(ranks):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import cpattn
 from cpattn import Mask
 from cpattn.distributed import comm
-from cpattn.planning import blueprint, problem
+from cpattn.planning import call_plan, problem
 from cpattn_kernels.backends.triton import Triton
 
 STRATEGIES = ["p2p", "all_gather", "a2a", "a2a+p2p", "auto"]
@@ -207,9 +207,9 @@ def on_nodes(nodes, round_pairs=2**20, stage_rows=8192):
         mock.patch.dict(problem._STAGE_ROWS, cpu=stage_rows),
         mock.patch.object(problem, "_PAIRS_TO_HIDE_A_ROW", 0),
     ):
-        blueprint.blueprint_of.cache_clear()
+        call_plan.blueprint_of.cache_clear()
         yield
-        blueprint.blueprint_of.cache_clear()
+        call_plan.blueprint_of.cache_clear()
 
 
 def check(case, strategy, **groups):

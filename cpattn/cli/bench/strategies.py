@@ -19,7 +19,8 @@ from ...distributed.context import ContextParallel, group_spec_of
 from ...distributed.sharding import Sharding
 from ...fp8 import fp8_autocast
 from ...functional import attention
-from ...planning import cost, machine
+from ...planning import cost
+from ...planning.hardware import machine
 from ...planning.needs import needs_of
 from ...planning.problem import STRATEGIES
 from ...reference import reference_attention

@@ -10,9 +10,10 @@ import torch
 
 from ...distributed.comm import Group
 from ...functional import attention
-from ...planning import cost, rates
+from ...planning import cost
+from ...planning.hardware import rates
+from ...planning.hardware.rates import Rates
 from ...planning.needs import needs_of
-from ...planning.rates import Rates
 from ...sequence.mask import Mask
 from .. import launch, links, replay, timing
 from ..steps import differentiate, random_inputs

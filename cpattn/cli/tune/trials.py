@@ -14,7 +14,7 @@ from cpattn_kernels.dispatch import preference, selfcheck
 from cpattn_kernels.kernel import Backend, Kernel, Queries, Request, Settings
 from cpattn_kernels.scores import Scores
 
-from ...planning import plan
+from ...planning.blocks import local_block
 from ...sequence.mask import Mask
 from ...strategies.base import Local
 from ..workload import packed_boundaries, prompt_tree
@@ -77,7 +77,7 @@ def milliseconds(name: str, settings: Settings, request: Request, size: Size) ->
         (size.heads, request.v_dim),
     )
     q, k, v, dout = (torch.randn(1, size.seq_len, *each, dtype=request.dtype, device=request.device) for each in shapes)
-    strategy = Local(plan.local_block(size.mask(request.work), size.seq_len, size.seq_len))
+    strategy = Local(local_block(size.mask(request.work), size.seq_len, size.seq_len))
     kernel = Kernel(_backend(name, settings).for_request(request), Scores(request.qk_dim**-0.5))
     out, lse = strategy.forward(kernel, q, k, v)
 

@@ -22,9 +22,10 @@ import numpy as np
 
 from cpattn_kernels.indexing.ranges import Bools, Ints, Ranges, cdiv, distinct, expand, offsets, sum_by
 
-from .cutting import Parts, cut
-from .needs import Needs, Transfers
-from .schedule import NEAR, RECEIVED, SENT, Load, Moves, Nodes, Schedule
+from ...hardware.topology import Nodes
+from ...needs import Needs, Transfers
+from ..schedule import NEAR, RECEIVED, SENT, Load, Moves, Schedule
+from .partition import Parts, cut
 from .segments import Segments
 
 _SHARDS_PER_ROUND = 2  # what the busiest receiver gets in an average round, or twice that if its work is too little

@@ -8,11 +8,11 @@ import numpy as np
 
 from cpattn_kernels.indexing.ranges import ints
 
-from ..sequence.layout import runs_of
-from . import host
-from .machine import HostWork, Machine
-from .needs import needs_of
-from .problem import Problem
+from ...sequence.layout import runs_of
+from ..hardware import host
+from ..hardware.machine import HostWork, Machine
+from ..needs import needs_of
+from ..problem import Problem
 
 Bytes = TypeVar("Bytes", float, np.ndarray)
 TILE = 128  # along a diagonal, kernels compute tiles this tall, half of them hidden

@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
+
+from cpattn_kernels.indexing.ranges import Bools, Ints, offsets
 
 from . import rates
 from .rates import Rates
@@ -53,3 +56,21 @@ def likely_nodes(global_ranks: Iterable[int], world_size: int) -> tuple[int, ...
     """The node of each rank, if torchrun's nodes are equally large. All ranks get the same answer without a word."""
     nodes = int(os.environ.get("GROUP_WORLD_SIZE") or 1)
     return numbered(rank * nodes // world_size for rank in global_ranks)
+
+
+class Nodes:
+    """Which ranks share a node. A rank's *lane* is its index among them."""
+
+    def __init__(self, names: Sequence[int] | Ints) -> None:
+        _, self.of_rank, self.sizes = np.unique(names, return_inverse=True, return_counts=True)
+        self.count = len(self.sizes)
+        self._by_node = self.of_rank.argsort(kind="stable")
+        self._first = offsets(self.sizes)
+        self.lane = self._by_node.argsort() - self._first[self.of_rank]
+
+    def rank_at(self, node: Ints, lane: Ints) -> Ints:
+        """Lanes wrap around in a node that has too few."""
+        return self._by_node[self._first[node] + lane % self.sizes[node]]
+
+    def are_apart(self, ranks: Ints, others: Ints) -> Bools:
+        return self.of_rank[ranks] != self.of_rank[others]

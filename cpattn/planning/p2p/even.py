@@ -17,8 +17,9 @@ import numpy as np
 
 from cpattn_kernels.indexing.ranges import Bools, Ints, Ranges, cdiv, expand, ints
 
-from .needs import Needs, Spans, Transfers, meet
-from .schedule import FAR, NEAR, Load, Moves, Nodes, Schedule
+from ..hardware.topology import Nodes
+from ..needs import Needs, Spans, Transfers, meet
+from .schedule import FAR, NEAR, Load, Moves, Schedule
 
 _SHARDS_PER_FAR_ROUND = 1.5  # of one buffer, which also holds the rank's own crossing. The plain ring's have one.
 _LEAST_STRIPE = 16  # rows; shorter runs go whole to one stripe

@@ -6,8 +6,8 @@ import numpy as np
 
 from cpattn_kernels.indexing.ranges import Bools, Ints, distinct, expand, offsets, sum_by
 
-from .needs import Needs, Spans, overlap
-from .schedule import Nodes
+from ...hardware.topology import Nodes
+from ...needs import Needs, Spans, overlap
 
 
 class Segments:

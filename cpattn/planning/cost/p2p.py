@@ -8,15 +8,16 @@ import numpy as np
 
 from cpattn_kernels.indexing.ranges import Ints
 
-from . import host, plan
-from .machine import HostWork
-from .pacing import own_work_by_phase
+from ..hardware import host
+from ..hardware.machine import HostWork
+from ..hardware.topology import Nodes, numbered
+from ..p2p.choice import schedule_of
+from ..p2p.pacing import own_work_by_phase
+from ..p2p.rank_plan import pace_of
+from ..p2p.schedule import FAR, FETCH, NEAR, RECEIVED, RETURN, SENT, Load, Schedule, by_phase
+from ..p2p.transfers import Form
 from .prices import BACKWARD, FORWARD, TILE, Direction, Prices
-from .ring_plan import pace_of
-from .schedule import FAR, FETCH, NEAR, RECEIVED, RETURN, SENT, Load, Nodes, Schedule, by_phase
 from .timeline import Phase, by_rank
-from .topology import numbered
-from .transfers import Form
 
 
 class RingCost(NamedTuple):
@@ -61,7 +62,7 @@ class RingModel:
         problem, machine, nodes = prices.problem, prices.machine, numbered(prices.nodes[::a2a_size].tolist())
         self._prices = prices
         self._ring = problem.ring(machine, nodes, a2a_size)
-        self._schedule = schedule = plan.schedule_of(self._ring)
+        self._schedule = schedule = schedule_of(self._ring)
         self._load = load = schedule.load(Nodes(nodes))
         most_direct_peers = problem.most_direct_peers(machine, tuple(prices.nodes.tolist()), a2a_size)
         self._keys = _Traffic.of(schedule, load, FETCH, most_direct_peers)

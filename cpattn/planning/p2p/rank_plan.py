@@ -6,7 +6,7 @@ buffer that takes them back. Only keys whose order would cut the bands into sliv
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -14,11 +14,14 @@ from typing import NamedTuple
 import numpy as np
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.indexing.ranges import Ints, OrderedRanges, Ranges, ints, offsets, runs
+from cpattn_kernels.indexing.ranges import OrderedRanges, Ranges, ints, offsets, runs
 from cpattn_kernels.indexing.rows import RowMap, Rows
 from cpattn_kernels.kernel import Block, SortedKeys
+from cpattn_kernels.runtime.caches import cached
 
-from ..sequence.layout import runs_of
+from ...sequence.layout import runs_of
+from ..blocks import CACHED_PLANS, pairs_of, split_by_work
+from .choice import RingProblem, schedule_of
 from .pacing import Pace, own_work_by_phase
 from .schedule import FETCH, RETURN, Schedule
 from .transfers import FEW_PEERS, NO_TRANSFER, Arrivals, RankTransfers, Transfer
@@ -141,24 +144,6 @@ def _rounds(schedule: Schedule, bands: Bands, queries: Ranges, arrivals: Arrival
     return [_round(its_bands, queries, each) for its_bands, each in zip(sorted_bands, by_round, strict=True)]
 
 
-def pairs_of(block: Block) -> int:
-    return int(block.bands.pairs().sum())
-
-
-def split_by_work(block: Block, work: Ints, by_keys: bool = False) -> list[Block]:
-    """Cut `block` between queries or between keys, into pieces with about so much work each."""
-    nothing = block.rows(0, 0)
-    if np.count_nonzero(work) <= 1:
-        return [block if each else nothing for each in work.tolist()]
-    bands, rows = (block.bands.transpose(), block.keys) if by_keys else (block.bands, block.queries)
-    cuts = pairwise(offsets(bands.pairs_per_query(len(rows))).searchsorted(offsets(work)).tolist())
-
-    def piece(start: int, stop: int) -> Block:
-        return replace(block, bands=block.bands.clip(k0=start, k1=stop)) if by_keys else block.rows(start, stop)
-
-    return [piece(start, stop) if start < stop else nothing for start, stop in cuts]
-
-
 def pace_of(schedule: Schedule, full_round: int, is_backward: bool, head_start: bool) -> Pace:
     """With a `head_start`, a first phase without transfers hides those of another process group."""
     busiest, wind_down = int(schedule.needs.work.max()), schedule.wind_down if is_backward else 0
@@ -194,7 +179,12 @@ class PlanOptions(NamedTuple):
     most_direct_peers: int = FEW_PEERS  # a phase with more is a collective
 
 
-def make(schedule: Schedule, rank: int, full_round: int, options: PlanOptions) -> RingPlan:
+_DEFAULT_OPTIONS = PlanOptions()
+
+
+@cached(CACHED_PLANS)
+def p2p_plan(problem: RingProblem, rank: int, options: PlanOptions = _DEFAULT_OPTIONS) -> RingPlan:
+    schedule, full_round = schedule_of(problem), problem.full_round
     needs = schedule.needs
     queries = runs_of(needs.layout).held_by(rank)
     bands = needs.bands[queries.below(needs.bands.q1) > queries.below(needs.bands.q0)]

@@ -12,13 +12,14 @@ from weakref import WeakValueDictionary
 
 from cpattn_kernels.runtime.caches import cached, on_clear
 
-from . import cost, plan
+from . import cost
+from .blocks import CACHED_PLANS
+from .gather import GatherPlan, gather_plan
+from .hardware.machine import Cluster
+from .hardware.topology import numbered
 from .heads import Stage
-from .machine import Cluster
-from .plan import GatherPlan
+from .p2p.rank_plan import PlanOptions, RingPlan, p2p_plan
 from .problem import Problem
-from .ring_plan import PlanOptions, RingPlan
-from .topology import numbered
 
 
 class Job(NamedTuple):
@@ -48,7 +49,7 @@ def _make(job: Job) -> Blueprint:
     if strategy == "auto":
         strategy, size = cost.choose(problem, machine, nodes)
     if strategy == "all_gather":
-        return Blueprint(1, [], plan.gather_plan(problem.mask, problem.layout, problem.kv_layout, job.rank))
+        return Blueprint(1, [], gather_plan(problem.mask, problem.layout, problem.kv_layout, job.rank))
     stages = problem.a2a_stages(machine, size) if size > 1 else []
     if size == ranks:
         return Blueprint(size, stages, None)
@@ -59,10 +60,10 @@ def _make(job: Job) -> Blueprint:
         is_for_cpu=problem.device_type == "cpu",
         most_direct_peers=problem.most_direct_peers(machine, nodes, 1 if job.has_two_groups else size),
     )
-    return Blueprint(size, stages, plan.p2p_plan(ring, block, options))
+    return Blueprint(size, stages, p2p_plan(ring, block, options))
 
 
-@cached(plan.CACHED_PLANS)
+@cached(CACHED_PLANS)
 def blueprint_of(job: Job) -> Blueprint:
     return _MADE_AHEAD.get(job) or _make(job)
 

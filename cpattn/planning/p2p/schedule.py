@@ -14,36 +14,18 @@ many nodes need first deals its rows to the other ranks of its node, with lead 3
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.indexing.ranges import Bools, Ints, offsets
+from cpattn_kernels.indexing.ranges import Bools, Ints
 
-from .needs import Needs, Transfers
+from ..hardware.topology import Nodes
+from ..needs import Needs, Transfers
 
 NEAR, FAR = 0, 1
 SENT, RECEIVED = 0, 1
 FETCH, RETURN = -1, 1  # a hop of keys comes `lead` phases before its round, and that of their gradients as many after
-
-
-class Nodes:
-    """Which ranks share a node. A rank's *lane* is its index among them."""
-
-    def __init__(self, names: Sequence[int] | Ints) -> None:
-        _, self.of_rank, self.sizes = np.unique(names, return_inverse=True, return_counts=True)
-        self.count = len(self.sizes)
-        self._by_node = self.of_rank.argsort(kind="stable")
-        self._first = offsets(self.sizes)
-        self.lane = self._by_node.argsort() - self._first[self.of_rank]
-
-    def rank_at(self, node: Ints, lane: Ints) -> Ints:
-        """Lanes wrap around in a node that has too few."""
-        return self._by_node[self._first[node] + lane % self.sizes[node]]
-
-    def are_apart(self, ranks: Ints, others: Ints) -> Bools:
-        return self.of_rank[ranks] != self.of_rank[others]
 
 
 class Moves(NamedTuple):

@@ -17,13 +17,14 @@ import numpy as np
 from cpattn_kernels.indexing.ranges import cdiv, sum_by
 from cpattn_kernels.runtime.caches import cached
 
-from . import host, plan
-from .heads import Stage, width
-from .machine import HostWork, Machine
+from ..blocks import CACHED_PLANS
+from ..hardware import host
+from ..hardware.machine import HostWork, Machine
+from ..hardware.topology import Nodes
+from ..heads import Stage, width
+from ..problem import Problem
+from .p2p import NO_RING, RingCost, RingModel
 from .prices import BACKWARD, FORWARD, Direction, Prices
-from .problem import Problem
-from .ring_cost import NO_RING, RingCost, RingModel
-from .schedule import Nodes
 from .timeline import Phase, overlap
 
 _COPIES = 4  # passes over the bytes that travel: packing and sorting, each a read and a write
@@ -250,7 +251,7 @@ def best(candidates: list[Estimate]) -> Estimate:
     return min(tied, key=lambda each: each.sent)
 
 
-@cached(plan.CACHED_PLANS)
+@cached(CACHED_PLANS)
 def choose(problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> tuple[str, int]:
     model = _Model(problem, machine, nodes)
     candidates = [model.p2p(), model.all_gather()]
