@@ -18,7 +18,7 @@ from cpattn import Layout, Mask
 from cpattn.cli import report
 from cpattn.cli.workload import packed_boundaries
 from cpattn.planning import cost
-from cpattn.planning.call_plan import Job, blueprint_of
+from cpattn.planning.call_plan import PlanRequest, plan_call
 from cpattn.planning.hardware.machine import MACHINES, Cluster
 from cpattn.planning.needs import needs_of
 from cpattn.planning.problem import Problem
@@ -49,7 +49,7 @@ def plan(mask: Mask, seq_len: int, ranks: int, batch: int = 1) -> tuple[Problem,
     problem = Problem(mask=mask, layout=layout, kv_layout=layout, batch=batch, device_type="cuda", **SHAPE)  # type: ignore[arg-type]
     cost.choose(problem, H100, cluster.nodes)
     marks.append(time.perf_counter())
-    blueprint_of(Job(problem, "auto", None, ranks // 2, cluster))
+    plan_call(PlanRequest(problem, "auto", None, ranks // 2, cluster))
     marks.append(time.perf_counter())
     seconds = dict(zip(("layout", "choice", "plan"), np.diff(marks), strict=True))
     return problem, cluster, seconds | {"planning": marks[-1] - marks[0]}

@@ -18,6 +18,7 @@ _NOW_AT = {
     "cpattn.mask": "cpattn.sequence.mask",
     "cpattn.modules.dot_product": "cpattn.modules.te.dot_product",
     "cpattn.modules.fused_softmax": "cpattn.modules.te.fused_softmax",
+    "cpattn.planning.blueprint:Ahead": "cpattn.planning.call_plan:PlannedAhead",
     "cpattn.sharding": "cpattn.distributed.sharding",
     "cpattn.team:Team": "cpattn.distributed.group_spec:GroupSpec",
     "cpattn_kernels.decoding:Decoder": "cpattn_kernels.decoding.multi_token:Decoder",

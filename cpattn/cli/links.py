@@ -77,10 +77,10 @@ def measure(world: Group, device: torch.device) -> Rates:
         message, collective = _posting(world, device)
         rates = rates._replace(host_message=message, host_collective=collective)
     if nodes.sizes.max() > 1:
-        bandwidth, latency = _bandwidth_and_latency(world, nodes.rank_at(nodes.of_rank, nodes.lane + 1), device)
+        bandwidth, latency = _bandwidth_and_latency(world, nodes.rank_at(nodes.of_rank, nodes.local_rank + 1), device)
         rates = rates._replace(node_bandwidth=bandwidth, node_latency=latency)
     if nodes.count > 1:
         next_node, ranks = (nodes.of_rank + 1) % nodes.count, int(nodes.sizes.max())
-        bandwidth, latency = _bandwidth_and_latency(world, nodes.rank_at(next_node, nodes.lane), device)
+        bandwidth, latency = _bandwidth_and_latency(world, nodes.rank_at(next_node, nodes.local_rank), device)
         rates = rates._replace(network_bandwidth=bandwidth * ranks, network_latency=latency, ranks_per_node=ranks)
     return rates

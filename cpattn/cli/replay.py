@@ -16,7 +16,7 @@ from cpattn_kernels.scores import Scores
 
 from ..distributed.comm import Group, Message, Pending
 from ..ops import work
-from ..planning.call_plan import Job, blueprint_of
+from ..planning.call_plan import PlanRequest, plan_call
 from ..planning.hardware.machine import MACHINES, Cluster
 from ..strategies import build
 from .steps import Step, random_inputs
@@ -99,8 +99,8 @@ def step(
     """Without a `group`, nothing is posted."""
     cluster = cluster_of(ranks, "cuda" if device.type == "meta" else device.type)
     problem = load.problem(ranks, "cuda" if device.type == "meta" else device.type, cluster.nodes)
-    blueprint = blueprint_of(Job(problem, strategy, a2a_size, rank, cluster))
-    runner = build.from_blueprint(blueprint, problem, [group or cast(Group, _Offline(ranks, rank))])
+    plan = plan_call(PlanRequest(problem, strategy, a2a_size, rank, cluster))
+    runner = build.from_plan(plan, problem, [group or cast(Group, _Offline(ranks, rank))])
     q, k, v, dout = random_inputs(load, device, len(problem.layout.positions(rank)), load.heads, load.kv_heads)
 
     def kernel(direction: str) -> Kernel:

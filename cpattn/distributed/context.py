@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..planning.call_plan import Ahead, Job
+from ..planning.call_plan import PlannedAhead, PlanRequest
 from ..planning.hardware.machine import Cluster, of_hosts
 from ..planning.hardware.topology import this_host
 from ..planning.problem import STRATEGIES, Problem
@@ -212,12 +212,12 @@ class ContextParallel:
         others: dict[str, Any] = {"element_size": dtype.itemsize, "keeps_exchanged": group_spec.keep_exchanged, **sizes}
         problem = Problem(mask=mask, layout=layout, kv_layout=layout, device_type=device_type, **others)
         cluster = self._likely_cluster(device_type)
-        job = Job(
+        request = PlanRequest(
             problem, group_spec.strategy, group_spec.a2a_size, self._rank, cluster, len(group_spec.group_names) == 2
         )
         state = state_of(sharding)
-        state.planned_ahead = state.planned_ahead or Ahead()
-        state.planned_ahead.make(job)
+        state.planned_ahead = state.planned_ahead or PlannedAhead()
+        state.planned_ahead.make(request)
 
     def _likely_cluster(self, device_type: str) -> Cluster:
         """Before the ranks have met, or in a worker without the group, all nodes are taken to be like this one."""

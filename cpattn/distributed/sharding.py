@@ -17,7 +17,7 @@ from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.runtime import uploads
 from cpattn_kernels.runtime.caches import cached
 
-from ..planning.call_plan import Ahead
+from ..planning.call_plan import PlannedAhead
 from ..sequence import geometry, jagged, links
 from ..sequence.layout import Layout, of_runs, runs_of
 from ..sequence.mask import Mask
@@ -56,7 +56,7 @@ class ShardingState:
     mask: Mask | None  # that it was laid out for
     some_rank_has_one_token: bool
     checksum: Tensor  # of the integer tensors that it has sharded, for `agreement.check`
-    planned_ahead: Ahead | None = None
+    planned_ahead: PlannedAhead | None = None
 
 
 class Sharding:

@@ -1,4 +1,8 @@
-"""Blocks, which are what a kernel call computes: that of an unsharded call, and cutting one by its work."""
+"""Blocks, which are what one kernel call computes.
+
+Takes: a mask and its lengths; or a block, and shares of its work.
+Gives: the one block of an unsharded call; or a block for each share.
+"""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ class GatherPlan:
 def gather_plan(mask: Mask, layout: Layout, kv_layout: Layout, rank: int) -> GatherPlan:
     needs, queries = needs_of(mask, layout, kv_layout), runs_of(layout).held_by(rank)
     own_bands = needs.bands[queries.below(needs.bands.q1) > queries.below(needs.bands.q0)]
-    incoming, outgoing = needs.transfers_of(rank)
+    incoming, outgoing = needs.requests_of(rank)
     arrival = Arrival(incoming.owner, incoming.start, incoming.stop)
     first_rows = needs.keys.row_of(outgoing.start)
     return GatherPlan(

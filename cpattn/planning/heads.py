@@ -1,4 +1,8 @@
-"""Dividing attention heads among ranks and pipeline stages."""
+"""The stages of `a2a`, which is DeepSpeed Ulysses (https://arxiv.org/abs/2309.14509) for any number of heads.
+
+Takes: the numbers of query heads, key heads and ranks, and how many stages are wanted.
+Gives: for each stage, the heads that each rank works on.
+"""
 
 from __future__ import annotations
 

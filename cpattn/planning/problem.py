@@ -1,4 +1,8 @@
-"""A distributed call as every rank sees it alike, and the strategies that can run it."""
+"""A distributed call as every rank sees it alike.
+
+Takes: the mask, the layouts and the tensors' sizes.
+Gives: with a machine's speeds, how many stages `a2a` has, and the `P2PProblem` that `p2p` must solve.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from .hardware.machine import Machine
 from .hardware.topology import numbered
 from .heads import Stage, stages, width
 from .needs import needs_of
-from .p2p.choice import RingProblem
+from .p2p.choice import P2PProblem
 from .p2p.transfers import ANY_PEERS
 
 STRATEGIES = ("auto", "p2p", "all_gather", "a2a", "a2a+p2p")
@@ -47,11 +51,11 @@ class Problem:
         pairs = host.full_round_seconds(machine, self.layout.ranks) * machine.flops / flop_per_pair
         return int(min(max(pairs, 1), _MOST_PAIRS))
 
-    def ring(self, machine: Machine, nodes: tuple[int, ...], a2a_size: int = 1) -> RingProblem:
+    def ring(self, machine: Machine, nodes: tuple[int, ...], a2a_size: int = 1) -> P2PProblem:
         """`p2p` among the blocks of `a2a_size` ranks, which lie on these nodes."""
         heads = cdiv(self.heads, a2a_size * len(self.a2a_stages(machine, a2a_size))) if a2a_size > 1 else self.heads
         layouts = in_blocks(self.layout, a2a_size), in_blocks(self.kv_layout, a2a_size)
-        return RingProblem(self.mask, *layouts, nodes, self.full_round(machine, heads))
+        return P2PProblem(self.mask, *layouts, nodes, self.full_round(machine, heads))
 
     def most_direct_peers(self, machine: Machine, nodes: tuple[int, ...], a2a_size: int) -> int:
         """For the `a2a_size` rings that share a process group, whose ranks lie on `nodes`.

@@ -6,6 +6,9 @@
 
 The inner strategy is `Local` for `a2a` and `Ring` for `a2a+p2p`. NCCL can deadlock when two process groups are
 busy at once. So a ring on a group of its own begins with local work, and posts nothing until the exchanges are over.
+
+DeepSpeed Ulysses (https://arxiv.org/abs/2309.14509) exchanges heads, and USP (https://arxiv.org/abs/2405.07719) puts
+a ring inside that.
 """
 
 from __future__ import annotations
@@ -183,7 +186,7 @@ class AllToAll:
         unsent_dk: list[Tensor] = []
         unsent_dv: list[Tensor] = []
 
-        def give_back(stage: Stage) -> Pending[None]:
+        def grad_return(stage: Stage) -> Pending[None]:
             if width(stage.done_kv[self._rank]):
                 totals = [_total(unsent_dk), _total(unsent_dv)]
                 unsent_dk.clear()
@@ -209,7 +212,7 @@ class AllToAll:
                 part_dq = _without_heads(self.queries, dq)
             transfers = [self.queries.to_rows([part_dq], stage.q, [dq], Tensor.copy_)]
             if any(map(width, stage.done_kv)):
-                transfers.append(give_back(stage))
+                transfers.append(grad_return(stage))
             return transfers
 
         self._pipeline("backward", kernel, queries.tensors()[kept_of_queries:], [] if self.kept else [k, v], run)

@@ -9,7 +9,7 @@
 
 Each column is a phase. With few peers, it posts one batch of sends and receives. With many, it posts one
 `all_to_all_single` for the keys, and one for the gradients. Between nodes a row takes two hops, so its first comes
-a phase earlier, beside the second hop of the round before. `planning/schedule.py` has the routes.
+a phase earlier, beside the second hop of the round before. `planning/p2p/schedule.py` has the routes.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from cpattn_kernels.accumulators import SoftmaxAccumulator
 from cpattn_kernels.kernel import Block, Grads, HeadCounts, Kernel, Queries
 
 from ..distributed.comm import Group, wait_all
-from ..planning.p2p.rank_plan import Phase, RingPlan
+from ..planning.p2p.rank_plan import P2PPlan, Phase
 from .base import traced
 from .ring_transfers import GradientReturns, KeyFetches, post
 from .wire import KeyValue
@@ -33,14 +33,14 @@ def _name(phase: Phase) -> str:
     return "local" if phase.round is None else f"round{phase.round}"
 
 
-def _is_one_call(phases: list[Phase], plan: RingPlan) -> bool:
+def _is_one_call(phases: list[Phase], plan: P2PPlan) -> bool:
     """Whether this rank's totals come from one kernel call, and so can skip fp32."""
     return sum(phase.local.has_work for phase in phases) <= 1 and not any(each.remote.has_work for each in plan.rounds)
 
 
 @dataclass(frozen=True)
 class Ring:
-    plan: RingPlan
+    plan: P2PPlan
     group: Group
     # Ends another group's transfers. A plan with a head start hides them behind its first phase.
     after_first_phase: Callable[[], None] = lambda: None

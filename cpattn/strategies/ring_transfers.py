@@ -1,4 +1,4 @@
-"""The transfers of one call of `p2p`, and their buffers. `planning/transfers.py` says where each row lies."""
+"""The transfers of one call of `p2p`, and their buffers. `planning/p2p/transfers.py` says where each row lies."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from cpattn_kernels.indexing import row_ops
 from cpattn_kernels.kernel import Grads, Kernel, Queries
 
 from ..distributed.comm import Group, Message, Pending
-from ..planning.p2p.rank_plan import Phase, RingPlan, Round, most_by_turn
+from ..planning.p2p.rank_plan import P2PPlan, Phase, Round, most_by_turn
 from ..planning.p2p.transfers import Transfer
 from . import wire
 from .wire import Buffer, Buffers, KeyValue
@@ -53,7 +53,7 @@ def post(group: Group, *postings: Posting | None) -> list[Pending[Any]]:
 
 
 class KeyFetches:
-    def __init__(self, plan: RingPlan, own: KeyValue) -> None:
+    def __init__(self, plan: P2PPlan, own: KeyValue) -> None:
         self._own = own
         dtype, rows = own.k.dtype, plan.buffer_rows
         self._sent = Buffers(own, dtype, rows.sent_keys)
@@ -104,7 +104,7 @@ class KeyFetches:
 class GradientReturns:
     """A phase fills the buffer that the next one sends: with its round's gradients, and with a relay's sums."""
 
-    def __init__(self, plan: RingPlan, own: KeyValue, grads: Grads, dtype: torch.dtype) -> None:
+    def __init__(self, plan: P2PPlan, own: KeyValue, grads: Grads, dtype: torch.dtype) -> None:
         self._returns = plan.returns
         self._grads = grads
         rows = plan.buffer_rows

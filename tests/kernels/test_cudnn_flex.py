@@ -12,7 +12,7 @@ import torch
 import cpattn
 from cpattn import Layout, Mask
 from cpattn.planning.blocks import local_block
-from cpattn.planning.p2p.choice import RingProblem
+from cpattn.planning.p2p.choice import P2PProblem
 from cpattn.planning.p2p.rank_plan import p2p_plan
 from cpattn.reference import dense_mask
 from cpattn_kernels.backends.intervals import interval_call
@@ -131,7 +131,7 @@ def test_an_irregular_mask_is_one_call_that_copies_nothing(name):
 
 def test_the_steps_of_a_staircase_join_into_few_intervals_on_any_rank():
     layout = Layout.zigzag(1024, 8)
-    ring = p2p_plan(RingProblem(any_masks.frames(1024, 256), layout, layout, (0,) * 8, 1), 5)
+    ring = p2p_plan(P2PProblem(any_masks.frames(1024, 256), layout, layout, (0,) * 8, 1), 5)
     for block in (ring.forward[0].local, *(each.remote for each in ring.rounds)):
         assert interval_call(block, 1, has_padding=False).endpoints().shape[1] <= 5
 

@@ -15,7 +15,7 @@ import torch
 import cpattn
 from cpattn import Layout, Mask
 from cpattn.planning.blocks import local_block
-from cpattn.planning.p2p.choice import RingProblem
+from cpattn.planning.p2p.choice import P2PProblem
 from cpattn.planning.p2p.rank_plan import p2p_plan
 from cpattn_kernels.backends import flash_attn, package, packing
 from cpattn_kernels.backends.torch_flash import TorchFlash
@@ -246,7 +246,7 @@ def gathered_keys(block, batch):
 def test_no_round_gathers_more_than_twice_its_keys(name, batch):
     mask = any_masks.IRREGULAR[name](1024)
     layout = Layout.zigzag(1024, 8)
-    ring = p2p_plan(RingProblem(mask, layout, layout, (0,) * 8, 1), 5)
+    ring = p2p_plan(P2PProblem(mask, layout, layout, (0,) * 8, 1), 5)
     for block in (local_block(mask, 1024, 1024), ring.forward[0].local, *(each.remote for each in ring.rounds)):
         assert not block.has_work or gathered_keys(block, batch) <= 2 * batch * len(block.keys)
 
@@ -271,14 +271,14 @@ def test_the_number_of_calls_does_not_grow_with_the_documents(options, layout, d
     mask = Mask(cu_seqlens=cu, **options)
     assert len(packing.packs(local_block(mask, cu[-1], cu[-1]), 2, CPU)) == 1
     layout = getattr(Layout, layout)(cu[-1], 4, mask)
-    ring = p2p_plan(RingProblem(mask, layout, layout, (0,) * 4, 1), 1)
+    ring = p2p_plan(P2PProblem(mask, layout, layout, (0,) * 4, 1), 1)
     for block in (ring.forward[0].local, *(each.remote for each in ring.rounds)):
         assert not len(block.bands) or len(packing.packs(block, 2, CPU)) <= 4
 
 
 def test_causal_zigzag_takes_one_call_per_round_and_copies_nothing():
     layout = Layout.zigzag(64, 4)
-    ring = p2p_plan(RingProblem(Mask(causal=True), layout, layout, (0,) * 4, 1), 1)
+    ring = p2p_plan(P2PProblem(Mask(causal=True), layout, layout, (0,) * 4, 1), 1)
     for block in (ring.forward[0].local, *(each.remote for each in ring.rounds)):
         (pack,) = packing.packs(block, 1, CPU)
         assert pack.queries.is_one_run and pack.keys.is_one_run

@@ -12,15 +12,15 @@ import cpattn
 from cpattn import Layout, Mask
 from cpattn.cli.workload import packed_boundaries
 from cpattn.planning import cost
-from cpattn.planning.call_plan import Job, blueprint_of
+from cpattn.planning.call_plan import PlanRequest, plan_call
 from cpattn.planning.hardware.machine import MACHINES, Cluster, measured, of_hosts
 from cpattn.planning.hardware.rates import Rates
 from cpattn.planning.hardware.topology import Host, Nodes
 from cpattn.planning.needs import needs_of
-from cpattn.planning.p2p.choice import RingProblem, schedule_of
+from cpattn.planning.p2p.choice import P2PProblem, schedule_of
 from cpattn.planning.p2p.rank_plan import p2p_plan
 from cpattn.planning.p2p.schedule import RECEIVED
-from cpattn.planning.p2p.uneven.rounds import CutSchedule
+from cpattn.planning.p2p.uneven.rounds import UnevenSchedule
 from cpattn.planning.problem import Problem
 from cpattn.reference import dense_mask
 from cpattn.sequence.layout import by_name, runs_of
@@ -57,7 +57,7 @@ def packed(size, seed, median=2048):
     mask = Mask(causal=True, cu_seqlens=packed_boundaries(size * 8192, median, 1.5, seed))
     nodes = tuple(rank // 8 for rank in range(size))
     layout = Layout.balanced(size * 8192, size, mask, nodes=nodes)
-    return RingProblem(mask, layout, layout, nodes, full_round=2**25)
+    return P2PProblem(mask, layout, layout, nodes, full_round=2**25)
 
 
 @pytest.mark.parametrize("size", [8, 64])
@@ -77,7 +77,7 @@ def test_packed_batches_get_even_work_few_rows_and_little_sorting(size):
             assert all(phase.fetch.received_rows < 6 * 8192 for phase in ring_plan.forward)
             in_place += [each.keys.count * each.keys.is_one_run for each in rounds]
             fetched += [each.keys.count for each in rounds]
-            if not isinstance(schedule, CutSchedule):  # the ring's load is that of a typical rank
+            if not isinstance(schedule, UnevenSchedule):  # the ring's load is that of a typical rank
                 continue
             from_others = sum(each.fetch.received_rows - each.fetch.received.get(rank, 0) for each in ring_plan.forward)
             assert from_others == load.rows[:, :, RECEIVED, :, rank].sum()
@@ -170,4 +170,4 @@ def test_auto_follows_the_price_of_a_message():
 def test_any_rates_that_a_file_can_hold_give_a_plan(rate):
     machine, ring = measured(MACHINES["h100"], Rates._make([rate] * len(Rates._fields))), packed(16, 0)
     for strategy in ("auto", "p2p", "a2a"):
-        assert blueprint_of(Job(problem(16, ring.mask), strategy, None, 3, Cluster(ring.nodes, machine))).a2a_size
+        assert plan_call(PlanRequest(problem(16, ring.mask), strategy, None, 3, Cluster(ring.nodes, machine))).a2a_size

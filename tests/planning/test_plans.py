@@ -13,7 +13,7 @@ from cpattn import Layout, Mask
 from cpattn.planning import heads
 from cpattn.planning.needs import Needs
 from cpattn.planning.p2p import even
-from cpattn.planning.p2p.choice import RingProblem
+from cpattn.planning.p2p.choice import P2PProblem
 from cpattn.planning.p2p.rank_plan import PlanOptions, p2p_plan
 from cpattn.planning.p2p.uneven import rounds
 from cpattn.reference import dense_mask
@@ -60,7 +60,7 @@ def random_problem(rng):
     nodes = rng.choice([[rank // size for rank in range(ranks)], [rng.randrange(3) for _ in range(ranks)]])
     layout = by_name(rng.choice([*LAYOUTS, "balanced"]), q_len, ranks, mask, nodes)
     kv_layout = layout if kv_len is None else Layout.zigzag(kv_len, ranks)
-    return RingProblem(mask, layout, kv_layout, tuple(nodes), full_round=rng.choice([1, 100, 10**6]))
+    return P2PProblem(mask, layout, kv_layout, tuple(nodes), full_round=rng.choice([1, 100, 10**6]))
 
 
 def move(row_map, source, target, add=False):
@@ -131,17 +131,17 @@ def run_plans(problem, **options):
             phase = each.plan.backward[number]
             if phase.round is not None:
                 move(each.plan.rounds[phase.round].gradients, each.keys(phase) + 1, outgoing[number + 1])
-            if phase.give_back.relayed is not None:
-                move(phase.give_back.relayed, buffer, outgoing[number + 1], add=True)
-            move(phase.give_back.own, buffer, each.gradients, add=True)
+            if phase.grad_return.relayed is not None:
+                move(phase.grad_return.relayed, buffer, outgoing[number + 1], add=True)
+            move(phase.grad_return.own, buffer, each.gradients, add=True)
     return ranks, log
 
 
 @pytest.mark.parametrize("way", ["as planned", "as a ring", "with busy ports"])
 def test_plans_compute_each_visible_pair_once_and_a_row_enters_a_node_once(way, monkeypatch):
     if way == "as a ring":
-        monkeypatch.setattr(Needs, "is_finely_dealt", True)
-        monkeypatch.setattr(even, "_LEAST_STRIPE", 2)
+        monkeypatch.setattr(Needs, "is_fine_grained", True)
+        monkeypatch.setattr(even, "_MIN_CHUNK_ROWS", 2)
     if way == "with busy ports":
         monkeypatch.setattr(rounds, "_BUSY_SENDER", 0.1)
         monkeypatch.setattr(rounds, "_BUSY_RECEIVER", 0.1)
@@ -178,7 +178,7 @@ def test_plans_compute_each_visible_pair_once_and_a_row_enters_a_node_once(way, 
 
 def rows_between_nodes(mask, layout, nodes):
     """What each rank sends, and what each receives."""
-    _, log = run_plans(RingProblem(mask, layout, layout, nodes, full_round=1))
+    _, log = run_plans(P2PProblem(mask, layout, layout, nodes, full_round=1))
     table = np.zeros((len(nodes), len(nodes)))
     for sender, receiver, rows in log:
         table[sender, receiver] += len(rows) * (nodes[sender] != nodes[receiver])
@@ -201,7 +201,7 @@ def test_crossings_are_spread_over_a_nodes_ranks():
 )
 def test_causal_zigzag_keeps_the_ring_and_joins_small_rounds(full_round, peers):
     layout = Layout.zigzag(4096, 8)
-    ring = p2p_plan(RingProblem(Mask(causal=True), layout, layout, (0,) * 8, full_round), 2)
+    ring = p2p_plan(P2PProblem(Mask(causal=True), layout, layout, (0,) * 8, full_round), 2)
     fetches = [phase.fetch for phase in ring.forward[:-1]]
     assert [list(each.received) for each in fetches] == peers
     assert all(each.own_runs and not each.is_together and not each.is_collective for each in fetches)

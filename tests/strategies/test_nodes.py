@@ -1,9 +1,12 @@
 """Relays between nodes, exchanges beside the ring, and plans made ahead, on real ranks."""
 
+import inspect
+import io
 import multiprocessing
 import os
 import pickle
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -30,7 +33,7 @@ def check_on_nodes(nodes, case, strategy="p2p", is_ring=False, **groups):
     with (
         cases.on_nodes(nodes, round_pairs=1, stage_rows=1),
         mock.patch.multiple(rounds, _BUSY_SENDER=0.2, _BUSY_RECEIVER=0.2),
-        mock.patch.object(Needs, "is_finely_dealt", is_ring),
+        mock.patch.object(Needs, "is_fine_grained", is_ring),
     ):
         cases.check(case, strategy, **groups)
     cpattn.clear_caches()
@@ -160,3 +163,21 @@ def test_all_ranks_take_the_same_rates(ranks, tmp_path, monkeypatch):
         rates.path("cpu").write_text(text)
         with pytest.warns(UserWarning, match=f"{cause}.*run cpattn tune"):
             assert topology.this_host("cpu").rates == rates.Rates()
+
+
+@pytest.mark.parametrize("strategy", ["p2p", "all_gather", "a2a"])
+def test_the_version_of_a_pickled_plan_covers_every_class_in_it(strategy):
+    files = set()
+
+    class Noting(pickle.Pickler):
+        def reducer_override(self, value):
+            kinds = [kind for kind in type(value).__mro__ if kind.__module__.startswith("cpattn")]
+            files.update(Path(inspect.getfile(kind)) for kind in kinds)
+            return NotImplemented
+
+    layout = cpattn.Layout.zigzag(256, 4, PACKED)
+    sizes = {"batch": 1, "heads": 4, "kv_heads": 2, "qk_dim": 8, "v_dim": 8, "element_size": 2}
+    problem = call_plan.Problem(mask=PACKED, layout=layout, kv_layout=layout, device_type="cpu", **sizes)
+    request = call_plan.PlanRequest(problem, strategy, None, 1, machine.Cluster((0, 0, 1, 1), machine.MACHINES["cpu"]))
+    Noting(io.BytesIO()).dump({request: call_plan.plan_call(request)})
+    assert len(files) > 5 and files <= set(call_plan._source_files())

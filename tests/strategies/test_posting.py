@@ -13,9 +13,8 @@ import cpattn
 from cpattn import Mask
 from cpattn.cli.workload import packed_boundaries
 from cpattn.distributed import comm
-from cpattn.planning import cost
+from cpattn.planning import call_plan, cost
 from cpattn.planning.hardware.machine import MACHINES
-from cpattn.planning.p2p import rank_plan
 from cpattn_kernels.backends.cpu import Cpu
 from support import cases, nccl_rules
 from support.cases import Case
@@ -180,7 +179,7 @@ def check_keys_in_arrival_order(backend):
     """Whether some round of this rank had more bands than sorted keys would have given it."""
     plans = []
 
-    def noting(*arguments, make=rank_plan.make):
+    def noting(*arguments, make=call_plan.p2p_plan):
         plans.append(make(*arguments))
         return plans[-1]
 
@@ -188,7 +187,7 @@ def check_keys_in_arrival_order(backend):
     with (
         modelled(backend) if backend == "torch_flash" else nullcontext(),
         cases.on_nodes(None, round_pairs=2**30),
-        mock.patch.object(rank_plan, "make", noting),
+        mock.patch.object(call_plan, "p2p_plan", noting),
     ):
         for batch in (1, 2):
             mask = Mask(causal=True, cu_seqlens=[0, 70, 80, 200, 210, 256])

@@ -207,9 +207,9 @@ def on_nodes(nodes, round_pairs=2**20, stage_rows=8192):
         mock.patch.dict(problem._STAGE_ROWS, cpu=stage_rows),
         mock.patch.object(problem, "_PAIRS_TO_HIDE_A_ROW", 0),
     ):
-        call_plan.blueprint_of.cache_clear()
+        call_plan.plan_call.cache_clear()
         yield
-        call_plan.blueprint_of.cache_clear()
+        call_plan.plan_call.cache_clear()
 
 
 def check(case, strategy, **groups):

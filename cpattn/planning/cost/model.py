@@ -1,5 +1,8 @@
 """A model of what each strategy costs, in forward plus backward. It picks the strategy for `"auto"`.
 
+Takes: a `Problem`, a `Machine`, and the node of each rank.
+Gives: an `Estimate` for each strategy, or the name of the best.
+
 A strategy is a list of phases, in each of which the ranks compute and transfer at once. Work and bytes come from
 the real schedule. Beside attention it counts the copies, kernel calls and latency that one device would not have.
 
@@ -23,9 +26,9 @@ from ..hardware.machine import HostWork, Machine
 from ..hardware.topology import Nodes
 from ..heads import Stage, width
 from ..problem import Problem
-from .p2p import NO_RING, RingCost, RingModel
+from .p2p import NO_P2P, P2PCost, P2PModel
 from .prices import BACKWARD, FORWARD, Direction, Prices
-from .timeline import Phase, overlap
+from .timeline import PhaseTime, pipeline
 
 _COPIES = 4  # passes over the bytes that travel: packing and sorting, each a read and a write
 _OUTWARD_MESSAGES = 2  # of a stage of `a2a`: out and lse, or dq and the keys' and values' gradients
@@ -36,7 +39,7 @@ _PRECISION = 1.02  # times within this factor are a tie
 class Estimate:
     strategy: str
     a2a_size: int
-    phases: list[Phase]
+    phases: list[PhaseTime]
     balance: float  # the busiest rank's work over the mean
     sent: float  # bytes, on the mean rank
     memory: float  # bytes at the peak, on the fullest rank, beyond q, k, v and the gradient of out
@@ -53,7 +56,7 @@ class _StageCost(NamedTuple):
     """One stage of `a2a` in one direction."""
 
     inward: float  # seconds
-    phases: list[Phase]
+    phases: list[PhaseTime]
     outward: float
     host_work: HostWork  # of the exchanges
 
@@ -68,7 +71,9 @@ class _Model(Prices):
         busiest = work.reshape(-1, a2a_size).sum(axis=1).max() * most_heads / self.problem.heads
         return float(busiest / work.mean()) if busiest else 1.0
 
-    def estimate(self, strategy: str, a2a_size: int, phases: list[Phase], work: HostWork, **rest: float) -> Estimate:
+    def estimate(
+        self, strategy: str, a2a_size: int, phases: list[PhaseTime], work: HostWork, **rest: float
+    ) -> Estimate:
         on_device, on_host = sum(phase.seconds for phase in phases), self.machine.host_seconds(work, self.ranks)
         seconds = on_device + on_host if self.problem.device_type == "cpu" else max(on_device, on_host)
         return Estimate(strategy, a2a_size, phases, host_work=work, host_seconds=on_host, seconds=seconds, **rest)
@@ -76,13 +81,13 @@ class _Model(Prices):
     def _direct_rows(self) -> tuple[np.ndarray, np.ndarray]:
         """What each rank sends or receives inside its node and between nodes, if owners send to all that need."""
         needs, nodes = self.needs, Nodes(self.nodes)
-        near, _ = needs.within_groups(needs.seen, nodes.of_rank)
-        rows = near.rows * (near.receiver != near.owner)
-        received, sent = sum_by(near.receiver, rows, self.ranks), sum_by(near.owner, rows, self.ranks)
-        return np.maximum(received, sent), np.maximum(needs.fetched - received, needs.wanted_of - sent)
+        intra, _ = needs.within_groups(needs.seen, nodes.of_rank)
+        rows = intra.rows * (intra.receiver != intra.owner)
+        received, sent = sum_by(intra.receiver, rows, self.ranks), sum_by(intra.owner, rows, self.ranks)
+        return np.maximum(received, sent), np.maximum(needs.fetched - received, needs.requested - sent)
 
     def p2p(self) -> Estimate:
-        ring = RingModel(self, 1, self.problem.heads, self.problem.kv_heads).cost()
+        ring = P2PModel(self, 1, self.problem.heads, self.problem.kv_heads).cost()
         return self.estimate(
             strategy="p2p",
             a2a_size=1,
@@ -95,7 +100,7 @@ class _Model(Prices):
 
     def all_gather(self) -> Estimate:
         problem = self.problem
-        needs, (near_rows, far_rows) = self.needs, self._direct_rows()
+        needs, (intra_rows, inter_rows) = self.needs, self._direct_rows()
         groups = min(problem.kv_heads, self.ranks)
 
         # These are for one group of heads.
@@ -105,7 +110,7 @@ class _Model(Prices):
         # An all-gather crosses each node's boundary once, over the links of all its ranks.
         _, ranks_by_node = np.unique(self.nodes, return_counts=True)
         gather = self.wire(gathered, gathered / ranks_by_node.min() if len(ranks_by_node) > 1 else 0.0)
-        give_back = float(self.wire(near_rows * row_bytes, far_rows * row_bytes).max())
+        grad_return = float(self.wire(intra_rows * row_bytes, inter_rows * row_bytes).max())
         pair_seconds = self.pair_seconds * problem.heads / groups
         attention = float(needs.work.max()) * pair_seconds
         local = min(attention, float(needs.own_work.min()) * pair_seconds)
@@ -119,8 +124,8 @@ class _Model(Prices):
             opening = local * direction.work
             closing = opening / 2 if direction is BACKWARD else 0.0
             compute = [opening, *[each] * (groups - 1), each - opening - closing, closing]
-            returns = [give_back] * groups if direction is BACKWARD else []
-            phases += overlap(direction.name, compute, [gather] * groups, returns)
+            returns = [grad_return] * groups if direction is BACKWARD else []
+            phases += pipeline(direction.name, compute, [gather] * groups, returns)
 
         buffers = min(groups, 2) * gathered + needed * (2 + self.accum_growth)
         calls = (host.FORWARD_CALL + host.BACKWARD_CALL) * 2
@@ -138,11 +143,11 @@ class _Model(Prices):
     def _exchange(self, size: int, moved: float, messages: int) -> float:
         """The time of the all-to-alls that move these bytes in blocks of `size` ranks."""
         blocks = self.nodes.reshape(-1, size)
-        far_share = float((blocks != blocks[:, :1]).mean(axis=1).max())
-        near_share = 1 - 1 / size - far_share
-        return self.wire(moved * near_share, moved * far_share, messages)
+        inter_share = float((blocks != blocks[:, :1]).mean(axis=1).max())
+        intra_share = 1 - 1 / size - inter_share
+        return self.wire(moved * intra_share, moved * inter_share, messages)
 
-    def _stage(self, size: int, direction: Direction, q: float, kv: float, ring: RingCost) -> _StageCost:
+    def _stage(self, size: int, direction: Direction, q: float, kv: float, ring: P2PCost) -> _StageCost:
         """`q` and `kv` are the bytes of the stage's queries, and of its keys and values."""
         if direction is FORWARD:
             inward, inward_messages, outward = q + kv, 2, q
@@ -150,7 +155,7 @@ class _Model(Prices):
             inward, inward_messages, outward = q, 1, q + kv
         else:  # it brings q, out and out's gradient, since only this rank's own rows were saved
             inward, inward_messages, outward = 3 * q + kv, 3, q + kv
-        packing = Phase.of(direction.name, self.machine.launch + self.copying(_COPIES * (inward + outward)), 0)
+        packing = PhaseTime.of(direction.name, self.machine.launch + self.copying(_COPIES * (inward + outward)), 0)
         return _StageCost(
             inward=self._exchange(size, inward, inward_messages),
             phases=[packing, *(phase for phase in ring.phases if phase.direction == direction.name)],
@@ -171,7 +176,7 @@ class _Model(Prices):
         work = self.needs.work.reshape(-1, size).sum(axis=1).max() * cdiv(problem.heads, size)
         seconds = float(work) * self.pair_seconds * (FORWARD.work + BACKWARD.work)
         for direction in (FORWARD, BACKWARD):
-            costs = [self._stage(size, direction, *self._stage_bytes(stage, size), NO_RING) for stage in stages]
+            costs = [self._stage(size, direction, *self._stage_bytes(stage, size), NO_P2P) for stage in stages]
             seconds += costs[0].inward + sum(each.phases[0].seconds for each in costs) + costs[-1].outward
         return seconds
 
@@ -186,12 +191,12 @@ class _Model(Prices):
         costs: dict[Direction, list[_StageCost]] = {FORWARD: [], BACKWARD: []}
         sent = buffers = 0.0
         host_work = HostWork()
-        rings: dict[tuple[int, int], RingCost] = {}
+        rings: dict[tuple[int, int], P2PCost] = {}
         for stage in stages:
             q_heads = max(map(width, stage.q))
             kv_heads = max(map(width, stage.new_kv))
             shape = q_heads, max(kv_heads, 1)
-            ring = rings[shape] = rings.get(shape) or RingModel(self, size, *shape).cost()
+            ring = rings[shape] = rings.get(shape) or P2PModel(self, size, *shape).cost()
             q, kv = self._stage_bytes(stage, size)
             for direction, found in costs.items():
                 found.append(self._stage(size, direction, q, kv, ring))
@@ -215,10 +220,10 @@ class _Model(Prices):
         )
 
 
-def _pipelined(direction: str, stages: list[_StageCost]) -> list[Phase]:
+def _pipelined(direction: str, stages: list[_StageCost]) -> list[PhaseTime]:
     """The exchanges beside a stage share its links with the ring's transfers, and hold them up."""
     inward, outward = [stage.inward for stage in stages], [stage.outward for stage in stages]
-    first, *beside, last = overlap(direction, [0.0] * (len(stages) + 2), inward, outward)
+    first, *beside, last = pipeline(direction, [0.0] * (len(stages) + 2), inward, outward)
     phases = [first]
     for (packing, opening, *others), exchange in zip((stage.phases for stage in stages), beside, strict=True):
         transfer = opening.transfer + exchange.transfer

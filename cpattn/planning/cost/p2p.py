@@ -1,4 +1,8 @@
-"""The cost model of `p2p`: from a schedule's load to each phase's time, the bytes, and the host's work."""
+"""The cost model of `p2p`.
+
+Takes: `Prices`, and the `Load` of the schedule that the call would really follow.
+Gives: a `P2PCost`: the time of each phase, the bytes that are sent and buffered, and the host's work.
+"""
 
 from __future__ import annotations
 
@@ -14,28 +18,28 @@ from ..hardware.topology import Nodes, numbered
 from ..p2p.choice import schedule_of
 from ..p2p.pacing import own_work_by_phase
 from ..p2p.rank_plan import pace_of
-from ..p2p.schedule import FAR, FETCH, NEAR, RECEIVED, RETURN, SENT, Load, Schedule, by_phase
-from ..p2p.transfers import Form
+from ..p2p.schedule import FETCH, INTER_NODE, INTRA_NODE, RECEIVED, RETURN, SENT, Load, Schedule, by_phase
+from ..p2p.transfers import TransferMode
 from .prices import BACKWARD, FORWARD, TILE, Direction, Prices
-from .timeline import Phase, by_rank
+from .timeline import PhaseTime, by_rank
 
 
-class RingCost(NamedTuple):
-    phases: list[Phase]
+class P2PCost(NamedTuple):
+    phases: list[PhaseTime]
     sent: float  # bytes, on the mean rank
     buffers: float  # bytes
     host_work: HostWork
 
 
-NO_RING = RingCost([], 0, 0, HostWork())
+NO_P2P = P2PCost([], 0, 0, HostWork())
 
 
 class _Traffic(NamedTuple):
     """The keys, or the gradients, that each phase of backward moves."""
 
-    rows: Ints  # `[phases, NEAR or FAR, SENT or RECEIVED, ranks]`
+    rows: Ints  # `[phases, INTRA_NODE or INTER_NODE, SENT or RECEIVED, ranks]`
     relayed: Ints  # `[phases, ranks]`: the rows on a hop to a relay
-    form: Form
+    mode: TransferMode
 
     @staticmethod
     def of(schedule: Schedule, load: Load, direction: int, most_direct_peers: int) -> _Traffic:
@@ -43,11 +47,11 @@ class _Traffic(NamedTuple):
         to_relays = by_hop[:, :, :, RECEIVED].sum(axis=2)
         to_relays[0] = 0
         rows, relayed = (by_phase(x, direction, schedule.startup, schedule.wind_down) for x in (by_hop, to_relays))
-        form = Form.of(schedule, direction, most_direct_peers)
-        return _Traffic(rows if direction == FETCH else rows[:, :, ::-1], relayed, form)
+        mode = TransferMode.of(schedule, direction, most_direct_peers)
+        return _Traffic(rows if direction == FETCH else rows[:, :, ::-1], relayed, mode)
 
     def posting(self) -> HostWork:
-        peers, is_together, is_collective = self.form
+        peers, is_together, is_collective = self.mode
         direct = int((peers * np.where(is_together, 1, 2))[~is_collective].sum())
         return host.COPY * int(is_together.sum()) + host.COLLECTIVE * int(is_collective.sum()) + host.PEER * direct
 
@@ -55,7 +59,7 @@ class _Traffic(NamedTuple):
         return int(self.relayed.any(axis=1).sum())
 
 
-class RingModel:
+class P2PModel:
     """`p2p` among blocks of `a2a_size` ranks, on so many heads. Arrays are `[phases, ranks]` or `[rounds, ranks]`."""
 
     def __init__(self, prices: Prices, a2a_size: int, q_heads: int, kv_heads: int) -> None:
@@ -81,15 +85,15 @@ class RingModel:
     def _wire(self, rows: Ints) -> np.ndarray:
         """From `_Traffic.rows`."""
         moved = rows.max(axis=2) * self._row_bytes
-        return self._prices.wire(moved[:, NEAR], moved[:, FAR])
+        return self._prices.wire(moved[:, INTRA_NODE], moved[:, INTER_NODE])
 
     def _transfers(self, direction: Direction) -> tuple[np.ndarray, np.ndarray]:
         """Their time, and whether a phase has a collective. Direct sends share a batch, and collectives take turns."""
         keys, gradients = self._keys, self._gradients
         if direction is FORWARD:
             phases = self._rounds.stop
-            return self._wire(keys.rows)[:phases], keys.form.is_collective[:phases, None]
-        has_collective = (keys.form.is_collective | gradients.form.is_collective)[:, None]
+            return self._wire(keys.rows)[:phases], keys.mode.is_collective[:phases, None]
+        has_collective = (keys.mode.is_collective | gradients.mode.is_collective)[:, None]
         in_turn = self._wire(keys.rows) + self._wire(gradients.rows)
         return np.where(has_collective, in_turn, self._wire(keys.rows + gradients.rows)), has_collective
 
@@ -98,7 +102,7 @@ class RingModel:
         keys = self._keys
         held_for_others = np.roll(keys.relayed, 1, axis=0)
         written = keys.rows[:, :, SENT].sum(axis=1) + held_for_others  # a relay passes rows to itself too
-        is_copied = keys.form.is_together[:, None] | (held_for_others > 0) | self._load.is_packed
+        is_copied = keys.mode.is_together[:, None] | (held_for_others > 0) | self._load.is_packed
         return (written + np.minimum(written, self._kv_shard + held_for_others)) * is_copied * self._row_bytes
 
     def _summed_bytes(self) -> np.ndarray:
@@ -128,10 +132,10 @@ class RingModel:
 
     def _ragged_pairs(self) -> np.ndarray:
         """Keys from many peers lie as they have arrived, which gives their queries about one more ragged tile."""
-        has_many_peers = self._keys.form.is_together[self._rounds.start - 1 : self._rounds.stop - 1, None]
+        has_many_peers = self._keys.mode.is_together[self._rounds.start - 1 : self._rounds.stop - 1, None]
         return self._touched_rows * TILE / 2 * has_many_peers
 
-    def _direction(self, direction: Direction) -> tuple[list[Phase], HostWork]:
+    def _direction(self, direction: Direction) -> tuple[list[PhaseTime], HostWork]:
         prices, load, machine = self._prices, self._load, self._prices.machine
         pace = pace_of(self._schedule, self._ring.full_round, direction is BACKWARD, head_start=False)
         transfer, has_collective = self._transfers(direction)
@@ -154,14 +158,14 @@ class RingModel:
         is_packed = self._load.is_packed
         received, sent = (self._keys.rows[:, :, side].sum(axis=1).max(initial=0) for side in (RECEIVED, SENT))
         received_buffers = 2 * min(2, self._schedule.rounds) + 2 * is_packed
-        sent_buffers = 1 + (self._keys.form.is_together.any() or is_packed)
+        sent_buffers = 1 + (self._keys.mode.is_together.any() or is_packed)
         return float((received * received_buffers + sent * sent_buffers) * self._row_bytes)
 
-    def cost(self) -> RingCost:
+    def cost(self) -> P2PCost:
         (forward, forward_work), (backward, backward_work) = self._direction(FORWARD), self._direction(BACKWARD)
         gradients = self._gradients
-        sums = int((gradients.form.peers > 0).sum()) + gradients.phases_with_relays()
-        return RingCost(
+        sums = int((gradients.mode.peers > 0).sum()) + gradients.phases_with_relays()
+        return P2PCost(
             phases=forward + backward,
             sent=(FORWARD.key_trips + BACKWARD.key_trips) * self._load.mean_rows * self._row_bytes,
             buffers=self._buffer_bytes(),

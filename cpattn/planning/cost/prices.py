@@ -1,4 +1,8 @@
-"""What the cost models of all strategies share: a problem's sizes, and the time of its work and bytes on a machine."""
+"""What the cost models of all strategies share.
+
+Takes: a `Problem`, a `Machine`, and the node of each rank.
+Gives: `Prices`: the problem's sizes in bytes, and the seconds that a visible pair, a transfer or a copy takes.
+"""
 
 from __future__ import annotations
 
@@ -54,12 +58,12 @@ class Prices:
         flop_per_pair = problem.batch * 2 * (problem.qk_dim + problem.v_dim)
         self.pair_seconds = flop_per_pair * (1 + waste) / machine.flops  # in forward, for one head
 
-    def wire(self, near: Bytes, far: Bytes, messages: int = 1) -> Bytes:
+    def wire(self, intra: Bytes, inter: Bytes, messages: int = 1) -> Bytes:
         """The time in which a rank moves these bytes inside its node and between nodes."""
         machine = self.machine
-        near_seconds = near / machine.node_bandwidth + (near > 0) * messages * machine.latency
-        far_seconds = far / machine.network_bandwidth + (far > 0) * messages * machine.network_latency
-        return np.maximum(near_seconds, far_seconds)
+        intra_seconds = intra / machine.node_bandwidth + (intra > 0) * messages * machine.latency
+        inter_seconds = inter / machine.network_bandwidth + (inter > 0) * messages * machine.network_latency
+        return np.maximum(intra_seconds, inter_seconds)
 
     def copying(self, size: Bytes) -> Bytes:
         return size / self.machine.memory_bandwidth

@@ -1,4 +1,8 @@
-"""Phases in which ranks compute and transfer at once, and how long they take."""
+"""How long phases take in which ranks compute and transfer at once.
+
+Takes: the seconds of compute and of transfers in each phase.
+Gives: a `PhaseTime` for each phase.
+"""
 
 from __future__ import annotations
 
@@ -7,26 +11,26 @@ from typing import NamedTuple
 import numpy as np
 
 
-class Phase(NamedTuple):
+class PhaseTime(NamedTuple):
     direction: str
     compute: float
     transfer: float
     seconds: float
 
     @staticmethod
-    def of(direction: str, compute: float, transfer: float) -> Phase:
-        return Phase(direction, compute, transfer, max(compute, transfer))
+    def of(direction: str, compute: float, transfer: float) -> PhaseTime:
+        return PhaseTime(direction, compute, transfer, max(compute, transfer))
 
 
-def overlap(direction: str, compute: list[float], fetch: list[float], give_back: list[float]) -> list[Phase]:
+def pipeline(direction: str, compute: list[float], fetch: list[float], grad_return: list[float]) -> list[PhaseTime]:
     """Phase `i` computes `compute[i]`, fetches for the next phase and returns what the last one made."""
     transfer = np.zeros(len(compute))
     transfer[: len(fetch)] += fetch
-    transfer[2 : 2 + len(give_back)] += give_back
-    return [Phase.of(direction, *times) for times in zip(compute, transfer.tolist(), strict=True)]
+    transfer[2 : 2 + len(grad_return)] += grad_return
+    return [PhaseTime.of(direction, *times) for times in zip(compute, transfer.tolist(), strict=True)]
 
 
-def by_rank(direction: str, packing: np.ndarray, compute: np.ndarray, transfer: np.ndarray) -> list[Phase]:
+def by_rank(direction: str, packing: np.ndarray, compute: np.ndarray, transfer: np.ndarray) -> list[PhaseTime]:
     """From `[phases, ranks]`. A phase's transfers begin when the last rank that takes part has packed and posted them.
 
     A rank goes on when its own compute and transfers are done, so one that is late in one phase may catch up.
@@ -38,5 +42,5 @@ def by_rank(direction: str, packing: np.ndarray, compute: np.ndarray, transfer: 
         now = np.maximum(packed + computing, np.where(transferring > 0, posted + transferring, 0))
         seconds = float(now.max() - began)
         busy = (copying + computing).max()
-        phases.append(Phase(direction, min(busy, seconds), min(transferring.max(), seconds), seconds))
+        phases.append(PhaseTime(direction, min(busy, seconds), min(transferring.max(), seconds), seconds))
     return phases

@@ -1,4 +1,8 @@
-"""What each step of a strategy asks of the host, and how much work is worth a round or a stage."""
+"""What each step of a strategy asks of the host.
+
+Takes: a `Machine`, and the size of a group.
+Gives: how long a round must be to be worth its fixed costs, and from how many peers on a collective is cheaper.
+"""
 
 from __future__ import annotations
 

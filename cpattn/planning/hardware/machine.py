@@ -1,4 +1,8 @@
-"""The few numbers about hardware that the cost model needs."""
+"""The few numbers about hardware that the cost model needs.
+
+Takes: the `Host` of every rank, with any rates that were measured there.
+Gives: a `Cluster`: the node of each rank, and one `Machine` that all ranks agree on.
+"""
 
 from __future__ import annotations
 

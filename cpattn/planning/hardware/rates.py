@@ -1,4 +1,8 @@
-"""The rates that `cpattn tune` has measured under torchrun, in a file of the user's cache folder."""
+"""The rates that `cpattn tune` has measured under torchrun.
+
+Takes: a file in the user's cache folder.
+Gives: `Rates`, which replace the assumed figures of a `Machine`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Where a rank runs, as far as plans and the choice of strategy care."""
+"""Where the ranks run.
+
+Takes: this process's host name and torchrun's variables; or the node of every rank.
+Gives: this rank's `Host`; or `Nodes`, which finds a rank's node and its neighbours there.
+"""
 
 from __future__ import annotations
 
@@ -53,24 +57,30 @@ def numbered(nodes: Iterable[int]) -> tuple[int, ...]:
 
 
 def likely_nodes(global_ranks: Iterable[int], world_size: int) -> tuple[int, ...]:
-    """The node of each rank, if torchrun's nodes are equally large. All ranks get the same answer without a word."""
+    """The node of each rank, if torchrun's nodes are equally large. All ranks get the same answer, with no message."""
     nodes = int(os.environ.get("GROUP_WORLD_SIZE") or 1)
     return numbered(rank * nodes // world_size for rank in global_ranks)
 
 
 class Nodes:
-    """Which ranks share a node. A rank's *lane* is its index among them."""
+    """Which ranks share a node.
+
+    Attributes:
+        of_rank: The node of each rank, from 0.
+        sizes: The number of ranks on each node.
+        local_rank: Each rank's index among the group's ranks on its node.
+    """
 
     def __init__(self, names: Sequence[int] | Ints) -> None:
         _, self.of_rank, self.sizes = np.unique(names, return_inverse=True, return_counts=True)
         self.count = len(self.sizes)
         self._by_node = self.of_rank.argsort(kind="stable")
         self._first = offsets(self.sizes)
-        self.lane = self._by_node.argsort() - self._first[self.of_rank]
+        self.local_rank = self._by_node.argsort() - self._first[self.of_rank]
 
-    def rank_at(self, node: Ints, lane: Ints) -> Ints:
-        """Lanes wrap around in a node that has too few."""
-        return self._by_node[self._first[node] + lane % self.sizes[node]]
+    def rank_at(self, node: Ints, local_rank: Ints) -> Ints:
+        """Local ranks wrap around in a node that has too few."""
+        return self._by_node[self._first[node] + local_rank % self.sizes[node]]
 
-    def are_apart(self, ranks: Ints, others: Ints) -> Bools:
+    def on_different_nodes(self, ranks: Ints, others: Ints) -> Bools:
         return self.of_rank[ranks] != self.of_rank[others]

@@ -14,15 +14,15 @@ from cpattn_kernels.runtime.caches import cached
 from ...sequence.layout import Layout
 from ...sequence.mask import Mask
 from ..hardware.topology import Nodes
-from ..needs import Needs, meet, needs_of
-from .even import RingSchedule
+from ..needs import Needs, needs_of, remote_requests
+from .even import EvenSchedule
 from .schedule import Schedule
-from .uneven.rounds import CutSchedule
+from .uneven import UnevenSchedule
 
-_EVEN = 1.02  # the ring is kept if its rounds cost no more than this factor over the busiest rank's work
+_MAX_RING_IMBALANCE = 1.02  # the work of the ring's rounds, each at its slowest rank, over the busiest rank's
 
 
-class RingProblem(NamedTuple):
+class P2PProblem(NamedTuple):
     """All that a schedule depends on."""
 
     mask: Mask
@@ -35,19 +35,19 @@ class RingProblem(NamedTuple):
 def _has_even_ring(needs: Needs) -> bool:
     """Whether every round of the plain ring has work, and about as much on every rank."""
     ranks = needs.ranks
-    if ranks < 3 or needs.runs_met.min() < ranks - 1:
+    if ranks < 3 or needs.runs_needed.min() < ranks - 1:
         return False
-    transfers = meet(needs.seen, needs.held)
-    distance = (transfers.receiver - transfers.owner) % ranks
-    table = sum_by(distance * ranks + transfers.receiver, needs.work_on(transfers.wanted), ranks * ranks)
+    requests = remote_requests(needs.seen, needs.held)
+    distance = (requests.receiver - requests.owner) % ranks
+    table = sum_by(distance * ranks + requests.receiver, needs.work_on(requests.wanted), ranks * ranks)
     by_round = table.reshape(ranks, ranks)[1:].max(axis=1)
-    return bool(by_round.all() and needs.own_work.max() + by_round.sum() <= _EVEN * needs.work.max())
+    return bool(by_round.all() and needs.own_work.max() + by_round.sum() <= _MAX_RING_IMBALANCE * needs.work.max())
 
 
 @cached(16)
-def schedule_of(problem: RingProblem) -> Schedule:
+def schedule_of(problem: P2PProblem) -> Schedule:
     needs, nodes = needs_of(problem.mask, problem.layout, problem.kv_layout), Nodes(problem.nodes)
     are_nodes_alike = nodes.sizes.min() == nodes.sizes.max()
-    if needs.is_finely_dealt or (are_nodes_alike and _has_even_ring(needs)):
-        return RingSchedule(needs, nodes, problem.full_round)
-    return CutSchedule(needs, nodes, problem.full_round)
+    if needs.is_fine_grained or (are_nodes_alike and _has_even_ring(needs)):
+        return EvenSchedule(needs, nodes, problem.full_round)
+    return UnevenSchedule(needs, nodes, problem.full_round)

@@ -1,11 +1,14 @@
-"""When a rank works on its own keys.
+"""In which phases a rank works on its own keys.
+
+Takes: each rank's work on its own keys, its remote work in each round, and the phases in which it has a transfer.
+Gives: its work on its own keys in each phase.
 
 That work waits for nobody, so it hides the transfers before the first round, and in backward those after the last.
-A rank with little foreign work would also run through its rounds early and then wait, so the rest goes where the
+A rank with little remote work would also run through its rounds early and then wait, so the rest goes where the
 rank is furthest ahead of the busiest one. Each piece costs a kernel call, so small ones are not made.
 
     phase     start-up   rounds                    wind-down
-    busiest   ..         ######  ######  ######    ..           # foreign keys
+    busiest   ..         ######  ######  ######    ..           # remote keys
     another   ..         ##      ##......##        ......       . its own
 """
 
@@ -55,7 +58,7 @@ def own_work_by_phase(own: Ints, remote: Ints, is_hiding: Bools, pace: Pace) -> 
         done = done + remote[number]
         lag = np.minimum(at_ends // ends + (number + 1) * round_work - done, spare)
         lag = np.where(spare - lag < sliver, spare, lag)
-        # Beside foreign work, a piece is one call more.
+        # Beside remote work, a piece is one call more.
         is_worth_it = lag >= np.where(remote[number] > 0, 2 * sliver, least)
         table[phase] = lag * (is_hiding[phase] & is_worth_it)
         done, spare = done + table[phase], spare - table[phase]

@@ -1,4 +1,7 @@
-"""One rank's view of a schedule: for each phase, the transfers to post and the bands to compute.
+"""One rank's plan for `p2p`, which `strategies/p2p.py` executes.
+
+Takes: a `P2PProblem` and a rank.
+Gives: a `P2PPlan`: for each phase of forward and backward, the transfers to post and the blocks to compute.
 
 A round computes on its keys where they have arrived, peer after peer, and writes their gradients straight into the
 buffer that takes them back. Only keys whose order would cut the bands into slivers are sorted first.
@@ -21,10 +24,10 @@ from cpattn_kernels.runtime.caches import cached
 
 from ...sequence.layout import runs_of
 from ..blocks import CACHED_PLANS, pairs_of, split_by_work
-from .choice import RingProblem, schedule_of
+from .choice import P2PProblem, schedule_of
 from .pacing import Pace, own_work_by_phase
 from .schedule import FETCH, RETURN, Schedule
-from .transfers import FEW_PEERS, NO_TRANSFER, Arrivals, RankTransfers, Transfer
+from .transfers import FEW_PEERS, NO_TRANSFER, RankTransfers, ReceivedKeys, Transfer
 
 # One more band wastes half a tile of keys for each of its queries. On an H100, sorting a row costs as much as this.
 _QUERIES_WORTH_A_SORTED_ROW = 1
@@ -39,11 +42,11 @@ class Round:
 
 
 class Phase(NamedTuple):
-    """Transfers, and the work that runs beside them."""
+    """KeyRequests, and the work that runs beside them."""
 
     number: int  # its index in forward and in backward
     fetch: Transfer
-    give_back: Transfer | None  # only backward has this
+    grad_return: Transfer | None  # only backward has this
     local: Block
     round: int | None
 
@@ -63,7 +66,7 @@ def most_by_turn(rows: list[int], turns: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class RingPlan:
+class P2PPlan:
     rounds: list[Round]
     forward: list[Phase]
     backward: list[Phase]
@@ -71,7 +74,7 @@ class RingPlan:
 
     @cached_property
     def returns(self) -> list[Transfer]:
-        return [phase.give_back for phase in self.backward if phase.give_back is not None]
+        return [phase.grad_return for phase in self.backward if phase.grad_return is not None]
 
     @cached_property
     def buffer_rows(self) -> BufferRows:
@@ -86,10 +89,10 @@ class RingPlan:
         )
 
 
-def _sorted_bands(bands: Bands, queries: Ranges, arrivals: Arrivals, rounds: int, stride: int) -> list[Bands]:
+def _sorted_bands(bands: Bands, queries: Ranges, received: ReceivedKeys, rounds: int, stride: int) -> list[Bands]:
     """For each round, the bands on its keys in ascending position. Each round gets its own copy of the key axis."""
     numbers = np.arange(rounds + 1)
-    keys = Ranges(arrivals.start + arrivals.round * stride, arrivals.stop + arrivals.round * stride)
+    keys = Ranges(received.start + received.round * stride, received.stop + received.round * stride)
     copy, band = np.divmod(np.arange(rounds * len(bands)), max(len(bands), 1))
     has_keys = keys.below(bands.k1[band] + copy * stride) > keys.below(bands.k0[band] + copy * stride)
     together = bands[band[has_keys]].shift(0, copy[has_keys] * stride).localize(queries, keys)
@@ -101,17 +104,17 @@ def _sorted_bands(bands: Bands, queries: Ranges, arrivals: Arrivals, rounds: int
     return [together[start:stop] for start, stop in pairwise(copy.searchsorted(numbers).tolist())]
 
 
-def _in_arrival_order(block: Block, arrivals: Arrivals) -> Block | None:
+def _in_arrival_order(block: Block, received: ReceivedKeys) -> Block | None:
     """`block` on its keys as they lie in their buffer, if that costs less than sorting them."""
-    bands, rows = block.bands, arrivals.stop - arrivals.start
-    if (np.diff(arrivals.key_row) != rows[:-1]).any():  # the rows of another hop lie between them
+    bands, rows = block.bands, received.stop - received.start
+    if (np.diff(received.key_row) != rows[:-1]).any():  # the rows of another hop lie between them
         return None
-    ascending = arrivals.start.argsort()
+    ascending = received.start.argsort()
     bounds, places = offsets(rows[ascending]), offsets(rows)[ascending]
     first, last = runs(np.diff(places) == rows[ascending][:-1])
     starts, stops, places = bounds[first], bounds[last + 1], places[first]
     moved = bands.with_keys_moved(starts, stops, places)
-    keys = OrderedRanges(arrivals.start, arrivals.stop)
+    keys = OrderedRanges(received.start, received.stop)
     if np.count_nonzero(~moved.is_rectangle) > np.count_nonzero(~bands.is_rectangle):
         return None
     if len(moved) <= len(bands):
@@ -124,23 +127,23 @@ def _in_arrival_order(block: Block, arrivals: Arrivals) -> Block | None:
     return Block(moved, block.queries, keys, if_sorted=SortedKeys(bands, Rows(places, places + stops - starts)))
 
 
-def _round(bands: Bands, queries: Ranges, arrivals: Arrivals) -> Round:
-    block = Block(bands, queries, Ranges(arrivals.start, arrivals.stop))
-    if (np.diff(arrivals.start) < 0).any():
-        in_place = _in_arrival_order(block, arrivals)
+def _round(bands: Bands, queries: Ranges, received: ReceivedKeys) -> Round:
+    block = Block(bands, queries, Ranges(received.start, received.stop))
+    if (np.diff(received.start) < 0).any():
+        in_place = _in_arrival_order(block, received)
         if in_place is None:
-            ascending = arrivals.start.argsort()
-            arrivals = Arrivals._make(column[ascending] for column in arrivals)
+            ascending = received.start.argsort()
+            received = ReceivedKeys._make(column[ascending] for column in received)
         block = in_place or block
-    rows = arrivals.stop - arrivals.start
-    keys, gradients = (Rows(first, first + rows) for first in (arrivals.key_row, arrivals.gradient_row))
+    rows = received.stop - received.start
+    keys, gradients = (Rows(first, first + rows) for first in (received.key_row, received.gradient_row))
     return Round(block, keys, RowMap(Rows([0], [keys.count]), gradients))
 
 
-def _rounds(schedule: Schedule, bands: Bands, queries: Ranges, arrivals: Arrivals) -> list[Round]:
-    bounds = pairwise(arrivals.round.searchsorted(np.arange(schedule.rounds + 1)).tolist())
-    by_round = (Arrivals._make(column[first:last] for column in arrivals) for first, last in bounds)
-    sorted_bands = _sorted_bands(bands, queries, arrivals, schedule.rounds, schedule.needs.stride)
+def _rounds(schedule: Schedule, bands: Bands, queries: Ranges, received: ReceivedKeys) -> list[Round]:
+    bounds = pairwise(received.round.searchsorted(np.arange(schedule.rounds + 1)).tolist())
+    by_round = (ReceivedKeys._make(column[first:last] for column in received) for first, last in bounds)
+    sorted_bands = _sorted_bands(bands, queries, received, schedule.rounds, schedule.needs.stride)
     return [_round(its_bands, queries, each) for its_bands, each in zip(sorted_bands, by_round, strict=True)]
 
 
@@ -168,8 +171,8 @@ def _phases(
     for number, piece in zip(numbers, split_by_work(local, own_work, by_keys), strict=True):
         round_ = number - pace.startup
         has_work = 0 <= round_ < len(rounds) and rounds[round_].remote.has_work
-        give_back = None if returns is None else returns[number]
-        phases.append(Phase(number, fetches[number], give_back, piece, round_ if has_work else None))
+        grad_return = None if returns is None else returns[number]
+        phases.append(Phase(number, fetches[number], grad_return, piece, round_ if has_work else None))
     return phases
 
 
@@ -183,14 +186,14 @@ _DEFAULT_OPTIONS = PlanOptions()
 
 
 @cached(CACHED_PLANS)
-def p2p_plan(problem: RingProblem, rank: int, options: PlanOptions = _DEFAULT_OPTIONS) -> RingPlan:
+def p2p_plan(problem: P2PProblem, rank: int, options: PlanOptions = _DEFAULT_OPTIONS) -> P2PPlan:
     schedule, full_round = schedule_of(problem), problem.full_round
     needs = schedule.needs
     queries = runs_of(needs.layout).held_by(rank)
     bands = needs.bands[queries.below(needs.bands.q1) > queries.below(needs.bands.q0)]
     local = Block.between(bands, queries, needs.keys.held_by(rank))
     transfers = RankTransfers(schedule, rank, options.most_direct_peers)
-    rounds = _rounds(schedule, bands, queries, transfers.arrivals())
+    rounds = _rounds(schedule, bands, queries, transfers.received_keys())
     fetches, returns = ([NO_TRANSFER] * options.head_start + transfers.by_phase(each) for each in (FETCH, RETURN))
 
     def phases(is_backward: bool) -> list[Phase]:
@@ -198,4 +201,4 @@ def p2p_plan(problem: RingProblem, rank: int, options: PlanOptions = _DEFAULT_OP
         by_keys = is_backward and options.is_for_cpu
         return _phases(local, rounds, fetches, returns if is_backward else None, pace, options.head_start, by_keys)
 
-    return RingPlan(rounds, phases(is_backward=False), phases(is_backward=True), transfers.own_rows)
+    return P2PPlan(rounds, phases(is_backward=False), phases(is_backward=True), transfers.own_rows)

@@ -1,10 +1,13 @@
-"""One rank's messages under a schedule: where each row lies in the buffers that a phase sends and receives.
+"""One rank's messages, and where each row lies in the buffers that a phase sends and receives.
+
+Takes: a `Schedule` and a rank.
+Gives: for each phase a `Transfer` of keys and one of gradients; and for each round, where its keys have arrived.
 
 A buffer holds one message for each peer, peer after peer, so that one `all_to_all_single` can move it. A relay
-passes rows on to itself too. So all keys of a round arrive in one phase, and usually side by side:
+forwards rows to itself too. So all keys of a round arrive in one phase, and usually side by side:
 
-    received in phase 3    | far peers | the ranks of this node | far peers |
-                             round 5     round 4                  round 5
+    received in phase 3    | other nodes | the ranks of this node | other nodes |
+                             round 5       round 4                  round 5
 
 Gradients take the same ways back. Their buffers hold other hops together than those of the keys did.
 """
@@ -22,11 +25,11 @@ import numpy as np
 from cpattn_kernels.indexing.ranges import Bools, Ints, offsets, overlaps, runs, sum_by
 from cpattn_kernels.indexing.rows import RowMap, Rows
 
-from .schedule import FETCH, RETURN, Moves, Schedule
+from .schedule import FETCH, RETURN, Hops, Schedule
 
 FEW_PEERS = 2  # up to here, keys and values travel apart: that takes twice the messages, but often no copy
 ANY_PEERS = 2**31  # as the most peers of direct sends, it rules out collectives
-_LEADS = 4  # more than any hop has
+_LOOKAHEAD_LIMIT = 4  # more than any hop has
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class Transfer:
 NO_TRANSFER = Transfer(is_together=False, is_collective=False, sent={}, received={}, own=None, relayed=None)
 
 
-class Arrivals(NamedTuple):
+class ReceivedKeys(NamedTuple):
     """The runs of keys that a rank computes on, by round and then in the order in which they lie."""
 
     round: Ints
@@ -77,7 +80,7 @@ class Arrivals(NamedTuple):
     gradient_row: Ints  # in the buffer that the phase after it sends
 
 
-class _Buffers(NamedTuple):
+class _Placement(NamedTuple):
     """Where some runs lie in the buffers of all phases."""
 
     phase: Ints  # of each run, counted from the first phase
@@ -95,15 +98,15 @@ class _Sources(NamedTuple):
     origin_offset: Ints  # in that run, or in its own keys
 
 
-def _with_relay_to_itself(incoming: Moves, outgoing: Moves) -> tuple[Moves, Moves]:
-    early = incoming.select(incoming.is_needed & (incoming.lead > 1))
-    passed_on = early._replace(
-        sender=early.receiver, lead=np.ones_like(early.lead), is_relayed=np.ones_like(early.is_relayed)
+def _with_relay_to_itself(incoming: Hops, outgoing: Hops) -> tuple[Hops, Hops]:
+    early = incoming.select(incoming.is_needed & (incoming.lookahead > 1))
+    forwarded = early._replace(
+        sender=early.receiver, lookahead=np.ones_like(early.lookahead), is_relayed=np.ones_like(early.is_relayed)
     )
-    return Moves.join(incoming, passed_on), Moves.join(outgoing, passed_on)
+    return Hops.join(incoming, forwarded), Hops.join(outgoing, forwarded)
 
 
-class Form(NamedTuple):
+class TransferMode(NamedTuple):
     """How keys or gradients travel in each phase of backward. It follows from the schedule, so all ranks agree."""
 
     peers: Ints  # about the most of any rank
@@ -111,61 +114,65 @@ class Form(NamedTuple):
     is_collective: Bools
 
     @staticmethod
-    def of(schedule: Schedule, direction: int, most_direct_peers: int) -> Form:
+    def of(schedule: Schedule, direction: int, most_direct_peers: int) -> TransferMode:
         peers = schedule.peers_by_phase(direction)
         # Relayed rows are copied in any case, so there only the plain ring's single peer is worth sparing the copy.
-        is_together = peers > (FEW_PEERS if schedule.longest_lead == 1 else 1)
-        return Form(peers, is_together, is_together & (peers > most_direct_peers))
+        is_together = peers > (FEW_PEERS if schedule.max_lookahead == 1 else 1)
+        return TransferMode(peers, is_together, is_together & (peers > most_direct_peers))
 
 
 class RankTransfers:
-    """Both ends of a message order its rows alike: by lead, and then by position."""
+    """Both ends of a message order its rows alike: by lookahead, and then by position."""
 
     def __init__(self, schedule: Schedule, rank: int, most_direct_peers: int) -> None:
         self._schedule = schedule
         self._most_direct_peers = most_direct_peers
         self._phases = schedule.startup + schedule.rounds + schedule.wind_down
-        self._incoming, self._outgoing = _with_relay_to_itself(*schedule.moves_of(rank))
+        self._incoming, self._outgoing = _with_relay_to_itself(*schedule.hops_of(rank))
         self._sources = sources = self._find_sources()
         starts, rows = sources.origin_offset[sources.origin < 0], sources.rows[sources.origin < 0]
         self._first_own_row = int(starts.min()) if len(starts) else 0
         # The run of this rank's keys within which lies all that it sends of them.
         self.own_rows = Rows([self._first_own_row], [int((starts + rows).max(initial=0))])
         incoming, outgoing = self._incoming, self._outgoing
-        self._incoming_at = {each: self._lay_out(incoming, incoming.sender, each) for each in (FETCH, RETURN)}
-        self._outgoing_at = {each: self._lay_out(outgoing, outgoing.receiver, each) for each in (FETCH, RETURN)}
+        self._incoming_at = {each: self._place(incoming, incoming.sender, each) for each in (FETCH, RETURN)}
+        self._outgoing_at = {each: self._place(outgoing, outgoing.receiver, each) for each in (FETCH, RETURN)}
 
-    def _lay_out(self, moves: Moves, peer: Ints, direction: int) -> _Buffers:
+    def _place(self, hops: Hops, peer: Ints, direction: int) -> _Placement:
+        """Compute the phase in which each hop travels, and its offset in that phase's buffer."""
         ranks = self._schedule.needs.ranks
-        phase = self._schedule.startup + moves.round + direction * moves.lead
-        order = np.lexsort((moves.start, moves.lead, peer, phase))
-        buffer_starts = offsets(sum_by(phase, moves.rows, self._phases))
-        first_row = offsets(moves.rows[order])[order.argsort()] - buffer_starts[phase]
+        phase = self._schedule.startup + hops.round + direction * hops.lookahead
+        order = np.lexsort((hops.start, hops.lookahead, peer, phase))
+        buffer_starts = offsets(sum_by(phase, hops.rows, self._phases))
+        first_row = offsets(hops.rows[order])[order.argsort()] - buffer_starts[phase]
 
         messages, message = np.unique(phase * ranks + peer, return_inverse=True)
         counts: list[dict[int, int]] = [{} for _ in range(self._phases)]
-        for key, rows in zip(messages.tolist(), sum_by(message, moves.rows, len(messages)).tolist(), strict=True):
+        for key, rows in zip(messages.tolist(), sum_by(message, hops.rows, len(messages)).tolist(), strict=True):
             counts[key // ranks][key % ranks] = rows
-        return _Buffers(phase, first_row, counts)
+        return _Placement(phase, first_row, counts)
 
     def _find_sources(self) -> _Sources:
-        came, outgoing, needs = self._incoming, self._outgoing, self._schedule.needs
+        """Find where each sent row comes from: this rank's own keys, or a message of the phase before."""
+        incoming, outgoing, needs = self._incoming, self._outgoing, self._schedule.needs
         own = np.flatnonzero(~outgoing.is_relayed)
         own_rows = needs.keys.row_of(outgoing.start[own])
         of_own = _Sources(own, np.zeros_like(own), outgoing.rows[own], np.full_like(own, -1), own_rows)
 
-        # A relayed row came with the next longer lead. Each round and lead gets its own copy of the key axis.
+        # A relayed row came with the next longer lookahead. Each round and lookahead gets its own copy of the key axis.
         relayed = np.flatnonzero(outgoing.is_relayed)
         sent = outgoing.select(relayed)
-        came_start = (came.round * _LEADS + came.lead) * needs.stride + came.start
-        sent_start = (sent.round * _LEADS + sent.lead + 1) * needs.stride + sent.start
-        came_stop, sent_stop = came_start + came.rows, sent_start + sent.rows
-        ascending = came_start.argsort()
-        run, origin = overlaps(sent_start, sent_stop, came_start[ascending], came_stop[ascending])
+        incoming_start = (incoming.round * _LOOKAHEAD_LIMIT + incoming.lookahead) * needs.stride + incoming.start
+        sent_start = (sent.round * _LOOKAHEAD_LIMIT + sent.lookahead + 1) * needs.stride + sent.start
+        incoming_stop, sent_stop = incoming_start + incoming.rows, sent_start + sent.rows
+        ascending = incoming_start.argsort()
+        run, origin = overlaps(sent_start, sent_stop, incoming_start[ascending], incoming_stop[ascending])
         origin = ascending[origin]
-        start = np.maximum(sent_start[run], came_start[origin])
-        stop = np.minimum(sent_stop[run], came_stop[origin])
-        of_relayed = _Sources(relayed[run], start - sent_start[run], stop - start, origin, start - came_start[origin])
+        start = np.maximum(sent_start[run], incoming_start[origin])
+        stop = np.minimum(sent_stop[run], incoming_stop[origin])
+        of_relayed = _Sources(
+            relayed[run], start - sent_start[run], stop - start, origin, start - incoming_start[origin]
+        )
         return _Sources._make(np.concatenate(columns) for columns in zip(of_own, of_relayed, strict=True))
 
     def _pieces_by_phase(self, direction: int, is_relayed: bool) -> Iterator[tuple[Ints, Ints, Ints]]:
@@ -188,10 +195,10 @@ class RankTransfers:
             sides = Rows(at_origin, at_origin + rows), Rows(in_buffer, in_buffer + rows)
             return RowMap(*(sides if direction == FETCH else sides[::-1])) if len(rows) else None
 
-        transfers, form = [], Form.of(self._schedule, direction, self._most_direct_peers)
+        transfers, mode = [], TransferMode.of(self._schedule, direction, self._most_direct_peers)
         for together, collective, incoming, outgoing, own, relayed in zip(
-            form.is_together.tolist(),
-            form.is_collective.tolist(),
+            mode.is_together.tolist(),
+            mode.is_collective.tolist(),
             self._incoming_at[direction].counts,
             self._outgoing_at[direction].counts,
             self._pieces_by_phase(direction, is_relayed=False),
@@ -207,12 +214,12 @@ class RankTransfers:
             transfers.append(Transfer(together, collective, outgoing, incoming, own_map, relayed_map, own_runs))
         return transfers
 
-    def arrivals(self) -> Arrivals:
-        moves, key_row = self._incoming, self._incoming_at[FETCH].first_row
-        order = np.lexsort((key_row, moves.round))
-        order = order[moves.lead[order] == 1]
-        columns = moves.round, moves.start, moves.stop, key_row, self._incoming_at[RETURN].first_row
-        return Arrivals._make(column[order] for column in columns)
+    def received_keys(self) -> ReceivedKeys:
+        hops, key_row = self._incoming, self._incoming_at[FETCH].first_row
+        order = np.lexsort((key_row, hops.round))
+        order = order[hops.lookahead[order] == 1]
+        columns = hops.round, hops.start, hops.stop, key_row, self._incoming_at[RETURN].first_row
+        return ReceivedKeys._make(column[order] for column in columns)
 
 
 def _one_run_each(counts: dict[int, int], own_row: Ints, in_buffer: Ints, rows: Ints) -> dict[int, slice] | None:
