@@ -1,5 +1,7 @@
+import gc
 import os
 import tempfile
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -11,22 +13,35 @@ from support.pool import Pool, preload
 
 ROOT = Path(__file__).parent.parent
 # Subprocesses import this checkout, installed or not.
-_PATHS = str(ROOT), str(ROOT / "kernels"), os.environ.get("PYTHONPATH")
+_PATHS = str(ROOT), str(ROOT / "kernels"), str(ROOT / "tests"), os.environ.get("PYTHONPATH")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 # No test may see what `cpattn tune` has stored on this machine.
 _EMPTY_CACHE = tempfile.TemporaryDirectory()
 os.environ["CPATTN_CACHE_DIR"] = _EMPTY_CACHE.name
 torch.set_num_threads(1)
+# With more ranks than cores, a thread of gloo that wakes up displaces the one whose lock it needs, and then spins.
+# Under this policy, which all ranks inherit, a thread that wakes up waits for its turn.
+with suppress(AttributeError, OSError):  # only Linux has it
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+# glibc would hand each large tensor's memory back to the system, and fault it in again for the next.
+for _name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"):
+    os.environ.setdefault(_name, str(2**26))
+_LLAMA = ["transformers.models.llama.modeling_llama", "cpattn.integrations.huggingface"]
+_TRAINERS = [*_LLAMA, "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "trl.trainer.reward_trainer"]
+# What the ranks of a file import: by the server that they are forked from, and then by the file.
 STACKS = {
-    "test_huggingface.py": "transformers.models.llama.modeling_llama",
-    "test_heads.py": "transformers.models.llama.modeling_llama",
-    "test_whole_sequence.py": "transformers.models.llama.modeling_llama",
-    "test_parallelize.py": "transformers.models.llama.modeling_llama",
-    "test_hybrid_models.py": "transformers.models.qwen3_5.modeling_qwen3_5",
-    "test_vision_models.py": "transformers.models.qwen3_vl.modeling_qwen3_vl",
-    "test_trainers.py": "trl.trainer.sft_trainer",
-    "test_trainer_settings.py": "trl.trainer.sft_trainer",
-    "test_megatron.py": "megatron.core.models.gpt",
+    "compiled": {
+        "test_huggingface.py": _LLAMA,
+        "test_heads.py": _LLAMA,
+        "test_whole_sequence.py": _LLAMA,
+        "test_parallelize.py": _LLAMA,
+        "test_hybrid_models.py": [*_LLAMA, "transformers.models.qwen3_5.modeling_qwen3_5"],
+        "test_vision_models.py": [*_LLAMA, "transformers.models.qwen3_vl.modeling_qwen3_vl"],
+        "test_trainers.py": _TRAINERS,
+        "test_trainer_settings.py": _TRAINERS,
+        "test_megatron.py": ["megatron.core.models.gpt"],
+    },
+    "interpreted": {"test_huggingface_routes.py": _LLAMA},
 }
 
 
@@ -42,7 +57,9 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish(session):
     if not torch.cuda.is_available():  # the stacks may start CUDA, which does not survive a fork
         files = {item.path.name for item in session.items}
-        preload([module for file, module in STACKS.items() if file in files])
+        for server, by_file in STACKS.items():
+            preload(server, [module for file in by_file if file in files for module in by_file[file]])
+    gc.freeze()  # each collection of garbage would walk all that was imported
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,6 @@
 """Long-lived ranks that run test functions. Every run's transfers are replayed under NCCL's rules."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -11,6 +12,7 @@ import warnings
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import wait
+from multiprocessing.forkserver import ForkServer
 from pathlib import Path
 from unittest import mock
 
@@ -20,16 +22,23 @@ import torch.distributed as dist
 from . import interpreter, nccl_rules
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "cpattn"]
-_CONTEXT.set_forkserver_preload(_PRELOADED)
+_PRELOADED = ["torch", "torch._dynamo", "torch.distributed.fsdp", "pytest", "cpattn", "support.cases"]
+# Ranks are forked from a process that has imported all they need. Triton reads TRITON_INTERPRET at import, so the
+# ranks that use its interpreter have a server of their own.
+_SERVERS = {"compiled": ForkServer(), "interpreted": ForkServer()}
 
 
-def preload(modules):
-    """Import these once for all ranks, before the first pool starts. Those that are missing are skipped."""
-    _CONTEXT.set_forkserver_preload([*_PRELOADED, *modules])
+def preload(server, modules):
+    """Import these once for all ranks, before the server's first pool starts. Those that are missing are skipped."""
+    _SERVERS[server].set_forkserver_preload([*_PRELOADED, *modules])
+
+
+for _server in _SERVERS:
+    preload(_server, [])
 
 
 def _serve(rank, size, device, store, pipe):
+    gc.freeze()  # accelerate and Megatron collect garbage often, and would walk all that was imported each time
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     # NCCL refuses two ranks on one GPU. There the real kernels run, and transfers go through the host.
@@ -68,13 +77,16 @@ class Pool:
         size, device = self._size, self._device
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes, self.closed = [], [], False
-        # Triton reads its variable at import, and the fork server has imported it.
-        context = multiprocessing.get_context("spawn") if device == "interpreter" else _CONTEXT
+        is_interpreted = device == "interpreter"
+        server = _SERVERS["interpreted" if is_interpreted else "compiled"]
         for rank in range(size):
             ours, theirs = _CONTEXT.Pipe()
             arguments = rank, size, device, f"{self._folder.name}/store", theirs
-            self._processes.append(context.Process(target=_serve, args=arguments))
-            with mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if device == "interpreter" else {}):
+            self._processes.append(_CONTEXT.Process(target=_serve, args=arguments))
+            with (
+                mock.patch.dict(os.environ, {"TRITON_INTERPRET": "1"} if is_interpreted else {}),
+                mock.patch("multiprocessing.forkserver.connect_to_new_process", server.connect_to_new_process),
+            ):
                 self._processes[-1].start()
             self._pipes.append(ours)
             theirs.close()
