@@ -67,7 +67,8 @@ class Sharding:
         positions: This rank's indices into the whole sequence, ascending, as an int64 tensor on the CPU.
     """
 
-    def __init__(self, group_spec: GroupSpec, rank: int, layout: Layout, mask: Mask | None) -> None:
+    def __init__(self, team: GroupSpec, rank: int, layout: Layout, mask: Mask | None) -> None:
+        # `team` keeps the name under which it was released.
         self.layout = layout
         self.positions = layout.positions(rank)
         self._rank = rank
@@ -76,7 +77,7 @@ class Sharding:
         self._is_split = layout.ranks > 1
         with torch.inference_mode(False):  # activation checkpointing may save it later
             checksum = torch.zeros((), dtype=torch.int64, device="cpu")
-        self._state = ShardingState(group_spec, mask, 1 in runs_of(layout).counts, checksum)
+        self._state = ShardingState(team, mask, 1 in runs_of(layout).counts, checksum)
 
     @property
     def _group_spec(self) -> GroupSpec:
