@@ -30,6 +30,10 @@ def map_tensors(kind: type[T], function: Callable[[T], Tensor], nested: Any) -> 
     return _pytree.tree_map_only(kind, function, nested)
 
 
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 

@@ -89,6 +89,7 @@ def test_a_hybrid_model_compiles(ranks):
 
 def check_refusals():
     from cpattn.integrations import huggingface
+    from cpattn.integrations.huggingface.layers import recurrent
 
     # Its Mamba-1 scan hardly shows in the results of so small weights.
     jamba = build("jamba", attn_layer_period=2, attn_layer_offset=1, num_experts=1, initializer_range=1e-4)
@@ -114,7 +115,8 @@ def check_refusals():
     file, x, weight = sys.modules[type(plain).__module__], torch.randn(1, 3, 12).fill_(1).cumsum(2), torch.ones(3, 3)
     sharding = cpattn.ContextParallel().sharding(12)
     shard = mock.Mock(recur=lambda layer, per_token, **others: layer(**per_token, **others, sharding=sharding))
-    got = file.causal_conv1d_fn(sharding.shard(x, 2), weight, None, "tanh", dilation=2, cpattn_batch=shard)
+    with recurrent.standing_in([file.__name__]):
+        got = file.causal_conv1d_fn(sharding.shard(x, 2), weight, None, "tanh", dilation=2, cpattn_batch=shard)
     torch.testing.assert_close(sharding.unshard(got, 2), file.causal_conv1d_fn(x, weight, None, "tanh", dilation=2))
 
 

@@ -35,7 +35,7 @@ def check_causal_models():
         if number % 2:
             model.gradient_checkpointing_enable({"use_reentrant": number % 4 == 1})
         batch = collate(kind)
-        with mock.patch.dict("cpattn.integrations.huggingface.log_probs._LOGITS_PER_CHUNK", cpu=3 * 64):
+        with mock.patch.dict("cpattn.integrations.huggingface.losses.log_probs._LOGITS_PER_CHUNK", cpu=3 * 64):
             assert_equal(plain, model, batch)
         assert not model(**batch).logits.source.was_gathered, name
 

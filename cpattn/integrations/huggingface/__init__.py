@@ -1,11 +1,25 @@
-"""Context parallelism for the models and trainers of Hugging Face. See docs/huggingface.md."""
+"""Context parallelism for the models and trainers of Hugging Face. See docs/huggingface.md.
+
+Each line imports only those below it:
+
+    trainer/                    `with_context_parallel`
+    parallelized/               the route `parallelize`, with `token_log_probs`
+    enabled/                    the route `enable`, with `shard_batch`
+    losses/                     losses that never build the whole logits
+    layers/                     attention, recurrences and random numbers on a shard
+    checks/                     what is refused
+    quirks.py                   all that is special to single models
+    batch/                      a batch's documents, padding and masks
+    internals.py                every private name of transformers, TRL and accelerate that we rely on
+    wrapping.py, patches.py     standing in for a module's method, and for a function in a model's file
+"""
 
 from . import released as _released
-from .batch import shard_batch
-from .counts import count_labels
-from .model import enable
-from .parallel import parallelize
-from .scores import token_log_probs
+from .enabled.batch import shard_batch
+from .enabled.model import enable
+from .losses.counts import count_labels
+from .parallelized.model import parallelize
+from .parallelized.scores import token_log_probs
 from .trainer import with_context_parallel
 
 _released.register()

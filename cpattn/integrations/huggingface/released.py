@@ -5,9 +5,28 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from . import head, model
-from .batch import Sealed
+from ... import moved
+from .enabled import model
+from .enabled.batch import Sealed
 from .wrapping import Forward
+
+# Within this package. `cpattn/moved.py` explains the table.
+_NOW_AT = {
+    "backbone:GathersInput": "quirks:GathersInput",
+    "backbone:GathersKeyBias": "quirks:GathersKeyBias",
+    "backbone:ShardsTokens": "parallelized.backbone:ShardsTokens",
+    "batch:Sealed": "enabled.batch:Sealed",
+    "batch:Shard": "batch.shard:Shard",
+    "head:Form": "released:Form",
+    "head:_ScoresLabels": "released:_ScoresLabels",
+    "masks": "batch.masks",
+    "model:_OpensBatch": "enabled.model:OpensBatch",
+    "model:_open_batch": "released:_open_batch",
+    "parallel": "parallelized.model",
+    "positions": "quirks",
+    "shard": "batch.shard",
+    "structure": "batch.structure",
+}
 
 
 def _open_batch(module: Any, arguments: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
@@ -39,5 +58,4 @@ class _ScoresLabels(Forward):
 
 
 def register() -> None:
-    vars(model).update(_open_batch=_open_batch, _OpensBatch=model.OpensBatch)
-    vars(head).update(Form=Form, _ScoresLabels=_ScoresLabels)
+    moved.register({f"{__package__}.{old}": f"{__package__}.{new}" for old, new in _NOW_AT.items()})

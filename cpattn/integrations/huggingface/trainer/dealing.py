@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from ..keywords import SHARES
+from .. import internals
+from ..checks.keywords import SHARES
 
 _KEPT_OPTIONS = (
     "num_workers",
@@ -150,7 +151,7 @@ class Dealer:
     def prepare(self, loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None) -> Any:
         from accelerate.data_loader import prepare_data_loader
 
-        if getattr(loader, "_is_accelerate_prepared", False):
+        if internals.is_prepared(loader):
             return loader
         accelerator = self._accelerator
         has_own_batches = loader.batch_size is None and not isinstance(loader.dataset, IterableDataset)
@@ -175,7 +176,7 @@ class Dealer:
             use_stateful_dataloader=accelerator.use_stateful_dataloader,
             **dealing,
         )
-        accelerator._dataloaders.append(prepared)  # `save_state` saves their samplers
+        internals.register_loader(accelerator, prepared)
         return prepared
 
     def per_group(self, batch_size: int) -> int:

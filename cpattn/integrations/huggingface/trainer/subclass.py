@@ -15,18 +15,19 @@ import torch.distributed as dist
 from ....distributed.context import ContextParallel
 from ....planning.problem import STRATEGIES
 from ....utils import checks
-from ..keywords import SHARES
-from ..parallel import parallelize
-from ..structure import IGNORED
+from ....utils.torch_state import has_forward_hooks
+from .. import internals
+from ..batch.structure import IGNORED
+from ..checks.keywords import SHARES
+from ..parallelized.model import parallelize
 from ..wrapping import pretrained_in
-from . import overrides, settings
+from . import settings
 from .dealing import Dealer, Shares
 from .gathers import OncePerGroup
 
 T = TypeVar("T")
 _TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
 _LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
-_COUNTS = "_get_num_items_in_batch"
 
 
 def _without_repeats(batch: Any) -> Any:
@@ -40,6 +41,22 @@ def _without_repeats(batch: Any) -> Any:
 def _count_for(shares: Shares | None, count: Any) -> Any:
     """A loss that is divided by the step's labels needs no weight, so its count undoes that."""
     return count if shares is None or count is None or not shares.own else count * shares.weight
+
+
+class _Override:
+    """Puts a method into its class under another name."""
+
+    def __init__(self, name: str, method: Callable[..., Any]) -> None:
+        self._name = name
+        self._method = method
+
+    def __set_name__(self, owner: type, own_name: str) -> None:
+        delattr(owner, own_name)
+        setattr(owner, self._name, self._method)
+
+
+def _overrides(private_name: str) -> Callable[[Callable[..., Any]], _Override]:
+    return partial(_Override, private_name)
 
 
 class _ContextParallelTrainer:
@@ -81,21 +98,15 @@ class _ContextParallelTrainer:
             self._gathers.shares = shares
 
     def _check_overrides(self) -> None:
-        is_dpo = any(
-            each.__name__ == "DPOTrainer" and each.__module__.startswith("trl.") for each in type(self).__mro__
-        )
         public = [name for name in vars(_ContextParallelTrainer) if not name.startswith("_")]
-        private = [_COUNTS, "_track_num_input_tokens", *["_precompute_ref_logps"] * is_dpo]
-        overrides.check(
-            self, _ContextParallelTrainer, [*public, *_LOADERS, "training_step", "prediction_step", *private]
-        )
+        internals.check_trainer(self, _ContextParallelTrainer, [*public, *_LOADERS, "training_step", "prediction_step"])
 
     def _check_that_steps_are_counted(self) -> None:
         from transformers import Trainer
 
         Trainer.get_batch_samples(self, iter(()), 1, self.args.device)
         if not self._has_counted:
-            raise overrides.refusal(Trainer, _COUNTS)
+            raise internals.override_is_unused(Trainer, internals.COUNT_LABELS)
 
     def _parallelize_models(self) -> None:
         for name in ("model", "ref_model"):
@@ -126,10 +137,11 @@ class _ContextParallelTrainer:
             parallelize(model, self.cp)
         return model
 
-    def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
+    @_overrides(internals.PRECOMPUTE_REFERENCE)
+    def _precompute_reference(self, *arguments: Any, **keywords: Any) -> Any:
         """`DPOTrainer` calls it before its constructor ends."""
         self._parallelize_models()
-        return self._trainer._precompute_ref_logps(*arguments, **keywords)
+        return getattr(self._trainer, internals.PRECOMPUTE_REFERENCE)(*arguments, **keywords)
 
     def _stand_outermost(self) -> None:
         """As attributes of the instance, these come before the methods of a subclass of this class too."""
@@ -150,12 +162,13 @@ class _ContextParallelTrainer:
         """The count of labels needs no division by a group's size: its gather has left out the repeats."""
         return self._trainer.get_tp_size() * (1 if self._is_counting else self._cp_size)
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], *arguments: Any, **keywords: Any) -> Any:
+    @_overrides(internals.COUNT_LABELS)
+    def _count_labels(self, batch_samples: list[Any], *arguments: Any, **keywords: Any) -> Any:
         self._is_counting = self._has_counted = True
         is_over_groups = self.args.average_tokens_across_devices
         try:
             batches = [_without_repeats(batch) for batch in batch_samples] if is_over_groups else batch_samples
-            count = self._trainer._get_num_items_in_batch(batches, *arguments, **keywords)
+            count = getattr(self._trainer, internals.COUNT_LABELS)(batches, *arguments, **keywords)
         finally:
             self._is_counting = False
         return _count_for(self._shares, count) if is_over_groups else count  # in evaluation, the batch is open already
@@ -177,15 +190,16 @@ class _ContextParallelTrainer:
         is_repeat = self._shares is not None and not self._shares.own
         return 0 if is_repeat else self._trainer.floating_point_ops(inputs) / self._cp_size
 
-    def _track_num_input_tokens(self, inputs: Any) -> None:
+    @_overrides(internals.COUNT_INPUT_TOKENS)
+    def _count_input_tokens(self, inputs: Any) -> None:
         """It is the last to read a training batch."""
-        self._trainer._track_num_input_tokens(inputs)
+        getattr(self._trainer, internals.COUNT_INPUT_TOKENS)(inputs)
         self._open(None)
 
     def _reads_only_the_loss(self, inputs: Any) -> bool:
         has_own_loss = self.label_smoother is None and self.compute_loss_func is None
         has_own_loss &= self._trainer.compute_loss.__module__ == "transformers.trainer"
-        is_watched = bool(self.model._forward_hooks or pretrained_in(self.model)._forward_hooks)
+        is_watched = has_forward_hooks(self.model) or has_forward_hooks(pretrained_in(self.model))
         return has_own_loss and not is_watched and inputs.get("labels") is not None
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:

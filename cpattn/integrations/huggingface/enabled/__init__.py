@@ -1,0 +1,1 @@
+"""The route `enable`: the caller splits each batch with `shard_batch`, and gets this rank's results."""

@@ -1,0 +1,79 @@
+"""Random numbers inside the backbone: dropout, NEFTune and LayerDrop.
+
+A group's ranks have seeded their generators alike, so that they load the same batches. But each holds other tokens,
+and maybe more of them. So while the layers run, a rank draws from a state of its own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from ....distributed.sharding import Sharding
+
+
+def _generator_of(device: torch.device) -> torch.Generator:
+    return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index or 0]
+
+
+@contextmanager
+def own_draws(sharding: Sharding, device: torch.device) -> Iterator[None]:
+    """Afterwards the generator is as it was, or one draw further if the block has used it: alike on all ranks."""
+    if sharding.layout.ranks == 1 or (device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+        yield
+        return
+    generator = _generator_of(device)
+    shared = generator.get_state()
+    digest = hashlib.blake2b(shared.numpy().tobytes(), digest_size=8, salt=sharding.positions[:1].numpy().tobytes())
+    own = generator.manual_seed(int.from_bytes(digest.digest(), "little")).get_state()
+    try:
+        yield
+    finally:
+        has_drawn = not torch.equal(generator.get_state(), own)
+        generator.set_state(shared)
+        if has_drawn:
+            torch.rand(1, device=device)
+
+
+@contextmanager
+def _with_neftune_scaled(embedding: Any, sharding: Sharding) -> Iterator[None]:
+    """NEFTune divides its noise by the root of the length that it sees."""
+    alpha = embedding.neftune_noise_alpha
+    embedding.neftune_noise_alpha = alpha * math.sqrt(len(sharding.positions) / sharding.layout.seq_len)
+    try:
+        yield
+    finally:
+        embedding.neftune_noise_alpha = alpha
+
+
+class _SameLayersDropped(TorchFunctionMode):
+    """LayerDrop decides by `torch.rand([])`. Those draws follow the seed of the rank that holds the first token."""
+
+    def __init__(self, sharding: Sharding, device: torch.device) -> None:
+        super().__init__()
+        seeds = torch.randint(2**62, (1,), device=device).expand(len(sharding.positions))
+        self._generator = torch.Generator().manual_seed(int(sharding.unshard(seeds, 0)[0]))
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is torch.rand and not kwargs and args in (([],), ((),)):
+            return torch.rand([], generator=self._generator)
+        return function(*args, **kwargs or {})
+
+
+@contextmanager
+def as_in_one_process(model: Any, dropping: list[Any], sharding: Sharding, device: torch.device) -> Iterator[None]:
+    """For a call of `model` on this rank's tokens. `dropping` are its modules that have a `layerdrop`."""
+    embedding = model.get_input_embeddings()
+    with ExitStack() as stack:
+        stack.enter_context(own_draws(sharding, device))
+        if getattr(embedding, "neftune_noise_alpha", None) is not None:
+            stack.enter_context(_with_neftune_scaled(embedding, sharding))
+        if sharding.layout.ranks > 1 and any(module.training and module.layerdrop for module in dropping):
+            stack.enter_context(_SameLayersDropped(sharding, device))
+        yield

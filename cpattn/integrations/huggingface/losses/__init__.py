@@ -1,0 +1,1 @@
+"""Losses that never build the logits of the whole batch. `deferred.py` explains how."""

@@ -1,0 +1,167 @@
+"""The backbone under `parallelize`: it shards what comes in, and gathers what goes out."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from cpattn_kernels.runtime.uploads import upload
+
+from ....distributed.sharding import Sharding
+from ....sequence.mask import has_tree
+from ....utils.torch_state import unguarded, untraced
+from .. import quirks
+from ..batch import trees
+from ..batch.masks import LazyMask
+from ..batch.shard import KEYWORD, current_shard
+from ..batch.structure import BOUNDARY_KEYS
+from ..batch.whole import WholeCall, WholeShard
+from ..checks import limits
+from ..checks.trial import OwnValue, Trial
+from ..layers import recurrent
+from ..layers.running import RunsLayers
+from ..losses import deferred
+from ..quirks import Numbering, by_place
+from ..wrapping import replaced
+
+# These speak of the whole sequence. The head acts on them, or the shard has read them.
+_WITHHELD = (*BOUNDARY_KEYS, "labels", "shift_labels", "logits_to_keep", "attention_mask", "position_ids")
+CACHES = ("cache", "past_key_values", "cache_params")  # in a sharded call, an empty one that the outer model has made
+
+
+def backbone_of(model: Any) -> Any:
+    """The stack of text layers, without heads or towers for images: the innermost model that holds the embedding."""
+    try:
+        embedding = model.get_input_embeddings()
+    except NotImplementedError:
+        raise limits.refusal(model, "it has no get_input_embeddings, by which cpattn finds its text layers") from None
+    holders = [each for each in model.modules() if isinstance(each, PreTrainedModel) and embedding in each.modules()]
+    backbone = holders[-1] if holders else model
+    if "labels" in inspect.signature(backbone.forward).parameters:
+        raise limits.refusal(
+            model, "its layers and its loss lie in one model, with no backbone; use huggingface.enable"
+        )
+    return backbone
+
+
+class ShardsTokens(RunsLayers):
+    """Takes the whole batch, and runs the layers on this rank's tokens."""
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.numbering: Numbering | None = None  # known once the trial has passed
+
+    @unguarded
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        call = current_shard()
+        if isinstance(call, OwnValue) and isinstance(keywords.get("attention_mask"), LazyMask):
+            keywords["attention_mask"] = None  # in a trial of the model around it, which has made the mask already
+        if not isinstance(call, WholeCall):
+            return self.__wrapped__(*arguments, **keywords)
+        shard, own = self._shard(call, self.by_name(arguments, keywords))
+        with self.running_on(shard, own["position_ids"]):
+            results = self.__wrapped__(**own)
+        return _gathered(results, call, shard)
+
+    def try_once(self, recurrent_files: list[str]) -> Numbering:
+        self.prepare_layers()
+        if self.numbering is None:
+            trial = Trial(self.module, self.__wrapped__)
+            with recurrent.standing_in(recurrent_files):
+                reason = trial.why_not_per_token(with_any_numbering=True)
+                if reason is None and recurrent_files and trial.spreads_nan():
+                    reason = "it has a recurrent layer other than causal convolutions, the gated delta rule and Mamba-2"
+            if reason is not None:
+                raise limits.refusal(self.module, reason)
+            self.numbering = trial.numbering
+        return self.numbering
+
+    @untraced
+    def _shard(self, call: WholeCall, keywords: dict[str, Any]) -> tuple[WholeShard, dict[str, Any]]:
+        numbering = self.try_once(call.recurrent_files)
+        if keywords.get("encoder_hidden_states") is not None:
+            raise NotImplementedError("cpattn splits a single sequence, so it takes no encoder_hidden_states")
+        shard = call.lay_out(keywords, also_read=quirks.read_on_host(keywords))
+        recurrent.stand_in_for(shard, call.recurrent_files)
+        sharding, (batch, length) = shard.sharding, shard.structure.shape
+        tokens = keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
+        real = upload(shard.structure.real, tokens.device).long()
+        positions = keywords.get("position_ids")
+        is_by_place = positions is None and numbering is by_place
+        if positions is None:
+            positions = numbering(self.module, tokens, real)
+        if call.given is not None and has_tree(call.given) and not call.has_own_positions:
+            numbered = np.arange(length)[None] if is_by_place else shard.structure.on_host.of(positions)
+            along_paths = trees.along_paths(call.given, numbered)
+            shard.highest_position = int((along_paths[-3:] if along_paths.ndim == 3 else along_paths).max())
+            positions = upload(along_paths, positions.device)
+
+        def own_part(x: Any) -> Any:
+            is_per_token = isinstance(x, Tensor) and x.shape[:2] in ((batch, length), (1, length))
+            return sharding.shard(x, 1) if is_per_token else x
+
+        own = {name: own_part(x) for name, x in keywords.items() if name not in _WITHHELD + CACHES}
+        own |= quirks.own_inputs(keywords, shard)
+        # With an attention mask, transformers does not take the jumps in this rank's positions for documents.
+        made = keywords.get("attention_mask")
+        own["attention_mask"] = shard.handed_on(made) if isinstance(made, dict) else sharding.shard(real, 1)
+        own |= {"position_ids": sharding.shard(positions, -1), "use_cache": False}
+        return shard, own | ({KEYWORD: shard} if self.takes_any_keyword() else {})
+
+
+def _whole_tokens(sharding: Sharding, batch: int, x: Tensor) -> Tensor:
+    """Router logits have the batch's rows end to end."""
+    if x.ndim == 2:
+        return sharding.unshard(x.unflatten(0, (batch, -1)), 1).flatten(0, 1)
+    return sharding.unshard(x, 1)
+
+
+def _whole(x: Any, name: str, shard: WholeShard) -> Any:
+    """The backbone's result of that name, for all tokens."""
+    batch, rows = shard.structure.shape[0], len(shard.sharding.positions)
+    if x is None or (name == "pooler_output" and shard.has_pooled_whole):
+        return x
+    if name == "pooler_output":
+        raise NotImplementedError(quirks.POOLS)
+    if isinstance(x, tuple | list):
+        return tuple(_whole(each, name, shard) for each in x)
+    if name == "router_logits" and x.ndim == 2:
+        return _whole_tokens(shard.sharding, batch, x)
+    if not isinstance(x, Tensor) or x.shape[:2] != (batch, rows):
+        raise NotImplementedError(f"the backbone returns {name}, which cpattn cannot gather by tokens")
+    return shard.sharding.unshard(x, 1)
+
+
+@untraced
+def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
+    (batch, length), rows = shard.structure.shape, len(shard.sharding.positions)
+
+    def later(x: Tensor) -> deferred.Deferred:
+        leading = (batch, length) if x.ndim == 3 else (batch * length,)
+        gather = partial(_whole_tokens, shard.sharding, batch)
+        return deferred.of_own_part(
+            x, deferred.Source(shard.sharding, gather, leading, x.shape[-1], call.copies_weights)
+        )
+
+    if not isinstance(results, Mapping):
+        if call.results == "sharded":
+            raise NotImplementedError("the backbone must return a ModelOutput; drop return_dict=False")
+        return _whole(results, "a tuple", shard)
+    kept: dict[str, Any] = {}
+    last = results.get("last_hidden_state")
+    if call.results == "sharded":
+        kept["last_hidden_state"] = last
+    elif call.results == "deferred" and last is not None and last.ndim == 3 and last.shape[:2] == (batch, rows):
+        kept["last_hidden_state"] = later(last)
+        call.hidden_states = kept["last_hidden_state"].source
+    routers = results.get("router_logits") or ()
+    if kept and routers and all(isinstance(x, Tensor) and x.shape[:-1] == (batch * rows,) for x in routers):
+        kept["router_logits"] = tuple(map(later, routers))
+    gathered = {name: _whole(x, name, shard) for name, x in results.items() if name not in kept}
+    return replaced(results, **gathered, **{name: x for name, x in kept.items() if name in results})

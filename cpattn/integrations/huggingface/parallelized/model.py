@@ -1,0 +1,224 @@
+"""`parallelize`: a model that takes the whole batch, and returns whole results."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from ....distributed.context import ContextParallel
+from ....sequence import geometry
+from ....sequence.layout import NAMES
+from ....sequence.mask import Mask
+from ....utils import checks
+from ....utils.torch_state import is_managed_by_fsdp, unguarded, untraced
+from .. import internals, quirks
+from ..batch.shard import current_shard, is_suspended, running, suspended
+from ..batch.structure import BOUNDARY_KEYS
+from ..batch.whole import WholeCall
+from ..checks import limits
+from ..checks.keywords import SHARES, meant_for_others
+from ..checks.trial import can_run_alone
+from ..enabled.batch import Sealed
+from ..layers import attention, recurrent
+from ..losses import experts, head, trl_head
+from ..wrapping import Forward, pretrained_in, replaced
+from .backbone import CACHES, ShardsTokens, backbone_of
+
+_SETUP = "_cpattn_setup"  # an attribute of the model
+SCORING = "cpattn_scoring"  # the keyword by which `token_log_probs` passes targets and a temperature through wrappers
+
+
+@dataclass
+class _Setup:
+    """What the wrappers of one model share."""
+
+    cp: ContextParallel
+    layout: str
+    backbone: Any
+    is_causal: bool
+    recurrent_files: list[str]
+    uses_padding: bool = False  # whether the head has used the results of padding that predicts no label
+    has_warned: bool = False
+
+
+class _Unsharded(Forward):
+    """For `generate`, which a rank may call alone."""
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        keywords.pop(SHARES, None)
+        with suspended():
+            return self.__wrapped__(*arguments, **keywords)
+
+
+class _TakesWholeBatch(Forward):
+    """The outermost of these opens the call. The others pass it on."""
+
+    def __init__(self, module: Any, setup: _Setup) -> None:
+        super().__init__(module)
+        self.setup = setup
+
+    @unguarded
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if arguments and arguments[0] is self.module:  # accelerate's `unwrap_model` binds what it finds as a method
+            arguments = arguments[1:]
+        keywords.pop(SHARES, None)
+        if is_suspended() or current_shard() is not None or isinstance(keywords.get("attention_mask"), Sealed):
+            return self.__wrapped__(*arguments, **keywords)
+        keywords = self.by_name(arguments, keywords)
+        skip_logits, scoring = keywords.pop("skip_logits", None), keywords.pop(SCORING, None)
+        if skip_logits and keywords.get("labels") is None:
+            raise ValueError("skip_logits=True leaves only the loss, so it needs labels")
+        wants_tuple = keywords.get("return_dict") is False or not self.module.config.return_dict
+        if wants_tuple:
+            keywords["return_dict"] = True
+
+        results, call = self._run(dict(keywords), skip_logits, scoring)
+        if call is not None and call.misses_padding and not self.setup.uses_padding:
+            self.setup.uses_padding = True
+            results, call = self._run(dict(keywords), skip_logits, scoring)
+        if scoring is not None or keywords.get(internals.FUSED_HEAD):
+            return results
+        if skip_logits:
+            results = replaced(results, logits=None, router_logits=None)
+        return results.to_tuple() if wants_tuple else results
+
+    @unguarded
+    def _run(self, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> tuple[Any, WholeCall | None]:
+        call = self._open(keywords)
+        if call is not None and keywords.get(internals.FUSED_HEAD):
+            with running(call):
+                return trl_head.run(self.module, self.__wrapped__, call, keywords), None
+        with ExitStack() as stack:
+            stack.enter_context(suspended() if call is None else running(call))
+            if call is not None and self._defers(call, keywords, skip_logits, scoring):
+                stack.enter_context(experts.standing_in([each.__module__ for each in type(self.module).__mro__]))
+                if scoring is None:
+                    stack.enter_context(head.standing_in(self.module))
+            results = self.__wrapped__(**keywords)
+        if scoring is not None:
+            results = {"scores": head.scores(results["logits"], scoring, call, keywords)}
+        if call is not None and call.results == "deferred":
+            self._note_if_gathered(call)
+        return results, call
+
+    @untraced
+    def _open(self, keywords: dict[str, Any]) -> WholeCall | None:
+        """`None` for a call that runs unsharded. A `Mask` is taken out of `keywords`."""
+        setup, given = self.setup, keywords.get("attention_mask")
+        if not attention.is_switched(setup.backbone.config):
+            raise ValueError("the model's attention was changed after huggingface.parallelize; call that again")
+        tokens = keywords.get("inputs_embeds") if keywords.get("input_ids") is None else keywords["input_ids"]
+        uses_cache = keywords.get("use_cache") or any(keywords.get(name) is not None for name in CACHES)
+        if tokens is not None and tokens.ndim > 1 and tokens.shape[1] >= setup.cp.size and not uses_cache:
+            call = WholeCall(setup.cp, setup.layout, setup.is_causal, keywords)
+            call.for_others = meant_for_others(self.module, keywords)
+            call.recurrent_files = setup.recurrent_files
+            if isinstance(given, Mask):
+                del keywords["attention_mask"]
+            return call
+        if isinstance(given, Mask):
+            raise ValueError("a Mask as attention_mask needs a call without a cache, and a token for every rank")
+        may_be_packed = any(keywords.get(name) is not None for name in ("position_ids", *BOUNDARY_KEYS))
+        if setup.recurrent_files and may_be_packed and not uses_cache:  # unsharded, the documents would mix
+            raise ValueError(f"a hybrid model needs a token for each of the {setup.cp.size} ranks; pad the batch")
+        return None
+
+    @untraced
+    def _defers(self, call: WholeCall, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> bool:
+        """Settle whether the head gets deferred hidden states, or gathered ones."""
+        model, labels, shifted = self.module, keywords.get("labels"), keywords.get("shift_labels")
+        if labels is not None and call.given is not None and shifted is None and model.can_generate():
+            geometry.refuse_tree(call.given, "the model shifts labels", "use huggingface.token_log_probs")
+        if scoring is None:
+            is_wanted = labels is not None and (model.training if skip_logits is None else skip_logits)
+            kept = keywords.get("logits_to_keep")
+            if not is_wanted or isinstance(kept, Tensor) or kept or not head.has_standard_loss(model):
+                return False
+        call.results = "deferred"
+        call.copies_weights = any(map(is_managed_by_fsdp, filter(None, (model, model.get_output_embeddings()))))
+        if scoring is not None and not self.setup.uses_padding:
+            call.targets = scoring.targets
+        elif skip_logits and not self.setup.uses_padding:  # no one can read the logits of the padding
+            call.targets = head.next_labels(keywords["labels"]) if shifted is None else shifted
+        return True
+
+    @untraced
+    def _note_if_gathered(self, call: WholeCall) -> None:
+        if call.hidden_states is not None and not call.hidden_states.was_gathered:
+            return
+        if call.shard is not None:
+            call.note_scored(None)
+        if not self.setup.has_warned:
+            self.setup.has_warned = True
+            warnings.warn(
+                f"{type(self.module).__name__} or a hook on it needs all tokens at once after the backbone, so every "
+                "rank computes the logits of the whole batch. The results are exact, but take more memory.",
+                stacklevel=2,
+            )
+
+
+def _wrap(model: Any, setup: _Setup) -> None:
+    backbone = setup.backbone
+    shards = ShardsTokens(backbone)
+    wrappers = [shards, *quirks.wrap_gathering_modules(backbone)]
+    try:
+        with attention.switching(model, backbone):
+            if can_run_alone(backbone):
+                shards.try_once(setup.recurrent_files)
+    except BaseException:
+        for wrapper in wrappers:
+            wrapper.remove()
+        raise
+    if model.can_generate():
+        _Unsharded(model, "generate")
+    vars(model)[_SETUP] = setup
+
+
+def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") -> None:
+    """Make a model of transformers split each sequence over the ranks of `cp`, in place.
+
+    Every rank passes the same whole batch, as to the unsharded model, and gets its results. Averaged over the ranks,
+    as DDP and FSDP2 do, the gradients are those of the unsharded model.
+
+    In training, a causal LM's standard loss never builds the logits. They are computed if you read them, which all
+    ranks must then do. The model takes the keyword `skip_logits` to compute them at once (`False`), or to leave them
+    out, in evaluation too (`True`). `generate`, and any call with a cache, runs unsharded.
+
+    Args:
+        model: A `PreTrainedModel`, or a wrapper around one, such as PEFT's.
+        cp: The ranks that share each batch.
+        layout: The name of a layout, as in `ContextParallel.sharding`.
+
+    Raises:
+        ValueError: If the model would come out wrong, with the reason. For a model that is sharded or on `meta`,
+            that may wait for the first call.
+    """
+    inner = pretrained_in(model)
+    checks.instance("cp", cp, ContextParallel)
+    checks.one_of("layout", layout, NAMES)
+    internals.check_models()
+    setup = vars(inner).get(_SETUP)
+    if setup is None:
+        backbone = backbone_of(inner)
+        files = recurrent.files_with_recurrences(backbone)
+        reasons = (each for part in (inner, backbone) for each in limits.reasons(part, bool(files), backbone))
+        reason = next(reasons, None)
+        if reason is not None:
+            raise limits.refusal(inner, reason)
+        is_causal = any(getattr(module, "is_causal", False) for module in backbone.modules())
+        setup = _Setup(cp, layout, backbone, is_causal or bool(files), files)
+        _wrap(inner, setup)
+    else:
+        with attention.switching(inner, setup.backbone):
+            setup.cp, setup.layout = cp, layout
+    for module in {inner, inner.base_model, setup.backbone}:
+        if not isinstance(module.forward, _TakesWholeBatch):  # TRL may have put its own in front since
+            _TakesWholeBatch(module, setup)
+
+
+def is_parallelized(model: Any) -> bool:
+    return _SETUP in vars(model)
