@@ -1,12 +1,16 @@
 """Streams, last batches and each setting of the trainers, on 2 data by 2 context ranks, against one process."""
 
 import dataclasses
+import random
 from contextlib import nullcontext
+from functools import partial
 from importlib.util import find_spec
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from support.accelerated import launched
 from support.hf_models import build
@@ -226,3 +230,28 @@ def test_a_method_that_is_no_longer_called_is_noticed(tmp_path, monkeypatch, cal
     monkeypatch.setattr(Trainer, caller, lambda *arguments: ([], None))
     with launched(), pytest.raises(NotImplementedError, match=f"overrides {name}"):
         with_context_parallel(Trainer)(build("llama"), TrainingArguments(tmp_path, use_cpu=True), cp_size=1)
+
+
+def draws_of_workers(folder):
+    """What a random collator gives this rank, in the trainer's own loader and in one that the user prepares."""
+    from torch.utils.data import DataLoader
+    from transformers.trainer_utils import seed_worker
+
+    def collate(samples):
+        return {"draws": torch.tensor([random.random(), np.random.rand(), torch.rand(()).item()])}
+
+    in_workers = {"dataloader_num_workers": 1, "dataloader_multiprocessing_context": "fork"}
+    with launched():
+        trainer = make_trainer("plain", folder, 2, **in_workers)
+        trainer.data_collator = collate
+        seeding = partial(seed_worker, num_workers=1, rank=dist.get_rank())
+        own = DataLoader(
+            range(8), collate_fn=collate, num_workers=1, worker_init_fn=seeding, multiprocessing_context="fork"
+        )
+        loaders = trainer.get_train_dataloader(), trainer.accelerator.prepare(own)
+        return torch.stack([next(iter(loader))["draws"] for loader in loaders])
+
+
+def test_the_workers_of_a_group_draw_alike_and_those_of_other_groups_do_not(ranks, tmp_path):
+    first, second, third, fourth = ranks(4).run(draws_of_workers, tmp_path)
+    assert torch.equal(first, second) and torch.equal(third, fourth) and (first != third).all()

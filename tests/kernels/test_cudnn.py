@@ -2,6 +2,7 @@
 
 import random
 from contextlib import nullcontext
+from itertools import permutations
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 
 import cpattn
 from cpattn import Mask
+from cpattn_kernels.backends.cudnn import Cudnn
 from support import cases, cudnn_model
 from support.cases import Case
 from support.flash_models import modelled
@@ -94,4 +96,19 @@ def test_a_tile_of_one_head_gets_an_aligned_lse():
     mask = Mask(causal=True, bottom_right=True)
     case = Case(24, mask, kv_len=21, heads=1, kv_heads=1, dtype=torch.float16, backend="cudnn")
     with modelled("cudnn"):
+        cases.assert_matches(case, cases.local(case))
+
+
+@pytest.mark.parametrize("order", list(permutations(range(3))), ids=str)
+@pytest.mark.parametrize("v_dim", [128, 192])
+def test_backward_gets_out_and_its_gradient_in_the_layout_of_forward(order, v_dim):
+    """`order` is that of q's batch, rows and heads in memory. The gradient of `out` has the reverse order."""
+
+    def reordered(x, axes):
+        return torch.empty_permuted(x.shape, (*axes, 3), dtype=x.dtype).copy_(x)
+
+    case = Case(batch=2, dim=192, v_dim=v_dim, dtype=torch.bfloat16, backend="cudnn")
+    inputs = case.inputs()
+    case.inputs = lambda: inputs | {"q": reordered(inputs["q"], order), "dout": reordered(inputs["dout"], order[::-1])}
+    with modelled("cudnn"), mock.patch.object(Cudnn, "needs_check", False):
         cases.assert_matches(case, cases.local(case))

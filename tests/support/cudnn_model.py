@@ -26,16 +26,18 @@ def _scores(q, k, v, causal, scale):
     return (q.float() @ k.mT * scale).masked_fill(hidden, -math.inf), k, v
 
 
-def _like_q(q, width):
-    order = sorted(range(4), key=lambda axis: -q.stride(axis))
-    return torch.empty_permuted((*q.shape[:3], width), order, dtype=q.dtype)
+def _empty_out(q, k, v):
+    """With the strides that PyTorch's own meta kernel of this operator gives."""
+    on_meta = (torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta") for x in (q, k, v))
+    out = torch.ops.aten._scaled_dot_product_cudnn_attention.default(*on_meta, None, True)[0]
+    return torch.empty_strided(out.shape, out.stride(), dtype=out.dtype)
 
 
 def _forward(q, k, v, bias, with_lse, dropout=0.0, causal=False, debug=False, *, scale):
     assert bias is None and with_lse and not dropout and not debug
     CALLS.append((q.shape[2], k.shape[2], causal))
     scores, _, values = _scores(q, k, v, causal, scale)
-    out = _like_q(q, v.shape[3]).copy_(scores.softmax(3).to(q.dtype).float() @ values)
+    out = _empty_out(q, k, v).copy_(scores.softmax(3).to(q.dtype).float() @ values)
     nothing = [torch.empty((), dtype=torch.int64) for _ in range(5)]
     return out, scores.logsumexp(3, keepdim=True), *nothing[:2], q.shape[2], k.shape[2], *nothing[2:]
 
@@ -46,7 +48,7 @@ def _backward(dout, q, k, v, out, lse, seed, offset, bias, cu_q, cu_k, max_q, ma
     assert lse.shape == (*q.shape[:3], 1) and lse.dtype == torch.float32 and lse.is_contiguous()
     assert lse.data_ptr() % 16 == 0
     for x in (out, dout):
-        strides = zip(x.shape, x.stride(), _like_q(q, v.shape[3]).stride(), strict=True)
+        strides = zip(x.shape, x.stride(), _empty_out(q, k, v).stride(), strict=True)
         assert x.dtype == q.dtype and all(size == 1 or got == want for size, got, want in strides)
     scores, keys, values = _scores(q, k, v, causal, scale)
     weights, dout = (scores - lse).exp(), dout.float()
