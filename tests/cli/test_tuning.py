@@ -82,7 +82,6 @@ def test_a_folder_that_cannot_be_written_is_refused_before_any_trial(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_the_child_survives_errors_exits_and_hangs():
     with Child(timeout=60) as child:
         first = child.call(os.getpid)

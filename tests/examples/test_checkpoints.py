@@ -56,7 +56,6 @@ def test_other_ranks_and_strategies_continue_the_curve(ranks, folder, whole):
 
 
 @pytest.mark.slow
-@pytest.mark.long
 def test_tensor_and_data_parallel_ranks_continue_the_curve(ranks, tmp_path):
     want = train_on(ranks(1), tmp_path / "whole", "--steps", 6)
     for size, steps, split in ((4, 2, "--tp-size 2"), (2, 4, "--cp-size 1"), (2, 6, "--tp-size 2")):

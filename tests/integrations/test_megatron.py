@@ -100,7 +100,6 @@ def check_masks():
                 assert (prepare.call_args.kwargs["visible"] is None) == is_causal
 
 
-@pytest.mark.long
 def test_a_mask_on_a_causal_layer_is_obeyed_and_a_causal_one_costs_nothing(ranks):
     ranks(4).run(check_masks, replay=False)
 

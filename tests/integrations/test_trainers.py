@@ -84,7 +84,6 @@ def evaluate_and_resume(folder, ranks_per_group=None):
         return outcome(trainer)[1]
 
 
-@pytest.mark.long
 def test_evaluation_counts_and_resuming(ranks, tmp_path):
     want = evaluate_and_resume(tmp_path / "one")
     torch.testing.assert_close(ranks(4).run(evaluate_and_resume, tmp_path / "shared", 4)[0], want, rtol=1e-4, atol=1e-5)

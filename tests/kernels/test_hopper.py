@@ -53,7 +53,6 @@ def check_head_sizes(device):
             cases.assert_matches(case, cases.local(replace(case, edit=nan_in_padding)))
 
 
-@pytest.mark.long
 def test_head_sizes_with_nan_in_the_padding(with_hopper):
     with_hopper(2, check_head_sizes)
 

@@ -105,7 +105,6 @@ def check_padding_and_first_use(device):
             cpattn.attention(x, x, x, softcap=9.0)
 
 
-@pytest.mark.long
 def test_padding_stays_out_and_the_first_use_check_passes(with_triton):
     with_triton(2, check_padding_and_first_use)
 

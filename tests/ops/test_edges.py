@@ -91,7 +91,6 @@ def test_a_hugely_negative_bias_hides_as_minus_infinity_does():
     check_rows_hidden_by_their_bias("cpu", ("cpu", "tiled"), (torch.float32, torch.float64))
 
 
-@pytest.mark.long
 def test_a_hugely_negative_bias_hides_in_triton_too(with_triton):
     with_triton(2, check_rows_hidden_by_their_bias)
 

@@ -131,9 +131,7 @@ def step(strategy, case):
     q, k, v = (sharding.shard(case.inputs()[name], 1).requires_grad_() for name in "qkv")
     cpattn.attention(q, k, v, case.mask, sharding)
     nccl_rules.CALLS.clear()
-    with torch.profiler.profile() as trace:
-        cpattn.attention(q, k, v, case.mask, sharding).sum().backward()
-    return [event.name for event in sorted(trace.events(), key=lambda event: event.time_range.start)]
+    cpattn.attention(q, k, v, case.mask, sharding).sum().backward()
 
 
 @pytest.mark.parametrize("strategy", cases.STRATEGIES[:4])

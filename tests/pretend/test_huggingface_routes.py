@@ -87,7 +87,6 @@ def check_logits_at_padding():
         assert len(gpu.syncs) == 1 and gpu.launches["_flash_attn_fwd"], gpu.syncs
 
 
-@pytest.mark.long
 def test_a_new_padding_stays_on_flash_attn_4_when_its_results_are_used(on_pretend_gpu):
     on_pretend_gpu(2, check_logits_at_padding)
 

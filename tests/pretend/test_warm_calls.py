@@ -104,7 +104,6 @@ def default_backends(model, extra):
     [("H100", True), ("H100", False), in_the_long_run("B200", True)]
     + [in_the_long_run(model, False) for model in ("B200", "A100", "MI300")],
 )
-@pytest.mark.long
 def test_the_manual_names_each_gpus_default_backends(on_pretend_gpu, model, extra):
     if model == "MI300" and torch.__version__ < "2.13":
         pytest.skip("on ROCm torch_flash needs torch 2.13")
@@ -142,7 +141,6 @@ def check_new_masks(strategy):
 
 
 @pytest.mark.parametrize("strategy", ["p2p", in_the_long_run("all_gather"), in_the_long_run("a2a")])
-@pytest.mark.long
 def test_a_new_packing_costs_no_sync_and_a_new_tree_has_all_its_syncs_first(on_pretend_gpu, strategy):
     on_pretend_gpu(2, check_new_masks, strategy)
 

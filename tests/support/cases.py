@@ -3,7 +3,7 @@
 import random
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from unittest import mock
 
 import torch
@@ -17,6 +17,13 @@ from cpattn_kernels.backends.triton import Triton
 
 STRATEGIES = ["p2p", "all_gather", "a2a", "a2a+p2p", "auto"]
 LAYOUTS = ["contiguous", "zigzag", "balanced"]
+
+
+@lru_cache(1)  # a test asks for a case's inputs several times
+def _drawn(seed, *shapes):
+    generator = torch.Generator().manual_seed(seed)
+    with torch.inference_mode(False):
+        return [torch.randn(shape, generator=generator, dtype=torch.float64) for shape in shapes]
 
 
 @dataclass
@@ -46,7 +53,6 @@ class Case:
     edit: object = None  # changes the dict of inputs in place
 
     def inputs(self):
-        generator = torch.Generator().manual_seed(self.seed)
         kv_len, v_dim = self.seq_len if self.kv_len is None else self.kv_len, self.v_dim or self.dim
         shapes = {
             "q": (self.batch, self.seq_len, self.heads, self.dim),
@@ -60,7 +66,9 @@ class Case:
             if axes := getattr(self, name):
                 shapes[name] = [size if axis else 1 for size, axis in zip(sizes[-len(axes) :], axes, strict=True)]
         shapes |= {"sinks": [self.heads]} if self.sinks else {}
-        inputs = {name: torch.randn(shape, generator=generator, dtype=torch.float64) for name, shape in shapes.items()}
+        inputs = {
+            name: x.clone() for name, x in zip(shapes, _drawn(self.seed, *map(tuple, shapes.values())), strict=True)
+        }
         if self.edit:
             self.edit(inputs)
         inputs = {name: x.to(self.dtype).to(self.device) for name, x in inputs.items()}

@@ -4,21 +4,24 @@ A model refuses whatever the operator's source refuses or assumes, and repeats i
 facts come from flash-attn 2.8.3 (`csrc/flash_attn/flash_api.cpp`), from which PyTorch's operator derives.
 """
 
+import ast
 import importlib.util
 import math
 import os
 import sys
 import types
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
 import torch
+import torch.distributed as dist
 
 from cpattn_kernels.backends.flash_attn_4 import FlashAttn4
 from cpattn_kernels.backends.package import FromPackage
-from cpattn_kernels.dispatch import advice, dispatcher
+from cpattn_kernels.dispatch import advice, dispatcher, selfcheck
 from cpattn_kernels.dispatch.shape_history import ShapeHistory
 from cpattn_kernels.runtime import caches, gpu, launch
 
@@ -209,11 +212,14 @@ def _flash_attn_3(stack):
     return module
 
 
+@cache
+def _parsed(name):
+    return ast.parse((SOURCES / FILES[name]).read_text())
+
+
 def _flash_attn_4(stack):
     """Its Python layer is the compiler's front end, so only the entries' parameters are the real ones."""
-    import ast
-
-    tree = ast.parse((SOURCES / FILES["flash_attn_4"]).read_text())
+    tree = _parsed("flash_attn_4")
 
     def entry(name, run):
         arguments = next(node.args for node in tree.body if getattr(node, "name", None) == name)
@@ -281,6 +287,13 @@ def forget_choices():
     dispatcher._SHAPES = ShapeHistory()
 
 
+def _checked_by_the_first_rank():
+    """A backend's check at first use has fixed inputs, so the other ranks of a pool would only repeat it."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        return nullcontext()
+    return mock.patch.object(selfcheck, "Check", lambda request: types.SimpleNamespace(mismatch=lambda backend: None))
+
+
 @contextmanager
 def installed(modules):
     """Of the optional packages, just those of these backends seem to be installed, with these modules."""
@@ -292,6 +305,7 @@ def installed(modules):
         mock.patch.object(FromPackage, "module", property(lambda self: modules[self.name])),
         mock.patch.object(FromPackage, "missing", missing),
         mock.patch.object(FlashAttn4, "_is_recent", True),
+        _checked_by_the_first_rank(),
     ):
         forget_choices()
         try:

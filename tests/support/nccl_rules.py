@@ -15,6 +15,7 @@ import torch.distributed as dist
 GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 _USED = set()  # groups that have seen a collective
 CALLS = []
+_BUSY = []  # those of `CALLS` that may not have been waited for
 
 
 @dataclass
@@ -47,13 +48,15 @@ def _log(kind, group, sends, receives, tensors):
     call = Call(kind, key, *([(ranks[peer], size) for peer, size in side] for side in (sends, receives)))
     if not all(x.is_contiguous() for x in tensors):
         call.faults.append("a buffer is not dense")
-    if any(not other.waited and other.group != key for other in CALLS):
+    _BUSY[:] = [other for other in _BUSY if not other.waited] if CALLS else []
+    if any(other.group != key for other in _BUSY):
         call.faults.append("another group is still busy")
     if kind != "p2p":
         _USED.add(key)
     elif key not in _USED:
         call.faults.append("a batch of sends is the group's first call")
     CALLS.append(call)
+    _BUSY.append(call)
     return call
 
 
