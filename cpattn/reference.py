@@ -111,7 +111,7 @@ def _distances(mask: Mask, q_len: int, kv_len: int) -> Tensor:
 
 
 def dropout_pattern(seed: int, p: float, shape: tuple[int, ...]) -> Tensor:
-    """Which of `[batch, heads, queries, keys]` survive, by the function in docs/options.md."""
+    """Which of `[batch, heads, queries, keys]` survive, by the function in docs/design.md."""
 
     def scramble(x: Any) -> Any:
         x = x * np.uint32(0x7FEB352D)

@@ -1,6 +1,6 @@
 """The dropout pattern: a hash of the seed and the global batch, head, query and key index.
 
-Each query and each key is hashed once; a pair then costs two multiplications. docs/options.md states
+Each query and each key is hashed once; a pair then costs two multiplications. docs/design.md states
 the function, which every backend must reproduce.
 """
 

@@ -3,7 +3,13 @@
 Takes: `Needs`, `Nodes`, and the work of a full round.
 Gives: a `Schedule`.
 
-DRAWING
+In the ring, each round brings the keys of one peer, and lasts as long as its busiest rank works. Here a round takes
+keys from any peers. A digit is one unit of work on the keys of that rank:
+
+                  the ring: 6 + 6        equal rounds: 4 + 4
+    rank 0     | 222222 | 11     |         | 2222 | 2211 |
+    rank 1     | 00     | 222222 |         | 0022 | 2222 |
+    rank 2     | 1111   | 0000   |         | 1111 | 0000 |
 
 Keys from a rank's own node are cut for that rank alone. Keys from other nodes are sent to a node only once, so all its
 ranks must take them in the same round. Those keys are sorted into *multicast groups*, by which of the node's ranks need
