@@ -3,6 +3,8 @@
 A middle rank calls `cpattn.attention` under `auto` on meta tensors, and really posts its transfers on a fake process
 group. PyTorch's flash operator only allocates its results, and Triton's kernels are not started. Each commit runs in a
 process of its own, and the two take turns on each batch of log-normal documents.
+
+Both processes run this file, so it imports each name from a module that has had it since 53f05df.
 """
 
 from __future__ import annotations
@@ -29,12 +31,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import cpattn
 from cpattn.cli import report
+from cpattn.cli.plan import MACHINES
 from cpattn.cli.workload import packed_boundaries
 from cpattn.distributed import comm
-from cpattn.planning.hardware.machine import MACHINES, Cluster
 from cpattn.utils import torch_state
 from cpattn_kernels.backends.torch_flash import TorchFlash
-from cpattn_kernels.runtime import launch
+from cpattn_kernels.backends.triton import launch
 
 ROOT = Path(__file__).parent.parent
 META = torch.device("meta")
@@ -92,7 +94,7 @@ def layer(strategy: str, ranks: int, node_size: int, tokens: int, seed: int, ran
         dist.destroy_process_group()
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=ranks)
     nodes = tuple(each // node_size for each in range(ranks))
-    cluster = Cluster(nodes, MACHINES["h100"])
+    cluster = comm.Cluster(nodes, MACHINES["h100"])
     for method in ("meet", "known_cluster"):  # a fake group cannot tell where its ranks run
         setattr(comm.Group, method, lambda self, device: cluster)
     mask = cpattn.Mask(causal=True, cu_seqlens=packed_boundaries(ranks * tokens, 2048, 1.5, seed))
