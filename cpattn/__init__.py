@@ -24,7 +24,7 @@ from .sequence.mask import Mask
 
 _moved.register()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Batch",
     "ContextParallel",
