@@ -290,3 +290,17 @@ def test_the_example_writes_the_same_text_on_any_ranks(ranks, tmp_path):
         for text, logits in ranks(size).run(write, tmp_path, *flags.split()):
             assert text == want[0] != ""
             torch.testing.assert_close(logits, want[1])
+
+
+def prefill_with_other_tokens():
+    sharding = cpattn.ContextParallel().sharding(6)
+    sharding.shard(torch.arange(6) + dist.get_rank(), 0)
+    cache, x = cpattn.InferenceParams(2, 16, 1, 4, torch.float32), torch.ones(2, 3, 1, 4)
+    cache.pre_step({"a": 6, "b": 6})
+    attention = cpattn.DotProductAttention(1, 4, qkv_format="bshd", layer_number=1)
+    with torch.no_grad(), pytest.raises(ValueError, match="disagree on the batch that they sharded"):
+        attention(x, x, x, inference_params=cache, sharding=sharding)
+
+
+def test_a_padded_prefill_notices_ranks_with_different_tokens(ranks):
+    ranks(2).run(prefill_with_other_tokens)

@@ -4,6 +4,7 @@ import json
 import os
 import time
 from contextlib import nullcontext
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -124,6 +125,18 @@ def test_a_damaged_or_stale_file_means_the_built_in_order(damage):
     file.write_bytes(damage(file.read_bytes()))
     flash_models.forget_choices()
     assert dispatcher.choose(CPU).name == "cpu" and str(file) in tuning.load(CPU.device).problem
+
+
+@pytest.mark.parametrize("source", ["hopper/backward.py", "triton/walk.py", "backends/triton.py", "runtime/records.py"])
+def test_results_do_not_outlive_a_change_to_our_kernels(source):
+    store(CPU, Results({"dense forward": [Timing("tiled", {}, 1)]}))
+    read = Path.read_bytes
+    try:
+        with mock.patch.object(Path, "read_bytes", lambda file: read(file) + b"#" * file.match(source)):
+            tuning._key.cache_clear()
+            assert dispatcher.choose(CPU).name == "cpu" and "other versions" in tuning.load(CPU.device).problem
+    finally:
+        tuning._key.cache_clear()
 
 
 def test_a_file_that_an_editor_saved_again_still_counts():

@@ -249,6 +249,7 @@ def draws_of_workers(folder):
             range(8), collate_fn=collate, num_workers=1, worker_init_fn=seeding, multiprocessing_context="fork"
         )
         loaders = trainer.get_train_dataloader(), trainer.accelerator.prepare(own)
+        assert tuple(trainer.accelerator._dataloaders) == loaders  # `save_state` saves these
         return torch.stack([next(iter(loader))["draws"] for loader in loaders])
 
 

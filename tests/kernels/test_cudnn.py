@@ -112,3 +112,20 @@ def test_backward_gets_out_and_its_gradient_in_the_layout_of_forward(order, v_di
     case.inputs = lambda: inputs | {"q": reordered(inputs["q"], order), "dout": reordered(inputs["dout"], order[::-1])}
     with modelled("cudnn"), mock.patch.object(Cudnn, "needs_check", False):
         cases.assert_matches(case, cases.local(case))
+
+
+@pytest.mark.filterwarnings("ignore:cpattn dropped backend .torch_flash")  # which is not modelled here
+def test_determinism_that_is_switched_on_after_forward_reaches_backward():
+    x = torch.randn(1, 8, 1, 8).bfloat16().requires_grad_()
+    with modelled("cudnn"):
+        cpattn.attention(x, x, x).sum().backward()  # the first use is checked
+        cudnn_model.CALLS.clear()
+        out = cpattn.attention(x, x, x)
+        torch.use_deterministic_algorithms(True)
+        try:
+            with mock.patch.object(Cudnn, "call_backward", side_effect=AssertionError("it is not deterministic")):
+                (grad,) = torch.autograd.grad(out.sum(), x)
+        finally:
+            torch.use_deterministic_algorithms(False)
+    assert cudnn_model.CALLS == [(8, 8, False)]
+    torch.testing.assert_close(grad, x.grad, atol=0.05, rtol=0.05)

@@ -123,3 +123,11 @@ def test_a_scale_of_zero_or_less(backend, scale):
     ):
         case = cases.Case(length, mask, heads=2, dtype=dtype, scale=scale, backend=backend, lse=True)
         cases.assert_matches(case, cases.local(case))
+
+
+def test_backward_under_autocast_keeps_the_precision_of_forward():
+    x = torch.randn(1, 40, 2, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    loss = cpattn.attention(x, x, x, Mask(causal=True), backend="tiled").square().sum()
+    (want,) = torch.autograd.grad(loss, x, retain_graph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(torch.autograd.grad(loss, x)[0], want)
