@@ -3,6 +3,7 @@
 import warnings
 from contextlib import contextmanager
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
-from support.hf_models import assert_equal, assert_mean_is, build, collate, pair
+from support.hf_models import assert_equal, assert_mean_is, build, collate, loss_and_gradients, pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")]
 
@@ -250,3 +251,31 @@ def check_dropout_and_autocast():
 
 def test_logits_that_are_read_later_keep_their_dropout_and_autocast(ranks):
     ranks(2).run(check_dropout_and_autocast)
+
+
+def test_the_heads_gradient_in_bf16_does_not_get_worse_with_the_number_of_chunks():
+    from cpattn.integrations.huggingface.losses import log_probs
+
+    plain = build("llama", num_hidden_layers=1).bfloat16()
+    tokens = torch.randint(1, 3, (1, 400), generator=torch.Generator().manual_seed(0))
+    batch, (plain, model) = {"input_ids": tokens, "labels": tokens}, pair(plain)
+    with mock.patch.dict(log_probs._LOGITS_PER_CHUNK, cpu=64):  # one token in each
+        chunked = loss_and_gradients(model, batch)["lm_head.weight"]
+    at_once = loss_and_gradients(plain, batch)["lm_head.weight"].clone()
+    exact = loss_and_gradients(plain.double(), batch)["lm_head.weight"]
+    assert (chunked - exact).norm() <= 2 * (at_once - exact).norm()
+
+
+def print_on_one_rank():
+    plain, model = pair(build("llama"))
+    batch = collate("plain")
+    results = model(**batch)
+    if torch.distributed.get_rank() == 0:
+        assert all("(2, 19, 64), which is computed when" in text for text in (repr(results), f"{results.logits}"))
+    assert not results.logits.source.was_gathered
+    torch.testing.assert_close(results.logits, plain(**batch).logits, rtol=1e-4, atol=1e-5)
+    assert repr(results.logits).startswith("tensor([[[")
+
+
+def test_printing_the_results_gathers_nothing(ranks):
+    ranks(2).run(print_on_one_rank)

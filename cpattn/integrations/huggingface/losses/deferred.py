@@ -266,6 +266,8 @@ def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
         if name in _DESCRIPTION_NAMES or is_for_fsdp:
             with torch_state.as_plain_tensors():
                 return function(*arguments, **keywords)
+        if name in ("__repr__", "__format__"):  # one rank may print alone, so this must not gather
+            return f"<{first.dtype} tensor of {tuple(first.shape)}, which is computed when all ranks read it>"
         if name in ("register_hook", "retain_grad") and first.is_bypassed:
             raise RuntimeError(f"{name} would miss a gradient that goes straight to the tensor's inputs; {_CURE}")
         if name == "view_as" and arguments[1] is first and not torch.is_grad_enabled():
