@@ -291,3 +291,14 @@ def check_unknown_label():
 
 def test_a_label_outside_the_vocabulary_is_refused_on_every_rank(ranks):
     ranks(3).run(check_unknown_label)
+
+
+def test_a_checkpoint_around_a_layer_may_be_compiled():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+
+    plain, model = pair(build("llama", num_hidden_layers=1))
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    torch._dynamo.reset()
+    model.model.layers[0].compile(backend="eager")
+    got, want = (list(loss_and_gradients(each, collate("padded")).values()) for each in (model, plain))
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)

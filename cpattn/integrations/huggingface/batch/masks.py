@@ -121,6 +121,12 @@ class _TouchedMaskError(NotImplementedError, AttributeError):
         super().__init__("the model computes with its dense attention mask, which cpattn never builds")
 
 
+@untraced
+def _refuse_operation() -> NoReturn:
+    """`torch.compile` takes a checkpoint around a layer for an operation on its mask. It must then run that eagerly."""
+    raise _TouchedMaskError
+
+
 class LazyMask:
     """What the model asked for, in place of a mask of this rank's tokens. A layer may never use it."""
 
@@ -150,4 +156,4 @@ class LazyMask:
 
     @classmethod
     def __torch_function__(cls, *arguments: Any, **keywords: Any) -> NoReturn:
-        raise _TouchedMaskError
+        _refuse_operation()
