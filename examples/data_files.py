@@ -1,4 +1,8 @@
-"""Reading the documents of one file: text, JSON Lines, CSV or Parquet."""
+"""Reading the documents of one file: text, JSON Lines, CSV or Parquet.
+
+`datasets` would read some files in another way, such as a cell "NA" or a quote in a TSV, and refuses others, such as
+UTF-16. A checkpoint resumes only on the very documents that it began with, so this reader could not be dropped for it.
+"""
 
 from __future__ import annotations
 
