@@ -227,8 +227,8 @@ class Group:
         """Where its ranks run. The first call is a collective, which NCCL needs before a part of them can exchange."""
         clusters = self._state.clusters
         if device.type not in clusters:
-            mine = torch.tensor([topology.this_host(device.type).encode()], device=device)
-            hosts = [topology.Host.decode(host) for host in poll([self], mine)]
+            mine = torch.tensor([topology.this_node(device.type).encode()], device=device)
+            hosts = [topology.NodeInfo.decode(host) for host in poll([self], mine)]
             self._connect(device)
             clusters[device.type] = Cluster.of(hosts, device.type)
         return clusters[device.type]

@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..planning.call_plan import PlannedAhead, PlanRequest
-from ..planning.hardware.machine import Cluster, of_hosts
-from ..planning.hardware.topology import this_host
+from ..planning.hardware.machine import Cluster, of_nodes
+from ..planning.hardware.topology import this_node
 from ..planning.problem import STRATEGIES, Problem
 from ..sequence import jagged
 from ..sequence.geometry import check_batch, documents
@@ -225,7 +225,7 @@ class ContextParallel:
             known = self._group_spec.groups()[-1].known_cluster(device_type)
             if known is not None:
                 return known
-        return Cluster(self._ring_nodes or (0,) * self._size, of_hosts([this_host(device_type)], device_type))
+        return Cluster(self._ring_nodes or (0,) * self._size, of_nodes([this_node(device_type)], device_type))
 
     def __repr__(self) -> str:
         return f"<ContextParallel {self.strategy!r}, rank {self._rank} of {self._size}>"

@@ -10,6 +10,6 @@ Each line imports only those below it. docs/design.md follows one batch through 
     heads.py        the stages of `a2a`
     arrival.py      the order in which a collective delivers rows
     needs.py        the keys that each rank's queries see
-    blocks.py       what one kernel call computes
+    blocks.py       what a strategy hands to a kernel
     hardware/       nodes, links and their speeds
 """

@@ -1,4 +1,4 @@
-"""Blocks, which are what one kernel call computes.
+"""Blocks, which are what a strategy hands to a kernel.
 
 Takes: a mask and its lengths; or a block, and shares of its work.
 Gives: the one block of an unsharded call; or a block for each share.

@@ -2,12 +2,16 @@
 
 Each line imports only those below it:
 
-    decoding/               attention of new tokens over a pool of pages
-    dispatch/               which backend serves a call
-    backends/, scans/       the implementations of attention, and of recurrences
-    hopper/, triton/        our own GPU kernels
-    kernel.py               the interface between strategies and backends; start here
-    bands.py, scores.py, accumulators.py, ...   what that interface is made of
-    indexing/               ranges of positions, and moving rows of tensors
-    runtime/                the device, caches, uploads and launches
+    decoding/                               attention of new tokens over a pool of pages
+    dispatch/                               which backend serves a call
+    backends/, scans/                       the implementations of attention, and of recurrences
+    softmax.py                              the fused softmax
+    hopper/                                 our attention kernels in Gluon
+    triton/, sinks.py                       our kernels in Triton; attention sinks
+    kernel.py                               the interface between strategies and backends: start here
+    bands.py, scores.py, accumulators.py    what that interface is made of
+    indexing/                               ranges of positions, and moving rows of tensors
+    merge.py, dropout.py, fp8.py            formulas that all backends share
+    reference.py                            plain attention, for the checks
+    runtime/                                the device, caches, uploads and launches
 """

@@ -13,13 +13,13 @@ from cpattn import Layout, Mask
 from cpattn.cli.workload import packed_boundaries
 from cpattn.planning import cost
 from cpattn.planning.call_plan import PlanRequest, plan_call
-from cpattn.planning.hardware.machine import MACHINES, Cluster, measured, of_hosts
+from cpattn.planning.hardware.machine import MACHINES, Cluster, measured, of_nodes
 from cpattn.planning.hardware.rates import Rates
-from cpattn.planning.hardware.topology import Host, Nodes
+from cpattn.planning.hardware.topology import NodeInfo, Nodes
 from cpattn.planning.needs import needs_of
 from cpattn.planning.p2p.choice import P2PProblem, schedule_of
 from cpattn.planning.p2p.rank_plan import p2p_plan
-from cpattn.planning.p2p.schedule import RECEIVED
+from cpattn.planning.p2p.schedule import RECEIVED, SENT
 from cpattn.planning.p2p.uneven.rounds import UnevenSchedule
 from cpattn.planning.problem import Problem
 from cpattn.reference import dense_mask
@@ -115,10 +115,22 @@ def problem(size, mask=MASKS[0], shard=8192, heads=32, kv_heads=8):
 
 def test_auto_keeps_the_head_trade_inside_a_node_when_the_network_is_poor():
     nodes = tuple(rank // 8 for rank in range(32))
-    poor = of_hosts([Host(node, 1, 8) for node in nodes], "cuda")
+    poor = of_nodes([NodeInfo(node, 1, 8) for node in nodes], "cuda")
     assert poor.network_bandwidth == MACHINES["h100"].link_bandwidth / 8
     fixed = {each.name: each.seconds for each in cost.estimates(problem(32), poor, nodes)}
     assert max(fixed["p2p"], fixed["a2a+p2p, a2a_size=8"]) < min(fixed["a2a"], fixed["a2a+p2p, a2a_size=16"])
+
+
+def test_the_node_with_the_fewest_links_sets_the_speed_of_the_network():
+    machine = of_nodes([NodeInfo(0, 8, 8), NodeInfo(1, 2, 8), NodeInfo(2, 8, 8)], "cuda")
+    assert machine.network_bandwidth == MACHINES["h100"].link_bandwidth / 4
+
+
+def test_the_ranks_of_an_uneven_schedule_do_not_all_begin_with_the_same_owners():
+    layout, nodes = Layout.contiguous(8192, 8), Nodes([0] * 8)
+    load = UnevenSchedule(needs_of(Mask(), layout, layout), nodes, full_round=1).load(nodes)
+    sent = load.rows[:, :, SENT].sum(axis=(0, 1))  # by round and rank
+    assert len(sent) > 1 and (sent.max(axis=1) <= 1.01 * sent.mean(axis=1)).all()
 
 
 def test_auto_sends_only_the_edge_of_a_window_and_avoids_idle_ranks():

@@ -162,7 +162,7 @@ def test_all_ranks_take_the_same_rates(ranks, tmp_path, monkeypatch):
     for text, cause in (('{"flops": "many"}', "whole numbers"), ("[1]", "the keys flops"), ('{"a": 1}', "the keys")):
         rates.path("cpu").write_text(text)
         with pytest.warns(UserWarning, match=f"{cause}.*run cpattn tune"):
-            assert topology.this_host("cpu").rates == rates.Rates()
+            assert topology.this_node("cpu").rates == rates.Rates()
 
 
 @pytest.mark.parametrize("strategy", ["p2p", "all_gather", "a2a"])

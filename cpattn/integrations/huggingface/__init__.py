@@ -2,6 +2,7 @@
 
 Each line imports only those below it:
 
+    released.py                 the names in pickled models of earlier releases
     trainer/                    `with_context_parallel`
     parallelized/               the route `parallelize`, with `token_log_probs`
     enabled/                    the route `enable`, with `shard_batch`

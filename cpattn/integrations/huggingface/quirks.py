@@ -1,10 +1,12 @@
 """All that is special to single models, or to one family. A model is known by its attributes, never by its name.
 
-dynamic RoPE, Llama 4, BART     layers that read the sequence's length off their input
-OPT, RoBERTa                    other ways to number the tokens
-BERT, Doge                      modules that need all tokens
-Qwen3-VL                        features of images for the first layers
-ESM                             a setting that is refused
+The sections, in order:
+
+    dynamic RoPE, Llama 4, BART     layers that read the sequence's length off their input
+    OPT, RoBERTa                    other ways to number the tokens
+    BERT, Doge                      modules that need all tokens
+    Qwen3-VL                        features of images for the first layers
+    ESM, Inkling                    what is refused
 """
 
 from __future__ import annotations
@@ -229,9 +231,15 @@ def own_inputs(keywords: Mapping[str, Any], shard: WholeShard) -> dict[str, Any]
     return {_IMAGE_FEATURES: [features[rows.to(features.device)] for features in keywords[_IMAGE_FEATURES]]}
 
 
-# ---- Settings that cannot be split.
+# ---- What cannot be split.
 
 
 def reasons_to_refuse(config: Any) -> Iterator[str]:
     if getattr(config, "token_dropout", False):  # ESM
         yield "its token_dropout counts the masked tokens of the whole sequence; unset it in the config"
+
+
+def refuse_keyword(name: str, value: Any) -> None:
+    """Of those that a model passes to a layer."""
+    if name == "position_bias" and value is not None:  # Inkling
+        raise NotImplementedError("the model builds a bias for every pair of tokens, and counts them by its rows")

@@ -1,6 +1,6 @@
 """The few numbers about hardware that the cost model needs.
 
-Takes: the `Host` of every rank, with any rates that were measured there.
+Takes: the `NodeInfo` of every rank, with any rates that were measured there.
 Gives: a `Cluster`: the node of each rank, and one `Machine` that all ranks agree on.
 """
 
@@ -12,7 +12,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from .rates import Rates
-from .topology import Host, numbered
+from .topology import NodeInfo, numbered
 
 _SMALL_GROUP = 64
 
@@ -133,7 +133,7 @@ def measured(machine: Machine, rates: Rates) -> Machine:
     return machine
 
 
-def of_hosts(hosts: Sequence[Host], device_type: str) -> Machine:
+def of_nodes(hosts: Sequence[NodeInfo], device_type: str) -> Machine:
     """The machine that a job runs on. Every rank has the same `hosts`, so all get the same answer."""
     machine = replace(MACHINES["cpu" if device_type == "cpu" else "h100"], ranks_per_node=max(h.ranks for h in hosts))
     if device_type != "cpu":
@@ -147,5 +147,5 @@ class Cluster(NamedTuple):
     machine: Machine
 
     @staticmethod
-    def of(hosts: Sequence[Host], device_type: str) -> Cluster:
-        return Cluster(numbered(host.node for host in hosts), of_hosts(hosts, device_type))
+    def of(hosts: Sequence[NodeInfo], device_type: str) -> Cluster:
+        return Cluster(numbered(host.node for host in hosts), of_nodes(hosts, device_type))

@@ -1,7 +1,7 @@
 """Where the ranks run.
 
 Takes: this process's host name and torchrun's variables; or the node of every rank.
-Gives: this rank's `Host`; or `Nodes`, which finds a rank's node and its neighbours there.
+Gives: this rank's `NodeInfo`; or `Nodes`, which finds a rank's node and its neighbours there.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from . import rates
 from .rates import Rates
 
 
-class Host(NamedTuple):
+class NodeInfo(NamedTuple):
     node: int  # equal for the ranks of one node
     links: int  # the node's active InfiniBand or RoCE ports
     ranks: int  # how many ranks of the whole job share them
@@ -33,12 +33,12 @@ class Host(NamedTuple):
         return [self.node, self.links, self.ranks, *self.rates]
 
     @staticmethod
-    def decode(numbers: list[int]) -> Host:
+    def decode(numbers: list[int]) -> NodeInfo:
         node, links, ranks, *measured = numbers
-        return Host(node, links, ranks, Rates(*measured))
+        return NodeInfo(node, links, ranks, Rates(*measured))
 
 
-def this_host(device_type: str) -> Host:
+def this_node(device_type: str) -> NodeInfo:
     # Containers may share a host name, so torchrun's node number counts too.
     name = f"{socket.gethostname()}/{os.environ.get('GROUP_RANK', '')}"
     links = 0
@@ -47,7 +47,7 @@ def this_host(device_type: str) -> Host:
             links += "ACTIVE" in state.read_text()
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or torch.cuda.device_count() or 1)
     node = int.from_bytes(hashlib.sha256(name.encode()).digest()[:7], "big")
-    return Host(node, links, ranks, rates.load(device_type))
+    return NodeInfo(node, links, ranks, rates.load(device_type))
 
 
 def numbered(nodes: Iterable[int]) -> tuple[int, ...]:

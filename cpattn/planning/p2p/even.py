@@ -5,11 +5,12 @@ Gives: a `Schedule`. Each rank derives only its own hops, so this stays fast on 
 
 It is a ring of rings, like the double ring of LoongTrain (https://arxiv.org/abs/2406.18485). The first rounds go round
 the ranks of a node. The others go round the nodes: each rank fetches from the rank with the same local rank, and
-relays what its node needs. A whole node's keys would be too many for one round, so they are cut into chunks:
+relays what its node needs. A whole node's keys would be too many for one round, so they are cut into chunks.
+With four ranks on each node:
 
-    round    0    1    2    3         4         5         6
-    keys of  own node       the node before               the one before that
-             -1   -2   -3   chunk 0   chunk 1   chunk 2   chunk 0 ...
+    round    0    1    2    3        4        5        6        7
+    keys of  own node       the node before                     the one before that
+             -1   -2   -3   chunk 0  chunk 1  chunk 2  chunk 3  chunk 0 ...
 """
 
 from __future__ import annotations

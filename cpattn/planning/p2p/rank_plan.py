@@ -42,7 +42,7 @@ class Round:
 
 
 class Phase(NamedTuple):
-    """KeyRequests, and the work that runs beside them."""
+    """Transfers, and the work that runs beside them."""
 
     number: int  # its index in forward and in backward
     fetch: Transfer

@@ -6,7 +6,7 @@ Gives: for each phase a `Transfer` of keys and one of gradients; and for each ro
 A buffer holds one message for each peer, peer after peer, so that one `all_to_all_single` can move it. A relay
 forwards rows to itself too. So all keys of a round arrive in one phase, and usually side by side:
 
-    received in phase 3    | other nodes | the ranks of this node | other nodes |
+    received in phase 4    | other nodes | the ranks of this node | other nodes |
                              round 5       round 4                  round 5
 
 Gradients take the same ways back. Their buffers hold other hops together than those of the keys did.

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .. import internals
+from .. import internals, quirks
 from ..batch.shard import KEYWORD
 from ..batch.structure import BOUNDARY_KEYS
 
@@ -40,8 +40,7 @@ def refuse_unknown(keywords: Mapping[str, Any], receiver: str, for_others: froze
     for name, x in keywords.items():
         if name == "output_attentions" and x:
             raise NotImplementedError("cpattn never builds the attention weights; unset output_attentions")
-        if name == "position_bias" and x is not None:
-            raise NotImplementedError("the model builds a bias for every pair of tokens, and counts them by its rows")
+        quirks.refuse_keyword(name, x)
         is_off = x is None or (x is False and name.startswith(("output_", "return_", "use_")))
         if not is_off and name not in _KNOWN and name not in for_others:
             raise NotImplementedError(
