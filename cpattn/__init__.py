@@ -21,6 +21,7 @@ from .reference import reference_attention
 from .sequence.drawing import draw_mask
 from .sequence.layout import Layout
 from .sequence.mask import Mask
+from .sequence.steps import Pass, pack_step
 
 _moved.register()
 
@@ -36,6 +37,7 @@ __all__ = [
     "Layout",
     "Mask",
     "MultiheadAttention",
+    "Pass",
     "PrefixTree",
     "ScaledAlignedCausalMaskedSoftmax",
     "ScaledMaskedSoftmax",
@@ -51,5 +53,6 @@ __all__ = [
     "fp8_autocast",
     "gated_delta_rule",
     "mamba2_scan",
+    "pack_step",
     "reference_attention",
 ]
