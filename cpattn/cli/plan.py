@@ -7,9 +7,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ..planning import cost
-from ..planning.hardware.machine import MACHINES, Machine
+from ..planning.hardware.machine import MACHINES, Cluster, Machine
 from ..planning.needs import needs_of
-from . import report, workload
+from . import plan_step, report, workload
 from .workload import above
 
 MOST_RANKS = 1024
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     report.add_argument(parser)
     workload.add_arguments(parser, several_masks=False)
+    plan_step.add_arguments(parser)
     add = parser.add_argument_group("machine").add_argument
     add(
         "--machine",
@@ -60,8 +61,12 @@ def run(args: argparse.Namespace) -> None:
     if not 2 <= args.ranks <= MOST_RANKS:
         raise ValueError(f"--ranks must be 2 to {MOST_RANKS}, got {args.ranks}")
     machine, device_type = _machine(args), "cpu" if args.machine == "cpu" else "cuda"
-    (load,) = workload.from_arguments(args, device_type)
     nodes = tuple(rank // machine.ranks_per_node for rank in range(args.ranks))
+    plan_step.check_flags(args)
+    if args.lengths is not None:
+        plan_step.run(args, Cluster(nodes, machine), device_type)
+        return
+    (load,) = workload.from_arguments(args, device_type)
     problem = load.problem(args.ranks, device_type, nodes)
     estimates = cost.estimates(problem, machine, nodes)
     pairs = needs_of(problem.mask, problem.layout, problem.layout).work.mean()

@@ -3,7 +3,7 @@
 Each line imports only those below it. docs/design.md follows one batch through them.
 
     call_plan.py    the entry point: a call's strategy, and this rank's plan for it
-    cost/           the modelled time of each strategy, by which `"auto"` chooses
+    cost/           the modelled time of each strategy, and of a whole step, by which `"auto"` chooses
     problem.py      a call as all ranks see it
     p2p/            the plan of `p2p`
     gather.py       the plan of `all_gather`
