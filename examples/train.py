@@ -26,6 +26,7 @@ import checkpoints
 import cpattn
 import parallel
 import ranks
+import step_rows
 from corpus import START, DataError
 from model import SHAPES, Llama, Recurrences, Shape
 from ranks import at_least
@@ -44,6 +45,8 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
     add("--window", type=at_least(0), help="how many earlier tokens a token sees (default: its whole document)")
     add("--cp-size", type=at_least(1), help="ranks that share a sequence (default: all that --tp-size leaves)")
     add("--tp-size", type=at_least(1), default=1, help="ranks that share a layer's heads (default: 1)")
+    add("--pack-step", action="store_true", help="deal the step's documents to the replicas for equal work")
+    add("--max-tokens-per-rank", type=at_least(1), help="with --pack-step, run it in the fewest passes that fit")
     add("--recompute", nargs="?", const="full", choices=["full", "selective"], help="selective keeps attention")
     add("--strategy", choices=["auto", "p2p", "all_gather", "a2a", "a2a+p2p"], default="auto")
     add("--a2a-size", type=at_least(1), help="for a2a+p2p (default: the smallest factor of the ranks)")
@@ -77,15 +80,17 @@ def parse_arguments(argv: list[str] | None = None) -> argparse.Namespace:
         parser.error("--checkpoint-every needs --checkpoint-dir")
     if args.a2a_size and args.strategy != "a2a+p2p":
         parser.error("--a2a-size needs --strategy a2a+p2p")
+    if args.max_tokens_per_rank and not args.pack_step:
+        parser.error("--max-tokens-per-rank needs --pack-step")
+    if args.pack_step and args.layout not in ("auto", "balanced"):
+        parser.error("--pack-step chooses the layout; drop --layout")
     return args
 
 
-def summed_loss(
-    args: argparse.Namespace, model: Llama, cp: cpattn.ContextParallel, tokens: Tensor, cu_seqlens: list[int]
-) -> tuple[Tensor, Tensor]:
-    """The loss and the number of labels on this rank. All ranks of `cp` pass the same `tokens`."""
-    mask = cpattn.Mask(causal=True, window=None if args.window is None else (args.window, 0), cu_seqlens=cu_seqlens)
-    sharding = cp.sharding(tokens.shape[1], layout=args.layout, mask=mask)
+def summed_loss(args: argparse.Namespace, model: Llama, cp: cpattn.ContextParallel, row: step_rows.Row) -> Tensor:
+    """Over this rank's tokens. All ranks of `cp` pass the same row."""
+    tokens, mask = row.tokens, row.mask
+    sharding = cp.sharding(tokens.shape[1], layout=row.layout, mask=mask)
     batch = sharding.shard_batch(tokens)
     attend = partial(cpattn.attention, mask=mask, sharding=sharding, dropout_p=args.dropout)
     recur = Recurrences(
@@ -94,7 +99,7 @@ def summed_loss(
     mixers = [attend if args.shape.has_attention(layer) else recur for layer in range(args.shape.layers)]
     with torch.autocast(tokens.device.type, torch.bfloat16, args.dtype == "bfloat16"), cpattn.fp8_autocast(args.fp8):
         logits = model(batch.tokens, batch.positions, mixers)
-    return cross_entropy(logits[0].float(), batch.labels[0], reduction="sum"), (batch.labels >= 0).sum()
+    return cross_entropy(logits[0].float(), batch.labels[0], reduction="sum")
 
 
 def peak_memory(device: torch.device) -> int:
@@ -123,8 +128,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     cp = cpattn.ContextParallel(meshes.cp, args.strategy, a2a_size=args.a2a_size, timeout=args.timeout)
     run = Run(args, dp_size)
     corpus = run.corpus
-    rows, spare = divmod(args.batch_size, dp_size)
-    if spare:
+    if args.batch_size % dp_size and not args.pack_step:
         sys.exit(f"--batch-size {args.batch_size} must be a multiple of the {dp_size} replicas, or --cp-size larger")
     args.dtype = args.dtype or ("bfloat16" if device.type == "cuda" else "float32")
 
@@ -146,13 +150,13 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
     with run.catching_sigterm():
         while run.step < args.steps:
             began = time.perf_counter()
-            tokens, cu_seqlens = corpus.sequence(run.rows + meshes.dp.get_local_rank() * rows, args.seq_len, rows)
-            loss, labels = summed_loss(args, model, cp, tokens.to(device), cu_seqlens)
-            totals = torch.stack([loss.detach().double(), labels.double()])
-            dist.all_reduce(totals, group=meshes.fsdp.get_group())
-            total_loss, total_labels = totals
-            labels = total_labels.clamp_min(1)
-            (loss * meshes.fsdp.size() / labels).backward()  # FSDP divides by its ranks
+            tokens, cu_seqlens = corpus.sequence(run.rows, args.seq_len, args.batch_size)
+            total_loss = torch.zeros((), dtype=torch.float64, device=device)
+            for row in step_rows.of_this_replica(args, meshes, tokens.to(device), cu_seqlens):
+                loss = summed_loss(args, model, cp, row) * row.loss_weight
+                loss.backward()
+                total_loss += loss.detach()
+            dist.all_reduce(total_loss, group=meshes.fsdp.get_group())
 
             run.step, run.rows = run.step + 1, run.rows + args.batch_size
             parallel.clip_gradients(optimizer.param_groups, 1.0)
@@ -164,7 +168,7 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             status = torch.tensor([peak_memory(device), run.terminated], device=device)
             dist.all_reduce(status, dist.ReduceOp.MAX)
             peak, terminated = status.tolist()
-            mean = float(total_loss / labels)
+            mean = float(total_loss) / meshes.fsdp.size()
             if not math.isfinite(mean):
                 sys.exit(f"the loss is {mean} at step {run.step}; try a lower --lr")
             if is_first_rank:

@@ -35,6 +35,19 @@ def test_any_split_gives_one_processs_losses(ranks, tmp_path, alone, size, flags
     assert train_on(ranks(size), tmp_path, *flags.split()) == pytest.approx(alone, abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    "size, flags",
+    [
+        (2, "--max-tokens-per-rank 80"),
+        pytest.param(4, "--cp-size 2 --max-tokens-per-rank 76 --recompute", marks=pytest.mark.long),
+        pytest.param(6, "--cp-size 2", marks=pytest.mark.long),  # which leaves a replica without a document
+    ],
+)
+@pytest.mark.slow
+def test_a_packed_step_gives_one_processs_losses(ranks, tmp_path, alone, size, flags):
+    assert train_on(ranks(size), tmp_path, "--pack-step", *flags.split()) == pytest.approx(alone, abs=1e-4)
+
+
 @pytest.mark.slow
 def test_a_hybrid_model_gives_one_processs_losses(ranks, tmp_path):
     flags = ["--layers", "2", "--attention-every", "2", "--steps", "6"]
@@ -50,7 +63,12 @@ def test_training_in_fp8_stays_close(ranks, tmp_path, alone):
 
 
 @pytest.mark.parametrize(
-    "flags, message", [("--cp-size 3", "must divide the 2 ranks"), ("--cp-size 1 --batch-size 3", "2 replicas")]
+    "flags, message",
+    [
+        ("--cp-size 3", "must divide the 2 ranks"),
+        ("--cp-size 1 --batch-size 3", "2 replicas"),
+        ("--pack-step --max-tokens-per-rank 5", "the 2 ranks hold only 10"),
+    ],
 )
 def test_a_split_that_does_not_fit_is_refused(ranks, tmp_path, flags, message):
     assert message in train_on(ranks(2), tmp_path, *flags.split())
