@@ -31,16 +31,28 @@ def _order(order: Ints, device: torch.device) -> Tensor | None:
 class Route:
     """Row `i` goes from rank `holder[i]` to rank `target[i]`. Each rank has its rows in that order, before and after.
 
-    On a mesh of groups with these `sizes`, rows move along one axis at a time.
+    On a mesh of groups with these `sizes`, rows move along one axis at a time. With `lengths`, each `i` stands for
+    a run of so many rows.
     """
 
-    def __init__(self, sizes: Sequence[int], rank: int, holder: Ints, target: Ints, device: torch.device) -> None:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        rank: int,
+        holder: Ints,
+        target: Ints,
+        device: torch.device,
+        lengths: Ints | None = None,
+    ) -> None:
         self._hops: list[_Hop | None] = []
         stride = 1
         for size in sizes:
             here, there = holder // stride % size, target // stride % size
             next_holder = holder + (there - here) * stride
             receivers, senders = there[holder == rank], here[next_holder == rank]
+            if lengths is not None:
+                receivers = receivers.repeat(lengths[holder == rank])
+                senders = senders.repeat(lengths[next_holder == rank])
             hop = _Hop(
                 by_receiver=_order(receivers.argsort(kind="stable"), device),
                 send=dict(enumerate(np.bincount(receivers, minlength=size).tolist())),
