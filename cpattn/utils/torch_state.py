@@ -34,6 +34,15 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def forward_pre_hooks(module: torch.nn.Module) -> Iterable[Any]:
+    return module._forward_pre_hooks.values()
+
+
+def is_ddp_marker(node: Any) -> bool:
+    """Whether `node` is the identity that DDP puts on all of a model's results together."""
+    return type(node).__name__ == "_DDPSinkBackward"
+
+
 def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
     return getattr(module, "_is_fsdp_managed_module", False)
 

@@ -12,7 +12,7 @@ from conftest import ROOT
 from support.accelerated import launched
 from support.commands import run
 from support.hf_models import build
-from support.trainers import make_trainer, samples, tokenizer
+from support.trainers import make_trainer, samples, tokenizer, with_fsdp
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
 LOGGED = ("loss", "grad_norm", "num_tokens", "num_input_tokens_seen", "total_flos", "eval_loss", "eval_checksum")
@@ -49,17 +49,7 @@ def test_a_step_equals_one_processs(ranks, tmp_path, kind):
 
 
 def train_under_fsdp(folder):
-    """accelerate turns FSDP on only where there are accelerators, so the test does it."""
-    from accelerate import Accelerator, DistributedType
-
-    start = Accelerator.__init__
-
-    def start_with_fsdp(accelerator, **keywords):
-        start(accelerator, **keywords)
-        accelerator.state.distributed_type = DistributedType.FSDP
-        accelerator.state.fsdp_plugin = keywords["fsdp_plugin"]
-
-    with launched(), mock.patch.object(Accelerator, "__init__", start_with_fsdp):
+    with launched(), with_fsdp():
         trainer = make_trainer("sft, padding-free", folder, 2, fsdp=True)
         trainer.train()
         return {name: x.full_tensor() for name, x in outcome(trainer)[0].items()}
@@ -104,7 +94,7 @@ def check_scoring_and_refusals(folder):
         apply = function.apply
         with mock.patch.object(function, "apply", lambda x, *rest: scored.append(len(x)) or apply(x, *rest)):
             trainer.compute_loss(trainer.model, batch)
-        assert sum(trainer.cp.sharding(4).unshard(torch.tensor(scored), 0)) == batch["input_ids"].numel()
+        assert sum(trainer.cp.sharding(4).unshard(torch.tensor(scored), 0)) == batch["attention_mask"].sum()
 
         with pytest.raises(ValueError, match="cp_size=3 must divide"):
             make_trainer("plain", folder, 3)

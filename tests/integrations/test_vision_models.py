@@ -4,10 +4,13 @@ from importlib.util import find_spec
 
 import pytest
 import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import cpattn
 from support.hf_models import assert_equal, assert_mean_is, loss_and_gradients, pair
-from support.vision_models import IMAGE, MODELS, build, collate
+from support.vision_models import IMAGE, MODELS, build, collate, count_pictures, with_pictures
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")]
 
@@ -23,9 +26,71 @@ def check_model(name):
     assert not model(**batch).logits.source.was_gathered
 
 
-@pytest.mark.parametrize("name", MODELS)
+LATER = ("qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_moe")
+NAMES = [pytest.param(name, marks=[pytest.mark.long] * (name in LATER)) for name in MODELS]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_loss_and_every_gradient_with_images(ranks, name):
     ranks(3).run(check_model, name)
+
+
+def check_frames(name):
+    plain, model = pair(build(name).to(torch.float64 if name == "qwen3_5" else torch.float32))  # it rounds the most
+    batch = with_pictures(
+        name, [[2, ("video", 3, 2), 1, ("image", 1, 4), 3], [1, ("image", 1, 1), 2, ("video", 2, 3), 2]]
+    )
+    assert_equal(plain, model, batch)
+    got, want = (each(**batch, skip_logits=False) if each is model else each(**batch) for each in (model, plain))
+    for field in {"image_outputs", "video_outputs"} & want.keys():
+        torch.testing.assert_close(dict(got[field]), dict(want[field]), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_images_of_unlike_sizes_and_frames_are_dealt(ranks, name):
+    ranks(3).run(check_frames, name)
+
+
+def test_every_model_whose_pictures_are_dealt_is_tested():
+    from cpattn.integrations.huggingface.layers.pictures import MODEL_TYPES
+
+    assert set(MODEL_TYPES) == set(MODELS)
+
+
+def pictures_run(name, rows):
+    _, model = pair(build(name))
+    counts = count_pictures(model)
+    model(**with_pictures(name, rows))
+    return counts
+
+
+def test_each_rank_runs_its_share_of_the_pictures(ranks):
+    for name in ("qwen3_vl", "gemma3"):
+        assert ranks(2).run(pictures_run, name, [[2, *[("image", 1, 4), 1] * 8]]) == [[4], [4]]
+    assert ranks(2).run(pictures_run, "qwen3_vl", [[2, ("video", 6, 2), 1]]) == [[3], [3]]
+    by_cost = [[2, ("image", 1, 4), 1, *[("image", 1, 1), 1] * 4]]
+    assert ranks(2).run(pictures_run, "qwen3_vl", by_cost) == [[1], [4]]
+
+
+def check_rank_without_an_image(way):
+    plain, model = pair(build("qwen3_vl"))
+    batch, run = with_pictures("qwen3_vl", [[2, ("image", 1, 4), 9]]), model
+    if way == "ddp":
+        run = DistributedDataParallel(model)
+    else:
+        for module in (*model.model.visual.blocks, model.model.visual, *model.model.language_model.layers, model):
+            fully_shard(module)
+    for _ in range(2):
+        model.zero_grad()
+        (loss := run(**batch).loss).backward()
+    grads = {name: x.grad.full_tensor() if way == "fsdp" else x.grad for name, x in model.named_parameters()}
+    torch.testing.assert_close({"loss": loss} | grads, loss_and_gradients(plain, batch), rtol=1e-4, atol=1e-5)
+    assert dist.get_world_size() > len(batch["image_grid_thw"])
+
+
+@pytest.mark.parametrize("way", ["ddp", "fsdp"])
+def test_a_rank_without_an_image(ranks, way):
+    ranks(3).run(check_rank_without_an_image, way)
 
 
 def image_inputs(name, tokens, images):

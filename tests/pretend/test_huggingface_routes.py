@@ -1,6 +1,5 @@
 """The Hugging Face routes on the pretend GPU: the unsharded model's results, and at most one host sync a step."""
 
-import copy
 from functools import partial
 from importlib.util import find_spec
 
@@ -10,7 +9,7 @@ import torch
 import cpattn
 from support import cases, vision_models
 from support.hf_models import assert_mean_is, build, collate, loss_and_gradients
-from support.pretend_gpu import CUDA, pretend_gpu, warm
+from support.pretend_gpu import CUDA, moved, on_gpu, pretend_gpu, warm
 
 pytestmark = pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")
 ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -18,16 +17,6 @@ HYBRID = {
     "layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 4,
     "linear_num_key_heads": 2, "linear_num_value_heads": 4,
 }  # fmt: skip
-
-
-def moved(tensors, device):
-    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in tensors.items()}
-
-
-def on_gpu(model):
-    """`Module.to` assigns to `data`, which the pretend GPU cannot follow."""
-    placed = {id(x): torch.nn.Parameter(x.to(CUDA)) for x in model.parameters()}
-    return copy.deepcopy(model, memo=placed | {id(x): x.to(CUDA) for x in model.buffers()})
 
 
 def check_steps(plain, prepare, batches, plain_step=loss_and_gradients, model_syncs=False):
@@ -38,7 +27,8 @@ def check_steps(plain, prepare, batches, plain_step=loss_and_gradients, model_sy
         for batch in batches:
             given = [moved(batch, CUDA) for _ in range(2)]  # each step gets new tensors, as from a data loader
             results = warm(gpu, cp, lambda given=given: step(given.pop()))
-            assert len([sync for sync in gpu.syncs if " at cpattn" in sync or not model_syncs]) <= 1, gpu.syncs
+            ours = [sync for sync in gpu.syncs if " at cpattn" in sync or not model_syncs]
+            assert len(ours) <= 1 + ("image_grid_thw" in batch), gpu.syncs  # images are dealt by their sizes
             results = moved(results, "cpu")
             with gpu.off():
                 assert_mean_is(results, plain_step(plain, batch))

@@ -82,3 +82,12 @@ def pair(plain, strategy="p2p"):
 def assert_equal(plain, model, batch, **changes):
     """`changes` are for the sharded call alone."""
     assert_mean_is(loss_and_gradients(model, batch | changes), loss_and_gradients(plain, batch))
+
+
+def count_tokens(model):
+    """A list that gets the number of tokens in each call of the first text layer."""
+    counts = []
+    modules = ((name, module) for name, module in model.named_modules() if "vis" not in name)
+    layer = next(module for name, module in modules if name.endswith(("layers.0", "layer.0")))
+    layer.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].shape[:-1].numel()))
+    return counts

@@ -7,10 +7,11 @@ Each line imports only those below it:
     parallelized/               the route `parallelize`, with `token_log_probs`
     enabled/                    the route `enable`, with `shard_batch`
     losses/                     losses that never build the whole logits
-    layers/                     attention, recurrences and random numbers on a shard
+    layers/                     attention, recurrences, vision towers and random numbers on a shard
+    balanced/                   `cp_size="auto"`: the ranks' own batches in one row
     checks/                     what is refused
     quirks.py                   all that is special to single models
-    batch/                      a batch's documents, padding and masks
+    batch/                      a batch's documents, padding and masks, and where its tokens go
     internals.py                every private name of transformers, TRL and accelerate that we rely on
     wrapping.py, patches.py     standing in for a module's method, and for a function in a model's file
 """

@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import deepcopy
 from importlib import metadata
 from pkgutil import resolve_name
 from types import CellType, CodeType, FunctionType, SimpleNamespace
@@ -45,6 +46,7 @@ eager_mask = _imported("transformers.masking_utils:eager_mask")
 sdpa_mask = _imported("transformers.masking_utils:sdpa_mask")
 sdpa_attention = _imported("transformers.integrations.sdpa_attention:sdpa_attention_forward")
 causal_lm_loss = _imported("transformers.loss.loss_utils:ForCausalLMLoss")
+classifier_of_last_token = _imported("transformers.modeling_layers:GenericForSequenceClassification")
 
 # With other parameters that loss may mean something else. Then it gets the gathered logits.
 CAUSAL_LM_LOSS_PARAMETERS = (
@@ -184,6 +186,7 @@ RECURRENT_PADDING = "create_recurrent_attention_mask"
 
 FUSED_HEAD = "fused_lm_head"  # the keyword that switches it on
 FUSED_HEAD_PER_LABEL = ("support_ids", "score_ids")
+FUSED_HEAD_LABEL_MASK = "label_mask"  # among its results
 FUSED_HEAD_BALANCING_LOSS_FILE = "transformers.models.mixtral.modeling_mixtral"  # it serves every model
 
 
@@ -236,6 +239,24 @@ def check_trainer(trainer: Any, mixin: type, public_overrides: Iterable[str]) ->
         keywords = set() if make_head is None else set(_names_in(inspect.unwrap(make_head).__code__))
         if not {FUSED_HEAD, *FUSED_HEAD_PER_LABEL} <= keywords:
             raise _missing("trl", "add_fused_lm_head")
+
+
+# ---- What TRL's trainers add up in `compute_loss`. Without these names, a step's earlier passes would count too.
+
+_TALLIES = "_metrics", "_total_train_tokens"
+
+
+def tallies_of(trainer: Any) -> dict[str, Any]:
+    if any(map(_is_from_trl, type(trainer).__mro__)) and not all(name in vars(trainer) for name in _TALLIES):
+        raise _missing("trl", " and ".join(_TALLIES))
+    return {name: deepcopy(vars(trainer)[name]) for name in _TALLIES if name in vars(trainer)}
+
+
+# ---- The batch that accelerate's loader has fetched ahead. Without it, planning waits for the batch's own step.
+
+
+def batch_fetched_ahead(iterator: Any) -> Any:
+    return inspect.getgeneratorlocals(iterator).get("next_batch") if inspect.isgenerator(iterator) else None
 
 
 # ---- accelerate's record of its data loaders. `register_loader` refuses a release without it.

@@ -6,6 +6,7 @@ The sections, in order:
     OPT, RoBERTa                    other ways to number the tokens
     BERT, Doge                      modules that need all tokens
     Qwen3-VL                        features of images for the first layers
+    PEFT                            adapters by row
     ESM, Inkling                    what is refused
 """
 
@@ -13,16 +14,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from cpattn_kernels.runtime.uploads import upload
 
 from ...sequence import geometry
-from ...utils.torch_state import untraced
+from ...utils.torch_state import forward_pre_hooks, untraced
 from .batch.masks import LazyMask
+from .batch.placement import Placement
 from .batch.shard import Shard, current_shard
 from .batch.whole import WholeShard
 from .wrapping import Forward
@@ -32,41 +36,63 @@ from .wrapping import Forward
 _HIGHEST = "cpattn_highest_position"  # an attribute of the positions, where a recomputed layer still finds it
 
 
-def _may_follow_length(rotary: Any) -> bool:
+def _rope_kinds(rotary: Any) -> list[str]:
     kinds = getattr(rotary, "rope_type", "default")
-    return any(kind != "default" for kind in (kinds.values() if isinstance(kinds, dict) else [kinds]))
+    return list(kinds.values()) if isinstance(kinds, dict) else [kinds]
+
+
+def _may_follow_length(rotary: Any) -> bool:
+    return any(kind != "default" for kind in _rope_kinds(rotary))
+
+
+def follows_length(rotary: Any) -> bool:
+    """As transformers tells those kinds."""
+    return any("dynamic" in kind or kind == "longrope" for kind in _rope_kinds(rotary))
 
 
 class _SeesHighestPosition(Forward):
-    """Dynamic RoPE and LongRoPE choose their frequencies by the highest position. It is added as one more token."""
+    """Dynamic RoPE and LongRoPE choose their frequencies by the highest position. It is added as one more token.
+
+    Where each rank has a batch of its own, the tables are made on that rank, and sent after the tokens.
+    """
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if not _may_follow_length(self.module):
             return self.__wrapped__(*arguments, **keywords)
         keywords = self.by_name(arguments, keywords)
-        positions = _with_highest(keywords.get("position_ids"))
+        positions, placement = _with_highest(self.module, keywords.get("position_ids"))
         if positions is None:
             return self.__wrapped__(**keywords)
 
         def without_last(table: Any) -> Tensor:
             if not isinstance(table, Tensor) or table.shape[-2:-1] != positions.shape[-1:]:
                 raise NotImplementedError(f"{type(self.module).__name__} does not return a row for each position")
-            return table[..., :-1, :].contiguous()
+            table = table[..., :-1, :]
+            return table.contiguous() if placement is None else _held(placement, table)
 
         tables = self.__wrapped__(**keywords | {"position_ids": positions})
         return tuple(map(without_last, tables)) if isinstance(tables, tuple) else without_last(tables)
 
 
 @untraced
-def _with_highest(positions: Tensor | None) -> Tensor | None:
-    """`None` in an unsharded call."""
-    shard = current_shard()
+def _with_highest(rotary: Any, positions: Tensor | None) -> tuple[Tensor | None, Placement | None]:
+    """`None` in an unsharded call. With a placement, they are the positions of this rank's batch."""
+    shard: Any = current_shard()
     if positions is not None and hasattr(shard, "highest_position"):
-        setattr(positions, _HIGHEST, shard.highest_position)  # type: ignore[union-attr]
-    highest = getattr(positions, _HIGHEST, None)
+        is_away = isinstance(shard, WholeShard) and shard.placement.has_own_batch and follows_length(rotary)
+        setattr(positions, _HIGHEST, (shard.highest_position, shard.placement if is_away else None))
+    highest, placement = getattr(positions, _HIGHEST, (None, None))
     if positions is None or highest is None:
-        return None
-    return torch.cat([positions, positions.new_full((*positions.shape[:-1], 1), highest)], dim=-1)
+        return None, None
+    if placement is not None:
+        positions = placement.gather(positions.movedim((-2, -1), (0, 1))).movedim((0, 1), (-2, -1))
+    return torch.cat([positions, positions.new_full((*positions.shape[:-1], 1), highest)], dim=-1), placement
+
+
+@untraced
+def _held(placement: Placement, table: Tensor) -> Tensor:
+    """`table` is `[..., batch, seq, width]`."""
+    return placement.take(table.movedim((-3, -2), (0, 1))).movedim((0, 1), (-3, -2))
 
 
 class _TokensElsewhere:
@@ -177,7 +203,7 @@ class GathersInput(Forward):
         if isinstance(shard, WholeShard):
             if hidden_states.ndim != 3:
                 raise NotImplementedError(POOLS)
-            hidden_states = shard.sharding.unshard(hidden_states, 1)
+            hidden_states = shard.whole(hidden_states)
             shard.has_pooled_whole = True
         return self.__wrapped__(hidden_states)
 
@@ -205,6 +231,11 @@ def wrap_gathering_modules(backbone: Any) -> list[Forward]:
     return wrappers
 
 
+def needs_rows(backbone: nn.Module) -> bool:
+    """Whether its tokens must stay in the rows of their batch."""
+    return any(hasattr(module, _MAKES_BIAS) for module in backbone.modules())
+
+
 def has_made_bias(attention: nn.Module) -> bool:
     """Whether the mask that this module passes to attention comes from `GathersKeyBias`."""
     return isinstance(vars(attention).get(_MAKES_BIAS), Forward)
@@ -212,23 +243,37 @@ def has_made_bias(attention: nn.Module) -> bool:
 
 # ---- Qwen3-VL adds features to its first layers, with a row for each image token of the batch.
 
-_IS_IMAGE, _IMAGE_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
+IMAGE_INPUTS = _IS_IMAGE, _IMAGE_FEATURES = "visual_pos_masks", "deepstack_visual_embeds"
 
 
-def read_on_host(keywords: Mapping[str, Any]) -> list[Any]:
-    """The backbone's inputs whose values `own_inputs` needs. They join the step's one read."""
-    return [keywords.get(_IS_IMAGE)]
-
-
-def own_inputs(keywords: Mapping[str, Any], shard: WholeShard) -> dict[str, Any]:
-    """This rank's part of the backbone's inputs that do not have the batch's shape."""
-    if keywords.get(_IMAGE_FEATURES) is None:
+def own_inputs(backbone: Forward, keywords: Mapping[str, Any], shard: WholeShard) -> dict[str, Any]:
+    """Held features, with zeros at the tokens of text. They take the place of the inputs in `IMAGE_INPUTS`."""
+    if _IMAGE_FEATURES not in backbone.__signature__.parameters:
         return {}
-    is_image = keywords[_IS_IMAGE]
-    numbers = shard.structure.on_host.of(is_image).cumsum().reshape(is_image.shape) - 1
-    own_numbers = numbers[:, shard.sharding.positions.numpy()]
-    rows = upload(own_numbers[shard.own_part_on_host(is_image) > 0], is_image.device)
-    return {_IMAGE_FEATURES: [features[rows.to(features.device)] for features in keywords[_IMAGE_FEATURES]]}
+    placement, layers = shard.placement, keywords.get(_IMAGE_FEATURES) or []
+    shared = placement.share("their images", [(x.shape[1], x.dtype, x.requires_grad) for x in layers])
+    if not any(shared):
+        return {}
+    if layers:
+        is_image = keywords[_IS_IMAGE].flatten()
+        numbers = (is_image.cumsum(0) * is_image).index_select(0, upload(placement.sources, is_image.device))
+        rows = [pad(x, (0, 0, 1, 0)).index_select(0, numbers.to(x.device)) for x in layers]
+    else:
+        zeros = partial(torch.zeros, len(placement.sources), device=placement.device)
+        rows = [zeros(width, dtype=dtype, requires_grad=has_grad) for width, dtype, has_grad in max(shared, key=len)]
+    everywhere = torch.ones(placement.held_shape, dtype=torch.bool, device=placement.device)
+    return {_IS_IMAGE: everywhere, _IMAGE_FEATURES: [placement.send(x).flatten(0, 1) for x in rows]}
+
+
+# ---- PEFT hooks its layers with a value for each row of the batch.
+
+
+def has_values_by_row(model: nn.Module) -> bool:
+    """Such as the name of each row's adapter."""
+    if not hasattr(model, "peft_config"):
+        return False
+    hooks = (hook for module in model.modules() for hook in forward_pre_hooks(module))
+    return any({"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys() for hook in hooks)
 
 
 # ---- What cannot be split.

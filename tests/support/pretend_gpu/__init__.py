@@ -11,14 +11,27 @@ process must have started with `TRITON_INTERPRET=1`. Streams, the allocator, spe
 for autocast are not modelled.
 """
 
+import copy
 import warnings
 from contextlib import ExitStack, contextmanager
+
+import torch
 
 from . import cuda, kernels, operators, tensors, transfers
 from .state import CUDA, MODELS, DeviceMix, Gpu, InFlight
 from .warm import warm
 
-__all__ = ["CUDA", "MODELS", "DeviceMix", "InFlight", "pretend_gpu", "warm"]
+__all__ = ["CUDA", "MODELS", "DeviceMix", "InFlight", "moved", "on_gpu", "pretend_gpu", "warm"]
+
+
+def moved(tensors, device):
+    return {name: x.to(device) if torch.is_tensor(x) else x for name, x in tensors.items()}
+
+
+def on_gpu(model):
+    """`Module.to` assigns to `data`, which the pretend GPU cannot follow."""
+    placed = {id(x): torch.nn.Parameter(x.to(CUDA)) for x in model.parameters()}
+    return copy.deepcopy(model, memo=placed | {id(x): x.to(CUDA) for x in model.buffers()})
 
 
 @contextmanager

@@ -40,15 +40,16 @@ class Shard:
         self.numbers_padding = structure.numbers_padding
         self._documents = structure.documents()
         self._masks: dict[Edges, Mask] = {}
-        self.lay_out(structure, cp, layout, self.plain(Edges(causal=True)))
-
-    def lay_out(self, structure: Structure, cp: ContextParallel, layout: str, mask: Mask) -> None:
-        self.sharding = cp.sharding(structure.shape[1], layout=layout, mask=mask)
+        self.sharding = cp.sharding(length, layout=layout, mask=self.plain(Edges(causal=True)))
         self.highest_position = structure.highest_position
 
     def own_places(self) -> Ints:
         """The number of tokens before each of this rank's, in the sequence that the unsharded model would see."""
         return self.sharding.positions.numpy()
+
+    def row_lengths(self) -> int | Ints:
+        """Of the rows that the unsharded model would see: one for all of this rank's tokens, or one for each."""
+        return self.sharding.layout.seq_len
 
     def plain(self, edges: Edges) -> Mask:
         if edges not in self._masks:

@@ -9,13 +9,18 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from cpattn_kernels.runtime.uploads import upload
+
 from ....distributed.sharding import Sharding
+from ..batch.shard import Shard
 
 
 def _generator_of(device: torch.device) -> torch.Generator:
@@ -41,13 +46,34 @@ def own_draws(sharding: Sharding, device: torch.device) -> Iterator[None]:
             torch.rand(1, device=device)
 
 
+def state_of_draws(device: torch.device) -> bytes:
+    """It changes with every draw."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return b""
+    return _generator_of(device).get_state().numpy().tobytes()
+
+
 @contextmanager
-def _with_neftune_scaled(embedding: Any, sharding: Sharding) -> Iterator[None]:
-    """NEFTune divides its noise by the root of the length that it sees."""
-    alpha = embedding.neftune_noise_alpha
-    embedding.neftune_noise_alpha = alpha * math.sqrt(len(sharding.positions) / sharding.layout.seq_len)
-    try:
+def _with_noise_scaled(embedding: nn.Module, factors: np.ndarray) -> Iterator[None]:
+    """What the embedding's hooks add to each token is multiplied by its factor."""
+    clean: list[Tensor] = []
+
+    def scale(module: nn.Module, inputs: Any, noisy: Tensor) -> Tensor:
+        return clean.pop().lerp(noisy, upload(factors[:, None], noisy.device).to(noisy.dtype))
+
+    first = embedding.register_forward_hook(lambda module, inputs, x: clean.append(x), prepend=True)
+    with first, embedding.register_forward_hook(scale):
         yield
+
+
+@contextmanager
+def _with_neftune_scaled(embedding: Any, shard: Shard) -> Iterator[None]:
+    """NEFTune divides its noise by the root of the length that it sees."""
+    alpha, lengths = embedding.neftune_noise_alpha, np.asarray(shard.row_lengths())
+    embedding.neftune_noise_alpha = alpha * math.sqrt(len(shard.sharding.positions) / lengths.min())
+    try:
+        with _with_noise_scaled(embedding, np.sqrt(lengths.min() / lengths)) if lengths.ndim else nullcontext():
+            yield
     finally:
         embedding.neftune_noise_alpha = alpha
 
@@ -67,13 +93,13 @@ class _SameLayersDropped(TorchFunctionMode):
 
 
 @contextmanager
-def as_in_one_process(model: Any, dropping: list[Any], sharding: Sharding, device: torch.device) -> Iterator[None]:
+def as_in_one_process(model: Any, dropping: list[Any], shard: Shard, device: torch.device) -> Iterator[None]:
     """For a call of `model` on this rank's tokens. `dropping` are its modules that have a `layerdrop`."""
-    embedding = model.get_input_embeddings()
+    embedding, sharding = model.get_input_embeddings(), shard.sharding
     with ExitStack() as stack:
         stack.enter_context(own_draws(sharding, device))
         if getattr(embedding, "neftune_noise_alpha", None) is not None:
-            stack.enter_context(_with_neftune_scaled(embedding, sharding))
+            stack.enter_context(_with_neftune_scaled(embedding, shard))
         if sharding.layout.ranks > 1 and any(module.training and module.layerdrop for module in dropping):
             stack.enter_context(_SameLayersDropped(sharding, device))
         yield

@@ -106,7 +106,7 @@ def _no_fused_layer(shard: Any, *arguments: Any, **keywords: Any) -> None:
 
 def _padding(shard: Any, attention_mask: Tensor | None = None, **keywords: Any) -> Tensor | None:
     """The model's own function would take a rank with one token for a step of decoding, and drop its mask."""
-    has_padding = isinstance(shard, WholeShard) and not shard.structure.real.all()
+    has_padding = isinstance(shard, WholeShard) and shard.placement.has_padding
     return attention_mask if has_padding else None
 
 

@@ -27,5 +27,5 @@ class RunsLayers(Forward):
     @contextmanager
     def running_on(self, shard: Shard, position_ids: Tensor) -> Iterator[None]:
         shard.position_ids, device = position_ids, position_ids.device
-        with running(shard), noise.as_in_one_process(self.module, self._with_layerdrop or [], shard.sharding, device):
+        with running(shard), noise.as_in_one_process(self.module, self._with_layerdrop or [], shard, device):
             yield

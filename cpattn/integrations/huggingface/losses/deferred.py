@@ -8,23 +8,23 @@ The backbone returns its hidden states as such a tensor, and the model's own hea
                   --anything else--> the formula, on all ranks' gathered tokens
 
 So nothing is assumed about the head. An operation that is not known to treat each token alone gets the whole tensor.
+If the backbone has dropped the padding, it then runs again for that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ....distributed.sharding import Sharding
 from ....utils import torch_state
 from ..layers import noise
 from . import formula
-from .formula import Formula, Input, Operation
+from .formula import Formula, Input, Operation, Origin
+from .source import READ_AT_ONCE, Source
 
 # What a tensor tells without its values.
 _DESCRIPTIONS = """
@@ -34,26 +34,6 @@ _DESCRIPTIONS = """
 _DESCRIPTION_NAMES = frozenset(_DESCRIPTIONS.split())
 _PLAIN = Tensor, nn.Parameter
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_CURE = "pass skip_logits=False to the model, which then computes the logits at once"
-
-
-@dataclass
-class Source:
-    """What the deferred tensors that stem from one result of the backbone share.
-
-    Attributes:
-        gather: From this rank's part to the whole. It is differentiable, and all ranks must call it.
-        leading: The whole tensor's shape, without its last axis.
-        width: Results up to this wide are computed at once.
-        copies_weights: Whether a formula needs its own copy of a weight, since FSDP frees the one that it gathered.
-    """
-
-    sharding: Sharding
-    gather: Callable[[Tensor], Tensor]
-    leading: tuple[int, ...]
-    width: int
-    copies_weights: bool
-    was_gathered: bool = False
 
 
 class Deferred(Tensor):
@@ -66,6 +46,7 @@ class Deferred(Tensor):
     node: Any  # the `grad_fn` that `formula` stands for
     whole: Tensor | None = None
     detached_from: Deferred | None = None  # whose memory it shares
+    cloned_from: Deferred | None = None  # without gradients, as DDP clones a model's results
     is_bypassed = False  # whether a gradient goes to `inputs` without passing through this tensor
 
     @classmethod
@@ -124,7 +105,7 @@ class _InGraph(torch.autograd.Function):
             wanted = [index for index in range(len(ctx.names)) if ctx.needs_input_grad[1 + index]]
             leaves = [x.detach().requires_grad_(index in wanted) for index, x in enumerate(ctx.saved_tensors)]
             with torch.enable_grad():
-                whole = formula.evaluate(ctx.formula, dict(zip(ctx.names, leaves, strict=True)), ctx.source.gather)
+                whole = ctx.source.evaluate(ctx.formula, dict(zip(ctx.names, leaves, strict=True)))
             found = torch.autograd.grad(whole, [leaves[index] for index in wanted], grad, allow_unused=True)
             for index, each in zip(wanted, found, strict=True):
                 grads[index] = each
@@ -149,18 +130,32 @@ def _values(x: Deferred) -> Tensor:
     if _has_changed(x):
         raise RuntimeError(
             "the logits are computed when they are first read, but a weight has since been changed in place; "
-            f"read them before the optimizer's step, or {_CURE}"
+            f"read them before the optimizer's step, or {READ_AT_ONCE}"
         )
     x.source.was_gathered = True
     with torch.no_grad():
-        return formula.evaluate(x.formula, x.inputs, x.source.gather)
+        return x.source.evaluate(x.formula, x.inputs)
+
+
+def _at_kept_tokens(x: Deferred) -> Tensor:
+    return x.source.completed(_Filled.apply(x))
+
+
+def _with_padding(x: Deferred) -> Tensor:
+    """The padding's gradient goes straight to the formula's inputs, past the `grad_fn` of `x`."""
+    original = x
+    if torch_state.is_ddp_marker(x.grad_fn) and x.cloned_from is not None:
+        original = x.cloned_from
+    is_direct = original.grad_fn is original.node or torch_state.is_fsdp_marker(original.grad_fn)
+    is_direct |= torch_state.is_ddp_marker(original.grad_fn) and original.node is not None
+    return x.source.padded(_at_kept_tokens(x), original.formula, original.inputs, is_direct)
 
 
 def _whole(x: Deferred) -> Tensor:
     """From here on this plain tensor stands for `x`, also when it is changed in place."""
     if x.whole is None:
         with torch.inference_mode(False), torch.enable_grad():  # a later reader may want the gradient
-            x.whole = _Filled.apply(x)
+            x.whole = _with_padding(x) if x.detached_from is None else _Filled.apply(x)
     return x.whole
 
 
@@ -173,9 +168,11 @@ def _made(
     return x
 
 
-def of_own_part(own: Tensor, source: Source, parents: list[Deferred] | None = None) -> Deferred:
-    name = Input(has_tokens=True)
-    return _made(source, name, {name: own}, own, parents or [])
+def of_own_part(
+    own: Tensor, source: Source, parents: Sequence[Deferred] = (), origin: Origin | None = None
+) -> Deferred:
+    name = Input(has_tokens=True, origin=origin)
+    return _made(source, name, {name: own}, own, list(parents))
 
 
 def may_bypass(x: Any) -> bool:
@@ -228,11 +225,14 @@ def _record(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any])
     for x in parents:
         x.is_bypassed = True
     if is_narrow:
-        with noise.own_draws(source.sharding, sample.device):
+        with noise.own_draws(source.placement.sharding, sample.device):
             own = operation.evaluate(inputs)
-        return of_own_part(own, source, parents)
+        if not source.placement.drops_padding:
+            return of_own_part(own, source, parents)
     if source.copies_weights:
         inputs |= {each: inputs[each].clone() for each in shared}
+    if is_narrow:
+        return of_own_part(own, source, parents, Origin(operation, inputs))
     if not torch.is_grad_enabled():
         return _made(source, *formula.detached(operation, inputs), sample, parents)
     return _made(source, operation, inputs, sample, parents)
@@ -269,7 +269,9 @@ def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
         if name in ("__repr__", "__format__"):  # one rank may print alone, so this must not gather
             return f"<{first.dtype} tensor of {tuple(first.shape)}, which is computed when all ranks read it>"
         if name in ("register_hook", "retain_grad") and first.is_bypassed:
-            raise RuntimeError(f"{name} would miss a gradient that goes straight to the tensor's inputs; {_CURE}")
+            raise RuntimeError(
+                f"{name} would miss a gradient that goes straight to the tensor's inputs; {READ_AT_ONCE}"
+            )
         if name == "view_as" and arguments[1] is first and not torch.is_grad_enabled():
             # An autograd.Function has returned its input, and is about to give this twin a `grad_fn` of its own.
             twin = _blank(first.source, first.formula, first.inputs, first)
@@ -282,8 +284,12 @@ def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
             return twin
         elif _changes_nothing(function, arguments, keywords):
             return first
+        elif name == "__getitem__" and first.detached_from is None and first.source.spares_padding(arguments[1]):
+            return _at_kept_tokens(first)[arguments[1]]
 
     if (result := _record(function, arguments, keywords)) is not None:
+        if name == "clone" and not torch.is_grad_enabled():
+            result.cloned_from = first
         return result
     arguments, keywords = torch_state.map_tensors(Deferred, _whole, (arguments, keywords))
     return function(*arguments, **keywords)

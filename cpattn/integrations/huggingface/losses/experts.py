@@ -14,8 +14,11 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from cpattn_kernels.runtime.uploads import upload
 
 from ....utils.torch_state import untraced
 from .. import internals, patches
@@ -24,17 +27,17 @@ from ..batch.whole import WholeCall
 from . import deferred
 
 
-def _sums(layers: Sequence[Tensor], top_k: int, real: Tensor | None) -> Tensor:
-    """`[3, experts]`: how many tokens choose each, the sum of its probabilities, and the number of tokens."""
-    total = []
+def _terms(layers: Sequence[Tensor], top_k: int, real: Tensor | None) -> Tensor:
+    """`[tokens, 3, experts]`, summed over the layers: whether a token chooses each, its probability, and 1."""
+    summed = layers[0].new_zeros(layers[0].shape[:-1].numel(), layers[0].shape[-1], dtype=torch.float32)
+    counts = torch.zeros_like(summed)
     for logits in layers:
         probabilities = logits.flatten(0, -2).softmax(1)
-        weights = torch.ones(len(probabilities), device=logits.device) if real is None else real.flatten().float()
-        chosen = probabilities.topk(top_k).indices.flatten()
-        counts = weights.new_zeros(logits.shape[-1]).index_add_(0, chosen, weights.repeat_interleave(top_k))
-        summed = (probabilities.float() * weights[:, None]).sum(0)
-        total.append(torch.stack([counts, summed, weights.sum().expand_as(counts)]))
-    return torch.stack(total).sum(0)
+        chosen = probabilities.topk(top_k).indices
+        counts.scatter_add_(1, chosen, torch.ones_like(chosen, dtype=torch.float32))
+        summed = summed + probabilities.float()
+    terms = torch.stack([counts, summed, torch.full_like(counts, len(layers))], dim=1)
+    return terms if real is None else terms * real.reshape(-1, 1, 1)
 
 
 def _loss(sums: Tensor) -> Tensor:
@@ -53,11 +56,12 @@ class _BalancingLoss(patches.StandIn):
         self, logits: Sequence[Any], num_experts: Any = None, top_k: int = 2, attention_mask: Tensor | None = None
     ) -> Tensor:
         call: Any = current_shard()
-        if attention_mask is None:
-            call.note_scored(None)
-        real = None if attention_mask is None else call.shard.sharding.shard(attention_mask.bool(), 1)
-        own = _sums([deferred.own_part(each) for each in logits], top_k, real)
-        return _loss(call.cp.sharding(call.cp.size).unshard(own[None], 0).sum(0))
+        shard, placement = call.shard, call.shard.placement
+        counted = np.ones_like(shard.kept) if attention_mask is None else shard.structure.on_host.of(attention_mask) > 0
+        shard.note_use(counted)
+        real = placement.take(upload(counted, placement.device))
+        terms = _terms([deferred.own_part(each) for each in logits], top_k, real)
+        return _loss(placement.total(terms.unflatten(0, placement.held_shape)))
 
 
 @cache
@@ -65,7 +69,9 @@ def _has_the_formula(function: Callable[..., Any]) -> bool:
     layers = tuple(torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0), device="cpu"))
     masks = None, torch.tensor([[1, 1, 0], [1, 1, 1]], device="cpu")
     try:
-        return all(torch.allclose(function(layers, 4, 2, real), _loss(_sums(layers, 2, real))) for real in masks)
+        return all(
+            torch.allclose(function(layers, 4, 2, real), _loss(_terms(layers, 2, real).sum(0))) for real in masks
+        )
     except (TypeError, ValueError, RuntimeError, IndexError):
         return False
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -60,11 +60,13 @@ def treats_tokens_alone(
 class Input:
     """A tensor that a formula reads: one with tokens, or one that all tokens share, such as a weight.
 
-    A weight has the `checksum` that it had when it was recorded.
+    A weight has the `checksum` that it had when it was recorded. A tensor with tokens is the backbone's result, or
+    was computed from that by its `origin`.
     """
 
     has_tokens: bool
     checksum: Tensor | None = None
+    origin: Origin | None = None
 
     def evaluate(self, values: Mapping[Input, Tensor]) -> Tensor:
         return values[self]
@@ -103,6 +105,11 @@ class Renamed:
 Formula = Input | Operation | Renamed
 
 
+class Origin(NamedTuple):
+    operation: Operation
+    inputs: Mapping[Input, Tensor]
+
+
 def detached(formula: Formula, inputs: Mapping[Input, Tensor]) -> tuple[Formula, dict[Input, Tensor]]:
     names = {each: replace(each) for each in inputs}
     renamed = names[formula] if isinstance(formula, Input) else Renamed(formula, names)
@@ -112,3 +119,13 @@ def detached(formula: Formula, inputs: Mapping[Input, Tensor]) -> tuple[Formula,
 def evaluate(formula: Formula, inputs: Mapping[Input, Tensor], take: Callable[[Tensor], Tensor]) -> Tensor:
     """On other tokens than those of `inputs`: `take` gives them, for each input that has tokens."""
     return formula.evaluate({each: take(x) if each.has_tokens else x for each, x in inputs.items()})
+
+
+def from_the_start(formula: Formula, inputs: Mapping[Input, Tensor], result: Tensor) -> Tensor:
+    """On another result of the backbone."""
+
+    def value(each: Input, x: Tensor) -> Tensor:
+        found = result if each.origin is None else from_the_start(*each.origin, result)
+        return found if x.requires_grad else found.detach()
+
+    return formula.evaluate({each: value(each, x) if each.has_tokens else x for each, x in inputs.items()})

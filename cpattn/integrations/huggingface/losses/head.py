@@ -64,10 +64,10 @@ def _check_vocabulary(targets: Ints, vocabulary: int) -> None:
 
 def _gathered_scores(logits: Any, targets: Ints, temperature: float, call: WholeCall) -> Tensor:
     _check_vocabulary(targets, logits.shape[2])
-    call.note_scored(targets)
-    sharding = call.shard.sharding
-    own = log_probs.of_own_tokens(logits, targets[:, sharding.positions.numpy()], temperature)
-    return sharding.unshard(own, 1)
+    call.shard.note_scored(targets)
+    placement = call.shard.placement
+    own = log_probs.of_own_tokens(logits, placement.take_on_host(targets), temperature)
+    return placement.completed(placement.gather(own))
 
 
 def _described(keywords: Mapping[str, Any]) -> dict[str, Any]:
@@ -115,5 +115,7 @@ def _loss(*arguments: Any, **keywords: Any) -> Tensor:
         targets = np.pad(targets[:, 1:], ((0, 0), (0, 1)), constant_values=ignored)
     targets = np.where(targets == ignored, IGNORED, targets)
     total = -_gathered_scores(logits, targets, 1.0, call).sum()
+    if call.passes is not None:
+        call.passes.divides_by_step = count is not None
     count = int((targets != IGNORED).sum()) if count is None else count
     return total / (count.to(total.device) if isinstance(count, Tensor) else count)

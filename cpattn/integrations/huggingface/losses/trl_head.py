@@ -17,27 +17,32 @@ from . import experts
 from .head import next_labels
 
 
-def run(model: Any, forward: Callable[..., Any], call: WholeCall, keywords: dict[str, Any]) -> Any:
+def run(
+    model: Any, forward: Callable[..., Any], call: WholeCall, keywords: dict[str, Any], may_drop_padding: bool
+) -> Any:
     is_shifted = keywords.get("shift_labels") is not None
-    call.targets = targets = keywords["shift_labels"] if is_shifted else next_labels(keywords["labels"])
+    targets = keywords["shift_labels"] if is_shifted else next_labels(keywords["labels"])
+    call.targets = targets if may_drop_padding else None
     call.results = "sharded"
     config = model.config.get_text_config()
     files = []
     if keywords.get("output_router_logits", getattr(config, "output_router_logits", False)):
         files.append(importlib.import_module(internals.FUSED_HEAD_BALANCING_LOSS_FILE).__name__)
-    sharding = call.lay_out(keywords, for_good=True).sharding
+    placement = call.lay_out(keywords, for_good=True).placement
 
-    own = {"labels": None, "shift_labels": sharding.shard(targets, 1)}
+    own = {"labels": None, "shift_labels": placement.take(targets)}
     for name in internals.FUSED_HEAD_PER_LABEL:
         if keywords.get(name) is not None:
-            own[name] = sharding.shard(keywords[name] if is_shifted else keywords[name].roll(-1, 1), 1)
+            own[name] = placement.take(keywords[name] if is_shifted else keywords[name].roll(-1, 1))
     with experts.standing_in(files):
         results = forward(**keywords | own)
 
-    def whole(x: Tensor) -> Tensor:
-        return sharding.unshard(x, 1)[:, : None if is_shifted else -1]
+    def whole(name: str, x: Tensor) -> Tensor:
+        is_label_mask = name == internals.FUSED_HEAD_LABEL_MASK
+        found = targets != IGNORED if is_label_mask else placement.completed(placement.gather(x))
+        return found[:, : None if is_shifted else -1]
 
-    fields = {name: whole(x) for name, x in results.items() if x.ndim}
+    fields = {name: whole(name, x) for name, x in results.items() if x.ndim}
     count = keywords.get("num_items_in_batch")
     loss = -fields["log_probs"].sum() / (torch.clamp((targets != IGNORED).sum(), min=1) if count is None else count)
     if results.get("aux_loss") is not None:

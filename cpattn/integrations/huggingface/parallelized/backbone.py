@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,12 @@ from transformers import PreTrainedModel
 
 from cpattn_kernels.runtime.uploads import upload
 
-from ....distributed.sharding import Sharding
 from ....sequence.mask import has_tree
 from ....utils.torch_state import unguarded, untraced
 from .. import quirks
 from ..batch import trees
 from ..batch.masks import LazyMask
+from ..batch.placement import InPieces
 from ..batch.shard import KEYWORD, current_shard
 from ..batch.structure import BOUNDARY_KEYS
 from ..batch.whole import WholeCall, WholeShard
@@ -27,6 +27,7 @@ from ..checks.trial import OwnValue, Trial
 from ..layers import recurrent
 from ..layers.running import RunsLayers
 from ..losses import deferred
+from ..losses.source import Source
 from ..quirks import Numbering, by_place
 from ..wrapping import replaced
 
@@ -87,9 +88,9 @@ class ShardsTokens(RunsLayers):
         numbering = self.try_once(call.recurrent_files)
         if keywords.get("encoder_hidden_states") is not None:
             raise NotImplementedError("cpattn splits a single sequence, so it takes no encoder_hidden_states")
-        shard = call.lay_out(keywords, also_read=quirks.read_on_host(keywords))
+        shard = call.lay_out(keywords)
         recurrent.stand_in_for(shard, call.recurrent_files)
-        sharding, (batch, length) = shard.sharding, shard.structure.shape
+        placement, (batch, length) = shard.placement, shard.structure.shape
         tokens = keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
         real = upload(shard.structure.real, tokens.device).long()
         positions = keywords.get("position_ids")
@@ -102,52 +103,52 @@ class ShardsTokens(RunsLayers):
             shard.highest_position = int((along_paths[-3:] if along_paths.ndim == 3 else along_paths).max())
             positions = upload(along_paths, positions.device)
 
-        def own_part(x: Any) -> Any:
-            is_per_token = isinstance(x, Tensor) and x.shape[:2] in ((batch, length), (1, length))
-            return sharding.shard(x, 1) if is_per_token else x
+        given = {name: x for name, x in keywords.items() if name not in _WITHHELD + CACHES + quirks.IMAGE_INPUTS}
+        tensors = {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim}
+        per_token = {name: x for name, x in tensors.items() if x.shape[:2] in ((batch, length), (1, length))}
+        if isinstance(placement, InPieces) and (others := sorted(tensors.keys() - per_token.keys())):
+            raise NotImplementedError(
+                f"the backbone gets {others[0]}, which has no entry for each token, so cpattn cannot lay the batch's "
+                "rows end to end; leave it out, or pass skip_logits=False under a fixed cp_size"
+            )
+        if call.anchors:
+            per_token["inputs_embeds"] = tokens + sum(x[:0].sum().to(tokens.dtype) for x in call.anchors)
+        per_token["position_ids"] = positions.movedim(0, 2) if positions.ndim == 3 else positions
+        own = given | placement.take_all(per_token) | quirks.own_inputs(self, keywords, shard)
+        if own["position_ids"].ndim == 3:
+            own["position_ids"] = own["position_ids"].movedim(2, 0)
 
-        own = {name: own_part(x) for name, x in keywords.items() if name not in _WITHHELD + CACHES}
-        own |= quirks.own_inputs(keywords, shard)
         # With an attention mask, transformers does not take the jumps in this rank's positions for documents.
+        held_real = placement.take(real) if placement.has_padding else real.new_ones(placement.held_shape)
         made = keywords.get("attention_mask")
-        own["attention_mask"] = shard.handed_on(made) if isinstance(made, dict) else sharding.shard(real, 1)
-        own |= {"position_ids": sharding.shard(positions, -1), "use_cache": False}
-        return shard, own | ({KEYWORD: shard} if self.takes_any_keyword() else {})
-
-
-def _whole_tokens(sharding: Sharding, batch: int, x: Tensor) -> Tensor:
-    """Router logits have the batch's rows end to end."""
-    if x.ndim == 2:
-        return sharding.unshard(x.unflatten(0, (batch, -1)), 1).flatten(0, 1)
-    return sharding.unshard(x, 1)
+        own["attention_mask"] = shard.handed_on(made, held_real) if isinstance(made, dict) else held_real
+        return shard, own | {"use_cache": False} | ({KEYWORD: shard} if self.takes_any_keyword() else {})
 
 
 def _whole(x: Any, name: str, shard: WholeShard) -> Any:
     """The backbone's result of that name, for all tokens."""
-    batch, rows = shard.structure.shape[0], len(shard.sharding.positions)
+    held_shape = shard.placement.held_shape
     if x is None or (name == "pooler_output" and shard.has_pooled_whole):
         return x
     if name == "pooler_output":
         raise NotImplementedError(quirks.POOLS)
     if isinstance(x, tuple | list):
         return tuple(_whole(each, name, shard) for each in x)
-    if name == "router_logits" and x.ndim == 2:
-        return _whole_tokens(shard.sharding, batch, x)
-    if not isinstance(x, Tensor) or x.shape[:2] != (batch, rows):
+    if name == "router_logits" and x.ndim == 2:  # with the batch's rows end to end
+        return shard.whole(x.unflatten(0, held_shape)).flatten(0, 1)
+    if not isinstance(x, Tensor) or x.shape[:2] != held_shape:
         raise NotImplementedError(f"the backbone returns {name}, which cpattn cannot gather by tokens")
-    return shard.sharding.unshard(x, 1)
+    return shard.whole(x)
 
 
 @untraced
 def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
-    (batch, length), rows = shard.structure.shape, len(shard.sharding.positions)
+    held_shape = shard.placement.held_shape
 
     def later(x: Tensor) -> deferred.Deferred:
-        leading = (batch, length) if x.ndim == 3 else (batch * length,)
-        gather = partial(_whole_tokens, shard.sharding, batch)
-        return deferred.of_own_part(
-            x, deferred.Source(shard.sharding, gather, leading, x.shape[-1], call.copies_weights)
-        )
+        source = Source(shard.placement, shard.kept, x.ndim == 2, x.shape[-1], call.copies_weights)
+        call.deferred.append(deferred.of_own_part(x, source))
+        return call.deferred[-1]
 
     if not isinstance(results, Mapping):
         if call.results == "sharded":
@@ -157,11 +158,11 @@ def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
     last = results.get("last_hidden_state")
     if call.results == "sharded":
         kept["last_hidden_state"] = last
-    elif call.results == "deferred" and last is not None and last.ndim == 3 and last.shape[:2] == (batch, rows):
+    elif call.results == "deferred" and last is not None and last.ndim == 3 and last.shape[:2] == held_shape:
         kept["last_hidden_state"] = later(last)
         call.hidden_states = kept["last_hidden_state"].source
     routers = results.get("router_logits") or ()
-    if kept and routers and all(isinstance(x, Tensor) and x.shape[:-1] == (batch * rows,) for x in routers):
+    if kept and routers and all(isinstance(x, Tensor) and x.shape[:-1] == (math.prod(held_shape),) for x in routers):
         kept["router_logits"] = tuple(map(later, routers))
     gathered = {name: _whole(x, name, shard) for name, x in results.items() if name not in kept}
     return replaced(results, **gathered, **{name: x for name, x in kept.items() if name in results})

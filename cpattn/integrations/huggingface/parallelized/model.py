@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ....distributed.context import ContextParallel
@@ -16,16 +17,18 @@ from ....sequence.mask import Mask
 from ....utils import checks
 from ....utils.torch_state import is_managed_by_fsdp, unguarded, untraced
 from .. import internals, quirks
+from ..balanced.passes import current_passes
 from ..batch.shard import current_shard, is_suspended, running, suspended
-from ..batch.structure import BOUNDARY_KEYS
+from ..batch.structure import BOUNDARY_KEYS, IGNORED
 from ..batch.whole import WholeCall
 from ..checks import limits
 from ..checks.keywords import SHARES, meant_for_others
 from ..checks.trial import can_run_alone
 from ..enabled.batch import Sealed
-from ..layers import attention, recurrent
+from ..layers import attention, noise, recurrent, towers
 from ..losses import experts, head, trl_head
 from ..wrapping import Forward, pretrained_in, replaced
+from . import again
 from .backbone import CACHES, ShardsTokens, backbone_of
 
 _SETUP = "_cpattn_setup"  # an attribute of the model
@@ -41,8 +44,20 @@ class _Setup:
     backbone: Any
     is_causal: bool
     recurrent_files: list[str]
+    needs_rows: bool = False  # whether its tokens must stay in the rows of their batch
+    has_own_batches: bool = False  # under `cp_size="auto"`
     uses_padding: bool = False  # whether the head has used the results of padding that predicts no label
+    is_read_later: bool = False  # whether deferred results have been read after a call
     has_warned: bool = False
+
+
+def _tokens_in(keywords: dict[str, Any]) -> Any:
+    return keywords.get("inputs_embeds") if keywords.get("input_ids") is None else keywords["input_ids"]
+
+
+def _misses_padding(call: WholeCall) -> bool:
+    has_missed = call.shard is not None and call.shard.misses_padding
+    return has_missed or any(x.source.misses_padding for x in call.deferred)
 
 
 class _Unsharded(Forward):
@@ -70,16 +85,26 @@ class _TakesWholeBatch(Forward):
             return self.__wrapped__(*arguments, **keywords)
         keywords = self.by_name(arguments, keywords)
         skip_logits, scoring = keywords.pop("skip_logits", None), keywords.pop(SCORING, None)
+        finds_call = keywords.pop(again.KEYWORD, None)
         if skip_logits and keywords.get("labels") is None:
             raise ValueError("skip_logits=True leaves only the loss, so it needs labels")
         wants_tuple = keywords.get("return_dict") is False or not self.module.config.return_dict
         if wants_tuple:
             keywords["return_dict"] = True
 
+        if finds_call is not None:
+            finds_call(self._run_with_padding(keywords))
+            return None
+
+        draws = noise.state_of_draws(self.module.device)
         results, call = self._run(dict(keywords), skip_logits, scoring)
-        if call is not None and call.misses_padding and not self.setup.uses_padding:
+        if call is not None and _misses_padding(call):
             self.setup.uses_padding = True
+            if call.passes is not None:
+                call.passes.forget_call()
             results, call = self._run(dict(keywords), skip_logits, scoring)
+        if call is not None:
+            self._close(call, results, keywords, has_drawn=draws != noise.state_of_draws(self.module.device))
         if scoring is not None or keywords.get(internals.FUSED_HEAD):
             return results
         if skip_logits:
@@ -89,21 +114,35 @@ class _TakesWholeBatch(Forward):
     @unguarded
     def _run(self, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> tuple[Any, WholeCall | None]:
         call = self._open(keywords)
+        if call is not None:
+            is_for_trainer = bool(skip_logits) and call.passes is not None
+            call.returns_only_scores = is_for_trainer or scoring is not None or bool(keywords.get(internals.FUSED_HEAD))
         if call is not None and keywords.get(internals.FUSED_HEAD):
             with running(call):
-                return trl_head.run(self.module, self.__wrapped__, call, keywords), None
+                return trl_head.run(self.module, self.__wrapped__, call, keywords, self._may_drop(keywords)), call
         with ExitStack() as stack:
             stack.enter_context(suspended() if call is None else running(call))
-            if call is not None and self._defers(call, keywords, skip_logits, scoring):
+            is_scored = call is not None and self._defers(call, keywords, skip_logits, scoring)
+            if is_scored:
                 stack.enter_context(experts.standing_in([each.__module__ for each in type(self.module).__mro__]))
                 if scoring is None:
                     stack.enter_context(head.standing_in(self.module))
             results = self.__wrapped__(**keywords)
         if scoring is not None:
             results = {"scores": head.scores(results["logits"], scoring, call, keywords)}
-        if call is not None and call.results == "deferred":
+        if call is not None and call.results == "deferred" and is_scored:
             self._note_if_gathered(call)
         return results, call
+
+    @unguarded
+    def _run_with_padding(self, keywords: dict[str, Any]) -> WholeCall:
+        """For the backbone's deferred results alone."""
+        call = self._open(keywords)
+        assert call is not None
+        self._defer(call)
+        with running(call):
+            self.__wrapped__(**keywords | {"labels": None})
+        return call
 
     @untraced
     def _open(self, keywords: dict[str, Any]) -> WholeCall | None:
@@ -111,10 +150,19 @@ class _TakesWholeBatch(Forward):
         setup, given = self.setup, keywords.get("attention_mask")
         if not attention.is_switched(setup.backbone.config):
             raise ValueError("the model's attention was changed after huggingface.parallelize; call that again")
-        tokens = keywords.get("inputs_embeds") if keywords.get("input_ids") is None else keywords["input_ids"]
+        tokens = _tokens_in(keywords)
         uses_cache = keywords.get("use_cache") or any(keywords.get(name) is not None for name in CACHES)
-        if tokens is not None and tokens.ndim > 1 and tokens.shape[1] >= setup.cp.size and not uses_cache:
+        passes = current_passes() if setup.has_own_batches else None
+        if setup.has_own_batches and passes is None:  # outside the trainer's steps, as under data parallelism
+            return None
+        if passes is not None and (isinstance(given, Mask) or quirks.has_values_by_row(self.module)):
+            raise NotImplementedError(
+                'cp_size="auto" takes no Mask as attention_mask, and no adapters by row; give cp_size a number'
+            )
+        least_tokens = setup.cp.size if passes is None else 1
+        if tokens is not None and tokens.ndim > 1 and tokens.shape[1] >= least_tokens and not uses_cache:
             call = WholeCall(setup.cp, setup.layout, setup.is_causal, keywords)
+            call.passes = passes
             call.for_others = meant_for_others(self.module, keywords)
             call.recurrent_files = setup.recurrent_files
             if isinstance(given, Mask):
@@ -128,30 +176,56 @@ class _TakesWholeBatch(Forward):
         return None
 
     @untraced
+    def _may_drop(self, keywords: dict[str, Any]) -> bool:
+        """Whether padding that predicts nothing can be left out of the backbone."""
+        configs = self.module.config, self.setup.backbone.config
+        returns_states = keywords.get("output_hidden_states") or any(each.output_hidden_states for each in configs)
+        if returns_states or self.setup.uses_padding or self.setup.needs_rows:
+            return False
+        padding = keywords.get("attention_mask")
+        return (padding is None or getattr(padding, "ndim", 0) == 2) and not quirks.has_values_by_row(self.module)
+
+    @untraced
     def _defers(self, call: WholeCall, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> bool:
-        """Settle whether the head gets deferred hidden states, or gathered ones."""
+        """Settle what the head gets, and which padding is dropped. The result is whether each rank scores its own."""
         model, labels, shifted = self.module, keywords.get("labels"), keywords.get("shift_labels")
         if labels is not None and call.given is not None and shifted is None and model.can_generate():
             geometry.refuse_tree(call.given, "the model shifts labels", "use huggingface.token_log_probs")
-        if scoring is None:
-            is_wanted = labels is not None and (model.training if skip_logits is None else skip_logits)
-            kept = keywords.get("logits_to_keep")
-            if not is_wanted or isinstance(kept, Tensor) or kept or not head.has_standard_loss(model):
-                return False
-        call.results = "deferred"
-        call.copies_weights = any(map(is_managed_by_fsdp, filter(None, (model, model.get_output_embeddings()))))
-        if scoring is not None and not self.setup.uses_padding:
-            call.targets = scoring.targets
-        elif skip_logits and not self.setup.uses_padding:  # no one can read the logits of the padding
-            call.targets = head.next_labels(keywords["labels"]) if shifted is None else shifted
-        return True
+        is_wanted = labels is not None and (model.training if skip_logits is None else skip_logits)
+        kept = keywords.get("logits_to_keep")
+        has_standard_loss = is_wanted and not isinstance(kept, Tensor) and not kept and head.has_standard_loss(model)
+        is_scored = scoring is not None or bool(has_standard_loss)
+        may_be_split = call.passes is not None and call.passes.may_split
+        # Logits that are read after all need a second call for their padding.
+        can_run_again = torch.is_grad_enabled() and not self.setup.is_read_later and not may_be_split
+        picks_last_token = isinstance(model, internals.classifier_of_last_token) and skip_logits is not False
+
+        if self._may_drop(keywords):
+            if scoring is not None:
+                call.targets = scoring.targets
+            elif is_scored and (skip_logits or can_run_again):
+                call.targets = head.next_labels(keywords["labels"]) if shifted is None else shifted
+            elif picks_last_token:
+                call.targets = torch.full(_tokens_in(keywords).shape[:2], IGNORED, device="cpu")
+        if is_scored or call.targets is not None or (may_be_split and torch.is_grad_enabled()):
+            self._defer(call)
+        return is_scored
+
+    def _defer(self, call: WholeCall) -> None:
+        holders = filter(None, (self.module, self.module.get_output_embeddings()))
+        call.results, call.copies_weights = "deferred", any(map(is_managed_by_fsdp, holders))
+
+    @untraced
+    def _close(self, call: WholeCall, results: Any, keywords: dict[str, Any], has_drawn: bool) -> None:
+        if call.passes is not None:
+            call.passes.close_call([results.get("loss"), results.get("logits")])
+        if call.deferred and call.shard.placement.drops_padding:
+            again.offer(self.module, self.setup, call, keywords, has_drawn)
 
     @untraced
     def _note_if_gathered(self, call: WholeCall) -> None:
         if call.hidden_states is not None and not call.hidden_states.was_gathered:
             return
-        if call.shard is not None:
-            call.note_scored(None)
         if not self.setup.has_warned:
             self.setup.has_warned = True
             warnings.warn(
@@ -173,6 +247,7 @@ def _wrap(model: Any, setup: _Setup) -> None:
         for wrapper in wrappers:
             wrapper.remove()
         raise
+    towers.wrap(model)
     if model.can_generate():
         _Unsharded(model, "generate")
     vars(model)[_SETUP] = setup
@@ -186,7 +261,9 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
 
     In training, a causal LM's standard loss never builds the logits. They are computed if you read them, which all
     ranks must then do. The model takes the keyword `skip_logits` to compute them at once (`False`), or to leave them
-    out, in evaluation too (`True`). `generate`, and any call with a cache, runs unsharded.
+    out, in evaluation too (`True`). Padding is dropped where nothing reads its results.
+
+    `generate`, and any call with a cache, runs unsharded.
 
     Args:
         model: A `PreTrainedModel`, or a wrapper around one, such as PEFT's.
@@ -210,14 +287,23 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
         if reason is not None:
             raise limits.refusal(inner, reason)
         is_causal = any(getattr(module, "is_causal", False) for module in backbone.modules())
-        setup = _Setup(cp, layout, backbone, is_causal or bool(files), files)
+        setup = _Setup(cp, layout, backbone, is_causal or bool(files), files, quirks.needs_rows(backbone))
         _wrap(inner, setup)
     else:
         with attention.switching(inner, setup.backbone):
-            setup.cp, setup.layout = cp, layout
+            setup.cp, setup.layout, setup.has_own_batches = cp, layout, False
     for module in {inner, inner.base_model, setup.backbone}:
         if not isinstance(module.forward, _TakesWholeBatch):  # TRL may have put its own in front since
             _TakesWholeBatch(module, setup)
+
+
+def take_own_batches(model: nn.Module) -> None:
+    """After `parallelize`. While `Passes` are open, each rank passes a batch of its own, and gets its results."""
+    inner = pretrained_in(model)
+    setup = vars(inner)[_SETUP]
+    if setup.needs_rows:
+        raise limits.refusal(inner, 'its bias follows the rows of one batch; give cp_size a number, and not "auto"')
+    setup.has_own_batches = True
 
 
 def is_parallelized(model: Any) -> bool:

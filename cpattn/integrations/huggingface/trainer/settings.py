@@ -18,7 +18,7 @@ TABLE = (
     ),
     Row(
         HONOURED,
-        "likewise, but for the values that `_clash` refuses",
+        "likewise, but for the values that `check` refuses",
         "train_sampling_strategy length_column_name dataloader_in_order accelerator_config parallelism_config "
         "fsdp fsdp_config deepspeed",
     ),
@@ -88,19 +88,27 @@ def _clash(trainer: Any) -> str | None:
             return "DeepSpeed's ZeRO stage 3; use FSDP2, or a lower stage"
     if trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
         return "FSDP1; set fsdp_version to 2"
+    refused = (row for row in TABLE if row.verdict == REFUSED and getattr(arguments, row.names, False))
+    return next((f"{row.names}, {row.reason}; unset it" for row in refused), None)
+
+
+def _clash_with_dealing(trainer: Any) -> str | None:
+    arguments = trainer.args
     if arguments.train_sampling_strategy == "batch_rebalance":
         return "train_sampling_strategy='batch_rebalance', which deals by rank; choose another"
     if trainer.accelerator.dispatch_batches:
         return "dispatch_batches=True, which deals by rank; unset it"
     if not arguments.dataloader_in_order and arguments.dataloader_num_workers > 1:
         return "dataloader_in_order=False, under which a group's ranks would get different batches; unset it"
-    refused = (row for row in TABLE if row.verdict == REFUSED and getattr(arguments, row.names, False))
-    return next((f"{row.names}, {row.reason}; unset it" for row in refused), None)
+    return None
 
 
-def check(trainer: Any, cp_size: int) -> None:
-    if (clash := _clash(trainer)) is not None:
-        raise ValueError(f"cp_size={cp_size} does not work with {clash}")
+def check(trainer: Any, cp_size: int | str) -> None:
+    """Under `"auto"` the loader and the gathers are the trainer's own, so their settings are too."""
+    if (clash := _clash(trainer) or (None if cp_size == "auto" else _clash_with_dealing(trainer))) is not None:
+        raise ValueError(f"cp_size={cp_size!r} does not work with {clash}")
+    if cp_size == "auto":
+        return
     telling = (field for field in unknown_fields(type(trainer.args)) if _TELLING_WORDS.search(field.name))
     # The arguments' constructor turns a `None` into `False`.
     changed = [field for field in telling if field.default is not None or getattr(trainer.args, field.name)]

@@ -1,11 +1,13 @@
 """The subclass of a trainer.
 
-To `Trainer`, a group is like one of tensor parallelism: its ranks get the same batch, and each has the whole loss.
+With a number as `cp_size`, a group is to `Trainer` like one of tensor parallelism: its ranks get the same batch, and
+each has the whole loss. With `"auto"`, the trainer runs as under data parallelism; see `balancing.py`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,9 +21,10 @@ from ....utils.torch_state import has_forward_hooks
 from .. import internals
 from ..batch.structure import IGNORED
 from ..checks.keywords import SHARES
-from ..parallelized.model import parallelize
+from ..parallelized.model import parallelize, take_own_batches
 from ..wrapping import pretrained_in
 from . import settings
+from .balancing import BalancedSteps
 from .dealing import Dealer, Shares
 from .gathers import OncePerGroup
 
@@ -72,13 +75,29 @@ class _ContextParallelTrainer:
     # With `cp_size=1` the trainer stays as it is.
     _dealer: Dealer | None = None
     _gathers: OncePerGroup | None = None
+    _balanced: BalancedSteps | None = None
     _is_counting = False
     _has_counted = False
 
-    def __init__(self, *arguments: Any, cp_size: int, cp_strategy: str = "auto", **keywords: Any) -> None:
-        self._cp_size = checks.integer("cp_size", cp_size, least=1)
+    def __init__(
+        self,
+        *arguments: Any,
+        cp_size: int | str,
+        cp_strategy: str = "auto",
+        max_tokens_per_rank: int | None = None,
+        **keywords: Any,
+    ) -> None:
+        self._is_auto = isinstance(cp_size, str)
+        if self._is_auto and cp_size != "auto":
+            raise ValueError(f'cp_size must be a number of ranks or "auto", got {cp_size!r}')
+        self._cp_size = 1 if self._is_auto else checks.integer("cp_size", cp_size, least=1)  # ranks with one batch
+        if max_tokens_per_rank is not None:
+            max_tokens_per_rank = checks.integer("max_tokens_per_rank", max_tokens_per_rank, least=1)
+            if not self._is_auto:
+                raise ValueError('max_tokens_per_rank needs cp_size="auto"; a fixed group runs its batch as it is')
+        self._max_tokens_per_rank = max_tokens_per_rank
         self._cp_strategy = checks.one_of("cp_strategy", cp_strategy, [each for each in STRATEGIES if "+" not in each])
-        self._cp_mesh: Any = None
+        self._cp_group: Any = None
         self._check_overrides()
         self._stand_outermost()
         super().__init__(*arguments, **keywords)
@@ -111,7 +130,15 @@ class _ContextParallelTrainer:
     def _parallelize_models(self) -> None:
         for name in ("model", "ref_model"):
             if (model := getattr(self, name, None)) is not None:
-                parallelize(model, self.cp)
+                self._parallelize(model)
+        if self._is_auto:
+            self._balanced = self._balanced or BalancedSteps(self, self._max_tokens_per_rank)
+            self._balanced.check_loss()
+
+    def _parallelize(self, model: Any) -> None:
+        parallelize(model, self.cp)
+        if self._is_auto:
+            take_own_batches(model)
 
     def create_accelerator_and_postprocess(self) -> None:
         self._trainer.create_accelerator_and_postprocess()
@@ -121,20 +148,25 @@ class _ContextParallelTrainer:
                 f"cp_size={size} must divide the job's {accelerator.num_processes} processes; start it with torchrun "
                 "or accelerate launch, and on CPUs set use_cpu=True"
             )
-        if size > 1:
-            settings.check(self, size)
-        if dist.is_initialized() and self._cp_mesh is None:
-            shape = accelerator.num_processes // size, size
-            self._cp_mesh = dist.init_device_mesh(accelerator.device.type, shape, mesh_dim_names=("dp", "cp"))
-        self.cp = ContextParallel(None if self._cp_mesh is None else self._cp_mesh["cp"], self._cp_strategy)
+        if size > 1 or self._is_auto:
+            settings.check(self, "auto" if self._is_auto else size)
+        if dist.is_initialized() and self._cp_group is None:
+            self._cp_group = self._new_group()
+        self.cp = ContextParallel(self._cp_group, self._cp_strategy)
         if size > 1:
             self._dealer, self._gathers = Dealer(accelerator, size), OncePerGroup(accelerator, self.cp)
             self.gather_function = accelerator.gather_for_metrics  # as in one process, tensors stay tensors
 
+    def _new_group(self) -> Any:
+        if self._is_auto:  # not the default group, where attention's transfers would queue behind those of the weights
+            return dist.new_group(timeout=timedelta(seconds=self.args.ddp_timeout))
+        shape = self.accelerator.num_processes // self._cp_size, self._cp_size
+        return dist.init_device_mesh(self.accelerator.device.type, shape, mesh_dim_names=("dp", "cp"))["cp"]
+
     def call_model_init(self, *arguments: Any, **keywords: Any) -> Any:
         model = self._trainer.call_model_init(*arguments, **keywords)
         if hasattr(self, "cp"):
-            parallelize(model, self.cp)
+            self._parallelize(model)
         return model
 
     @_overrides(internals.PRECOMPUTE_REFERENCE)
@@ -147,6 +179,8 @@ class _ContextParallelTrainer:
         """As attributes of the instance, these come before the methods of a subclass of this class too."""
         fronts: dict[str, Any] = dict.fromkeys(_LOADERS, self._dealt)
         fronts |= {"training_step": self._training_step, "prediction_step": self._prediction_step}
+        if self._is_auto and hasattr(self, "compute_ref_log_probs"):  # of `DPOTrainer`
+            fronts["compute_ref_log_probs"] = self._in_passes
         vars(self).update({name: partial(front, getattr(self, name)) for name, front in fronts.items()})
 
     def _dealt(self, get_loader: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -157,6 +191,11 @@ class _ContextParallelTrainer:
             return get_loader(*arguments, **keywords)
         finally:
             self._dealer.marks_short_batches = False
+
+    def _in_passes(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        if self._balanced is None:
+            return method(*arguments, **keywords)
+        return self._balanced.without_update(method, *arguments, **keywords)
 
     def get_tp_size(self) -> int:
         """The count of labels needs no division by a group's size: its gather has left out the repeats."""
@@ -174,6 +213,8 @@ class _ContextParallelTrainer:
         return _count_for(self._shares, count) if is_over_groups else count  # in evaluation, the batch is open already
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        if self._balanced is not None:
+            return self._balanced.training_step(step, model, inputs, num_items_in_batch, self._has_known_loss(step))
         self._open(shares := Shares.of(inputs.pop(SHARES, None)))
         if shares is None or self._gathers is None:
             return step(model, inputs, num_items_in_batch)
@@ -190,11 +231,24 @@ class _ContextParallelTrainer:
         is_repeat = self._shares is not None and not self._shares.own
         return 0 if is_repeat else self._trainer.floating_point_ops(inputs) / self._cp_size
 
+    def get_batch_samples(self, epoch_iterator: Any, *arguments: Any, **keywords: Any) -> Any:
+        batches, count = self._trainer.get_batch_samples(epoch_iterator, *arguments, **keywords)
+        if self._balanced is not None:
+            self._balanced.open_step(batches, internals.batch_fetched_ahead(epoch_iterator))
+        return batches, count
+
     @_overrides(internals.COUNT_INPUT_TOKENS)
     def _count_input_tokens(self, inputs: Any) -> None:
         """It is the last to read a training batch."""
         getattr(self._trainer, internals.COUNT_INPUT_TOKENS)(inputs)
         self._open(None)
+
+    def _has_known_loss(self, step: Callable[..., Any]) -> bool:
+        """Whether only the code of transformers and TRL makes it."""
+        is_overridden = type(self).compute_loss is not _ContextParallelTrainer.compute_loss
+        files = step.__module__, self._trainer.compute_loss.__module__
+        is_theirs = not is_overridden and all(file.startswith(("transformers.", "trl.")) for file in files)
+        return is_theirs and self.label_smoother is None and self.compute_loss_func is None
 
     def _reads_only_the_loss(self, inputs: Any) -> bool:
         has_own_loss = self.label_smoother is None and self.compute_loss_func is None
@@ -203,7 +257,7 @@ class _ContextParallelTrainer:
         return has_own_loss and not is_watched and inputs.get("labels") is not None
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        """Where no one can read the logits, the padding need not attend."""
+        """Where no one can read the logits, the padding is dropped."""
         returns_outputs = arguments[0] if arguments else keywords.get("return_outputs")
         if not returns_outputs and self.model_accepts_loss_kwargs and self._reads_only_the_loss(inputs):
             inputs = {"skip_logits": True, **inputs}
@@ -218,7 +272,7 @@ class _ContextParallelTrainer:
         is_overridden |= step.__module__ != "transformers.trainer"
         if prediction_loss_only and not is_overridden and self._reads_only_the_loss(inputs):
             inputs = {**inputs, "skip_logits": True}
-        return step(model, inputs, prediction_loss_only, *rest, **keywords)
+        return self._in_passes(step, model, inputs, prediction_loss_only, *rest, **keywords)
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """The loop repeats each batch's loss for as many samples as it takes a device to have."""
@@ -235,9 +289,14 @@ class _ContextParallelTrainer:
 def with_context_parallel(trainer_class: type[T]) -> type[T]:
     """A subclass of a trainer that splits each sequence over a group of ranks.
 
-    The subclass takes `cp_size`, the number of consecutive ranks in a group, and optionally `cp_strategy`. Each group
-    gets its own batches of `per_device_train_batch_size`. It applies `parallelize` to the model and to any reference
-    model, and has the `ContextParallel` as its attribute `cp`.
+    The subclass takes `cp_size`, and optionally `cp_strategy`. It applies `parallelize` to the model and to any
+    reference model, and has the `ContextParallel` as its attribute `cp`.
+
+    With `cp_size="auto"`, each rank loads its own batches as under data parallelism, and a step gives the same update.
+    All ranks' samples then run as one balanced row without padding. `max_tokens_per_rank` repacks a step into the
+    fewest passes that fit.
+
+    With a number, each group of so many consecutive ranks gets its own batches of `per_device_train_batch_size`.
 
     Args:
         trainer_class: `Trainer`, TRL's `SFTTrainer`, `DPOTrainer` or `RewardTrainer`, or a subclass of one of them.

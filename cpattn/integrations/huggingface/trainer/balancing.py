@@ -1,0 +1,163 @@
+"""A trainer's steps under `cp_size="auto"`. `balanced/` explains how the model then runs.
+
+Without `max_tokens_per_rank`, each batch is one pass. With it, the batches that a step accumulates are joined where
+that is known to leave the loss as it is, and then run in as many passes as they need.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from ....distributed import exchange
+from .. import internals, quirks
+from ..balanced.job import Job, layer_of
+from ..balanced.passes import Passes, current_passes, opened
+from ..losses import head
+from ..wrapping import pretrained_in
+from . import merging
+
+_TRAINERS_OF_PAIRS = {"DPOTrainer", "RewardTrainer"}
+
+
+def _trl_names(trainer: Any) -> set[str]:
+    return {each.__name__ for each in type(trainer).__mro__ if each.__module__.startswith("trl.")}
+
+
+class BalancedSteps:
+    def __init__(self, trainer: Any, limit: int | None) -> None:
+        self._trainer = trainer
+        self._in_pairs = bool(_trl_names(trainer) & _TRAINERS_OF_PAIRS)
+        model, arguments = pretrained_in(trainer.model), trainer.args
+        element_size = 2 if arguments.bf16 or arguments.fp16 else model.dtype.itemsize
+        layer = layer_of(model.config.get_text_config(), element_size, arguments.device)
+        self._job = Job(trainer.cp, layer, limit, self._in_pairs and limit is not None)
+        self._batches: list[Any] = []  # of the running step
+        self._following: Any = None  # the first of the next step
+        self._merged: Any = None
+        self._has_run_backward = False
+        self._must_divide_by_step = False
+        self._backward = trainer.accelerator.backward
+        if limit is not None:
+            trainer.accelerator.backward = self._checked_backward
+
+    def check_loss(self) -> None:
+        """Refuse now what the first step in several passes would refuse."""
+        trainer = self._trainer
+        if self._job.limit is None:
+            return
+        config = pretrained_in(trainer.model).config.get_text_config()
+        if getattr(trainer, "aux_loss_enabled", getattr(config, "output_router_logits", False)):
+            raise ValueError(
+                "max_tokens_per_rank does not work with the experts' balancing loss, which is no sum over the samples; "
+                "set TRL's router_aux_loss_coef to 0 or the config's output_router_logits to False, or drop the limit"
+            )
+        if any(each.startswith("aot") for each in getattr(trainer, "loss_types", ())):
+            raise ValueError(
+                "max_tokens_per_rank does not work with the aot losses, which sort a batch's samples; drop the limit"
+            )
+
+    def open_step(self, batches: list[Any], following: Any) -> None:
+        self._batches, self._following, self._merged = list(batches), following, None
+
+    def _checked_backward(self, loss: Tensor, **keywords: Any) -> None:
+        passes, accelerator = current_passes(), self._trainer.accelerator
+        if passes is None:
+            self._backward(loss, **keywords)
+            return
+        if self._must_divide_by_step and not passes.divides_by_step:
+            raise NotImplementedError(
+                "the model takes num_items_in_batch, but its loss does not divide by it, so cpattn cannot repack "
+                "accumulated batches; set gradient_accumulation_steps=1 and raise the batch size"
+            )
+        passes.check_weights([loss])
+        self._has_run_backward = True
+        is_last_batch = accelerator.sync_gradients
+        accelerator.sync_gradients = is_last_batch and passes.is_last  # DeepSpeed's backward would take the step
+        try:
+            self._backward(loss, **keywords)
+        finally:
+            accelerator.sync_gradients = is_last_batch
+
+    def _run(self, passes: Passes, step: Callable[[], Any], model: Any = None) -> Any:
+        """The last pass has the results of all samples, so its loss and its metrics are the batch's."""
+        tallies = internals.tallies_of(self._trainer) if passes.may_split else {}
+        while True:
+            with opened(passes), ExitStack() as stack:
+                if isinstance(model, DistributedDataParallel) and not passes.is_last:  # unknown before the first
+                    stack.enter_context(model.no_sync())
+                result = step()
+            if passes.is_last:
+                break
+            vars(self._trainer).update(tallies)
+            tallies = internals.tallies_of(self._trainer)
+            passes.advance()
+        passes.close(self._trainer.args.device)
+        return result
+
+    def without_update(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """For evaluation, and for a reference model's scores."""
+        if current_passes() is not None:
+            return method(*arguments, **keywords)
+        return self._run(Passes(self._job), lambda: method(*map(_own_copy, arguments), **keywords))
+
+    def _may_merge(self, count: Any) -> bool:
+        """Whether the loss of the joined batches is the sum, or the mean, of theirs."""
+        trainer, model = self._trainer, pretrained_in(self._trainer.model)
+        if trainer.neftune_noise_alpha or any(map(quirks.follows_length, model.modules())):
+            return False  # these depend on a batch's longest row
+        if self._in_pairs:
+            return "sft" not in getattr(trainer, "loss_types", ()) and merging.have_equally_many_rows(self._batches)
+        if count is None or not trainer.model_accepts_loss_kwargs:
+            return False
+        return bool(_trl_names(trainer)) or head.has_standard_loss(model)
+
+    def _merge(self, count: Any, has_known_loss: bool) -> Any:
+        """All ranks do so, or none."""
+        if self._job.limit is None or len(self._batches) < 2 or not has_known_loss:
+            return None
+        config = pretrained_in(self._trainer.model).config.get_text_config()
+        pad_token = getattr(config, "pad_token_id", None) or 0
+        merged = merging.merged(self._batches, self._in_pairs, pad_token) if self._may_merge(count) else None
+        can_merge = exchange.share(self._job.cp, "their batches", merged is not None, self._trainer.args.device)
+        return merged if all(can_merge) else None
+
+    def training_step(self, step: Callable[..., Any], model: Any, inputs: Any, count: Any, has_known_loss: bool) -> Any:
+        trainer = self._trainer
+        number = next((number for number, batch in enumerate(self._batches) if batch is inputs), None)
+        following = None if number is None else [*self._batches, self._following][number + 1]
+        if number == 0:
+            self._merged = self._merge(count, has_known_loss)
+        is_merged = number is not None and self._merged is not None
+        if is_merged and number != len(self._batches) - 1:  # the last one runs them all
+            return torch.zeros((), device=trainer.args.device)
+        if is_merged:
+            inputs, following, trainer.current_gradient_accumulation_steps = self._merged, None, 1
+        if number == len(self._batches) - 1:
+            self.open_step([], None)
+
+        passes = Passes(self._job, following)
+        self._must_divide_by_step = is_merged and not _trl_names(trainer)
+
+        def one_pass() -> Any:
+            self._has_run_backward = False
+            loss = step(model, _own_copy(inputs), count)
+            if passes.count > 1 and not self._has_run_backward:
+                raise NotImplementedError(
+                    "the step needs several passes, which cpattn checks in accelerator.backward; call that in "
+                    "training_step, or drop max_tokens_per_rank"
+                )
+            return loss
+
+        return self._run(passes, one_pass, model)
+
+
+def _own_copy(x: Any) -> Any:
+    """A step may take entries out of its batch, which the next pass needs."""
+    return copy(x) if isinstance(x, Mapping) else x
