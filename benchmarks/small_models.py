@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from tokenizers import Tokenizer, models
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import cpattn
 from cpattn.cli import timing
@@ -38,6 +39,12 @@ def say(text: str) -> None:
 def build(name: str = "llama", **changes: Any) -> Any:
     torch.manual_seed(0)
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(name, **SHAPE | changes))
+
+
+def tokenizer() -> Any:
+    """For trainers that want one, although their samples are tokens already."""
+    words: Any = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, unk_token="pad"))
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
 
 
 def parallel(model: Any, group: Any = None) -> Any:

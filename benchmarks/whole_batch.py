@@ -10,19 +10,16 @@ from __future__ import annotations
 import argparse
 import tempfile
 from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 import trl
 from datasets import Dataset, disable_progress_bars
-from tokenizers import Tokenizer, models
-from transformers import PreTrainedTokenizerFast
 
 import cpattn
 from cpattn.cli import launch, timing
 from cpattn.cli.bench.measure import peak_bytes
 from cpattn.integrations import huggingface
-from small_models import CPU, Step, against_one_rank, build, parallel, random_tokens, say, training_step
+from small_models import CPU, Step, against_one_rank, build, parallel, random_tokens, say, tokenizer, training_step
 
 LOCAL_TOKENS = 2048
 LOSS_TOKENS = (4096, 6144)  # local tokens, both more than a chunk of logits
@@ -43,14 +40,13 @@ def plain_step(ranks: int, tokens: int, vocab: int) -> Step:
 
 
 def sft_step(ranks: int, tokens: int, vocab: int) -> Step:
-    words: Any = Tokenizer(models.WordLevel({"pad": 0, "end": 1}, unk_token="pad"))
     samples = [{"input_ids": random_tokens(ranks * tokens)[0].tolist()}] * dist.get_world_size()
     with tempfile.TemporaryDirectory() as folder:
         trainer = huggingface.with_context_parallel(trl.SFTTrainer)(
             model=build(vocab_size=vocab),
             args=trl.SFTConfig(folder, use_cpu=True, bf16=False, max_length=None, gradient_checkpointing=False),
             train_dataset=Dataset.from_list(samples),
-            processing_class=PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end"),
+            processing_class=tokenizer(),
             cp_size=ranks,
         )
     batch = trainer.data_collator([trainer.train_dataset[0]])

@@ -28,7 +28,10 @@ class Arguments:
         default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"help": "a name on the Hub, or a folder"}
     )
     data: Path | None = field(default=None, metadata={"help": "a file or a folder (default: Python's own library)"})
-    cp_size: int | None = field(default=None, metadata={"help": "ranks that share a sequence (default: all)"})
+    cp_size: str | None = field(
+        default=None, metadata={"help": "ranks that share a sequence (default: all), or auto to balance each step"}
+    )
+    max_tokens_per_rank: int | None = field(default=None, metadata={"help": "with --cp_size auto, the most in a pass"})
 
 
 def main() -> None:
@@ -41,11 +44,13 @@ def main() -> None:
     except DataError as error:
         sys.exit(f"--data: {error}")
 
+    cp_size = args.cp_size or os.environ.get("WORLD_SIZE", "1")
     trainer = huggingface.with_context_parallel(SFTTrainer)(
         model=args.model,
         args=config,
         train_dataset=Dataset.from_dict({config.dataset_text_field: documents}),
-        cp_size=int(os.environ.get("WORLD_SIZE", 1)) if args.cp_size is None else args.cp_size,
+        cp_size=int(cp_size) if cp_size.isdecimal() else cp_size,
+        max_tokens_per_rank=args.max_tokens_per_rank,
     )
     trainer.train()
     trainer.accelerator.end_training()
