@@ -17,8 +17,6 @@ from support.trainers import against_data_parallelism, make_trainer, samples
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
 KINDS = ["plain", "sft, padded", "sft, packed", "sft, padding-free", "dpo", "reward"]
-# Where accumulated batches are joined, these are taken over the step.
-PER_CALL = ("entropy", "mean_token_accuracy", "min_reward", "max_reward", "logits/chosen", "logits/rejected")
 
 
 def settings(kind):
@@ -49,7 +47,7 @@ def test_a_batch_in_several_passes(ranks, tmp_path, kind):
 
 def training_passes(kind, folder, limit, **changes):
     changes = settings(kind) | {"gradient_checkpointing": False, "max_steps": 1} | changes
-    return against_data_parallelism(kind, folder, limit=limit, skipped=PER_CALL, **changes)
+    return against_data_parallelism(kind, folder, limit=limit, **changes)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -82,7 +80,7 @@ def test_nearly_every_token_slot_is_useful(ranks, tmp_path):
 
 
 def check_fsdp(kind, folder, limit):
-    return len(against_data_parallelism(kind, folder, limit=limit, skipped=PER_CALL, fsdp=True, **settings(kind)))
+    return len(against_data_parallelism(kind, folder, limit=limit, fsdp=True, **settings(kind)))
 
 
 @pytest.mark.parametrize("kind, limit", [("sft, padded", None), ("plain", 20), ("reward", 40)])
@@ -237,7 +235,7 @@ def check_groups(folder):
     noting_groups = mock.patch.object(Job, "group", autospec=True, side_effect=Job.group)
     with nodes, mock.patch.object(step, "_likely_seconds", always_two_groups), noting_groups as group:
         against_data_parallelism("plain", folder)
-        against_data_parallelism("dpo", folder, limit=40, skipped=PER_CALL, fsdp=True)
+        against_data_parallelism("dpo", folder, limit=40, fsdp=True)
     assert 2 in {call.args[1] for call in group.call_args_list}
 
 

@@ -141,6 +141,11 @@ def check_what_keeps_its_rows():
     got = huggingface.token_log_probs(model, batch["input_ids"], **names)
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
 
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], alora_invocation_tokens=[5])
+    _, model = pair(peft.get_peft_model(build("llama"), config))
+    with pytest.raises(NotImplementedError, match="activated LoRA"):
+        model(**batch)
+
 
 def test_hidden_states_and_adapters_by_row_keep_the_padding(ranks):
     ranks(2).run(check_what_keeps_its_rows)

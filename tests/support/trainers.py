@@ -94,8 +94,8 @@ def with_fsdp():
     return mock.patch.object(Accelerator, "__init__", start_with_fsdp)
 
 
-def against_data_parallelism(kind, folder, given=dict, limit=None, run=None, skipped=(), only_ours=None, **common):
-    """On a rank: train with and without cpattn, and compare the weights and all logs but the `skipped` ones.
+def against_data_parallelism(kind, folder, given=dict, limit=None, run=None, only_ours=None, **common):
+    """On a rank: train with and without cpattn, and compare the weights and all logs.
 
     `given()` makes further arguments of the trainer, and `only_ours` are settings for the run with cpattn alone.
     The result is the number of tokens in each pass.
@@ -110,7 +110,7 @@ def against_data_parallelism(kind, folder, given=dict, limit=None, run=None, ski
             results = trainer.train().training_loss if run is None else run(trainer)
             weights = {name: getattr(x, "full_tensor", x.detach)() for name, x in trainer.model.named_parameters()}
             assert any(not torch.equal(x, before[name]) for name, x in weights.items())
-            is_compared = lambda name: not name.endswith(("runtime", "second", "time", *skipped))  # noqa: E731
+            is_compared = lambda name: not name.endswith(("runtime", "second", "time"))  # noqa: E731
             logs = [
                 {name: float(x) for name, x in log.items() if is_compared(name)} for log in trainer.state.log_history
             ]

@@ -29,7 +29,7 @@ MODELS = {
     "qwen3_5": (HYBRID, QWEN3_TOWER, {"image_token_id": IMAGE}),
     "gemma3": (WINDOWED, SIGLIP, {"image_token_index": IMAGE, "mm_tokens_per_image": 4}),
     "gemma4": (
-        WINDOWED | {"use_bidirectional_attention": "vision", "vocab_size_per_layer_input": 64, "global_head_dim": 8,
+        WINDOWED | {"use_bidirectional_attention": "vision", "vocab_size_per_layer_input": 64, "global_head_dim": 16,
                     "hidden_size_per_layer_input": 4},
         TOWER | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2, "position_embedding_size": 8},
         {"image_token_id": IMAGE},

@@ -6,7 +6,7 @@ The sections, in order:
     OPT, RoBERTa                    other ways to number the tokens
     BERT, Doge                      modules that need all tokens
     Qwen3-VL                        features of images for the first layers
-    PEFT                            adapters by row
+    PEFT                            adapters by row, and activated ones
     ESM, Inkling                    what is refused
 """
 
@@ -268,12 +268,24 @@ def own_inputs(backbone: Forward, keywords: Mapping[str, Any], shard: WholeShard
 # ---- PEFT hooks its layers with a value for each row of the batch.
 
 
-def has_values_by_row(model: nn.Module) -> bool:
-    """Such as the name of each row's adapter."""
-    if not hasattr(model, "peft_config"):
-        return False
-    hooks = (hook for module in model.modules() for hook in forward_pre_hooks(module))
-    return any({"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys() for hook in hooks)
+def _hooked_values(model: nn.Module) -> Iterator[str]:
+    for module in model.modules():
+        for hook in forward_pre_hooks(module):
+            yield from getattr(hook, "keywords", ())
+
+
+def has_adapters_by_row(model: nn.Module) -> bool:
+    """PEFT takes their names only in evaluation."""
+    return hasattr(model, "peft_config") and not model.training and "adapter_names" in _hooked_values(model)
+
+
+def refuse_activated_adapters(model: nn.Module) -> None:
+    configs = getattr(model, "peft_config", {}).values()
+    if any(getattr(each, "alora_invocation_tokens", None) for each in configs):
+        raise NotImplementedError(
+            "an activated LoRA counts its tokens from the end of the row, of which a rank has only a part; "
+            "use a plain LoRA, or train without cpattn"
+        )
 
 
 # ---- What cannot be split.

@@ -23,7 +23,9 @@ _PARAMETERS_PER_SQUARED_WIDTH = 13  # of a layer, as in Llama 3. About as many s
 
 
 def layer_of(config: Any, element_size: int, device: torch.device) -> Layer:
-    """Only the time of a step depends on it."""
+    """Only the time of a step depends on it. Where the layers differ, the last stands for all."""
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[config.num_hidden_layers - 1]
     width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     dim = getattr(config, "head_dim", None) or width // heads

@@ -61,12 +61,16 @@ class Passes:
         following: This rank's next batch, if it is known. It is planned while this one runs.
         count: How many passes the calls so far need.
         divides_by_step: Whether the model's own loss has divided by the labels of the whole step.
+        outputs: Those of the models' calls in this pass.
+        answers: While there are any, a call of a model runs nothing, and returns the first of them.
     """
 
     def __init__(self, job: Job, following: Any = None) -> None:
         self.following = following
         self.count = 1
         self.divides_by_step = False
+        self.outputs: list[Any] = []
+        self.answers: list[Any] = []
         self._job = job
         self._number = 0
         self._results: list[_Result] = []
@@ -85,6 +89,7 @@ class Passes:
     def advance(self) -> None:
         self._number += 1
         self._gathered, self._before_call = 0, (0, self.count)
+        self.outputs.clear()
         self._ends.clear()
 
     def _following_pieces(self, drops_padding: bool) -> Pieces | None:
@@ -132,9 +137,10 @@ class Passes:
         if self._number == 0:
             del self._results[self._gathered :]
 
-    def close_call(self, results: Iterable[Any]) -> None:
+    def close_call(self, outputs: Mapping[str, Any]) -> None:
         self._before_call = self._gathered, self.count
-        self.check_weights(x for x in results if type(x) is Tensor)
+        self.outputs += [outputs] * self.may_split
+        self.check_weights(x for x in map(outputs.get, ("loss", "logits")) if type(x) is Tensor)
 
     def check_weights(self, results: Iterable[Tensor]) -> None:
         """A weight that these reach past the gathered results would get its gradient in every pass."""
@@ -154,7 +160,7 @@ class Passes:
 
     def close(self, device: torch.device) -> None:
         """After the last pass's backward. All ranks must call it."""
-        results, self._results = self._results, []
+        results, self._results, self.outputs = self._results, [], []
         self._ends.clear()
         if self.count == 1:
             return

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from cpattn_kernels.indexing.ranges import Bools, Ints
@@ -146,6 +147,8 @@ class WholeCall:
         copies_weights: See `deferred.Source`.
         deferred: The backbone's results that are deferred.
         hidden_states: The `deferred.Source` of the last hidden states, if they are among those.
+        draws: The `noise.state_of_draws` before the call.
+        may_drop_padding: Whether the model and the keywords allow it.
         targets: `[batch, seq, ...]`, the labels that each token is expected to predict. If set, padding that predicts
             none is dropped.
         has_own_positions: Whether the caller gave `position_ids`. If not, the model numbers a tree as one sequence.
@@ -155,9 +158,12 @@ class WholeCall:
         shard: That of the backbone's latest call.
     """
 
-    def __init__(self, cp: ContextParallel, layout: str, is_causal: bool, keywords: Mapping[str, Any]) -> None:
+    def __init__(
+        self, cp: ContextParallel, layout: str, is_causal: bool, keywords: Mapping[str, Any], device: torch.device
+    ) -> None:
         self.cp = cp
         self.layout = layout
+        self.device = device
         self.is_causal = is_causal
         given = keywords.get("attention_mask")
         self.given = given if isinstance(given, Mask) else None
@@ -166,6 +172,8 @@ class WholeCall:
         self.has_own_positions = keywords.get("position_ids") is not None
         self.for_others: frozenset[str] = frozenset()
         self.recurrent_files: list[str] = []
+        self.draws = b""
+        self.may_drop_padding = False
         self.targets: Tensor | None = None
         self.results = "gathered"
         self.returns_only_scores = False

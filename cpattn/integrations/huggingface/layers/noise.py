@@ -48,7 +48,7 @@ def own_draws(sharding: Sharding, device: torch.device) -> Iterator[None]:
 
 def state_of_draws(device: torch.device) -> bytes:
     """It changes with every draw."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if device.type != "cpu" and (device.type != "cuda" or torch.cuda.is_current_stream_capturing()):
         return b""
     return _generator_of(device).get_state().numpy().tobytes()
 

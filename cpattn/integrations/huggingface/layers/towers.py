@@ -62,7 +62,7 @@ class _Dealt:
 
     def __init__(self, model: Any, call: WholeCall, kind: Kind, batches: Sequence[Pictures | None]) -> None:
         self._model, self._call, self._kind = model, call, kind
-        self._device, rank = model.device, call.cp.rank
+        self._device, rank = call.device, call.cp.rank
         present = [each for each in batches if each is not None]
         self._tensors = present[0].tensors
         self._own = batches[0 if call.passes is None else rank]
@@ -171,7 +171,7 @@ class DealsPictures(Forward):
         own = pictures.of_batch(model, keywords)
         if call.passes is not None and call.passes.may_split:
             own = _for_this_pass(model, call, keywords, own)
-        batches: Any = [own] if call.passes is None else share(call.cp, "their pictures", own, model.device)
+        batches: Any = [own] if call.passes is None else share(call.cp, "their pictures", own, call.device)
         if any(each is None for each in batches):
             return keywords
         by_kind = {kind: [each.get(kind) for each in batches] for kind in pictures.KINDS}

@@ -17,12 +17,10 @@ from . import experts
 from .head import next_labels
 
 
-def run(
-    model: Any, forward: Callable[..., Any], call: WholeCall, keywords: dict[str, Any], may_drop_padding: bool
-) -> Any:
+def run(model: Any, forward: Callable[..., Any], call: WholeCall, keywords: dict[str, Any]) -> Any:
     is_shifted = keywords.get("shift_labels") is not None
     targets = keywords["shift_labels"] if is_shifted else next_labels(keywords["labels"])
-    call.targets = targets if may_drop_padding else None
+    call.targets = targets if call.may_drop_padding else None
     call.results = "sharded"
     config = model.config.get_text_config()
     files = []

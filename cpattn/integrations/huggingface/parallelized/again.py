@@ -12,6 +12,7 @@ from cpattn_kernels.runtime.uploads import upload
 
 from ..balanced.passes import opened
 from ..batch.whole import WholeCall
+from ..layers import noise
 from ..losses.source import READ_AT_ONCE
 
 KEYWORD = "cpattn_finds_call"  # a function that is given the `WholeCall`
@@ -20,12 +21,13 @@ KEYWORD = "cpattn_finds_call"  # a function that is given the `WholeCall`
 class _SecondCall:
     """It must not hold the first call, whose results hold it."""
 
-    def __init__(self, model: Any, setup: Any, call: WholeCall, keywords: dict[str, Any], has_drawn: bool) -> None:
+    def __init__(self, model: Any, setup: Any, call: WholeCall, keywords: dict[str, Any]) -> None:
         self._model = model
         self._setup = setup
         self._keywords = keywords
         self._passes = call.passes
         self._placement, self._kept = call.shard.placement, call.shard.kept
+        has_drawn = call.draws != noise.state_of_draws(call.device)  # noise would hide whether the model has changed
         self._first = None if has_drawn or call.hidden_states is None else next(iter(call.deferred[0].inputs.values()))
         device = self._placement.device.type
         self._autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
@@ -61,8 +63,7 @@ class _SecondCall:
         return self._results[number]
 
 
-def offer(model: Any, setup: Any, call: WholeCall, keywords: dict[str, Any], has_drawn: bool) -> None:
-    """With `has_drawn`, noise hides whether the model has changed in between."""
-    second = _SecondCall(model, setup, call, keywords, has_drawn)
+def offer(model: Any, setup: Any, call: WholeCall, keywords: dict[str, Any]) -> None:
+    second = _SecondCall(model, setup, call, keywords)
     for number, x in enumerate(call.deferred):
         x.source.with_padding = partial(second.result, number)

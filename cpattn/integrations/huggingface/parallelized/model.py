@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -44,11 +45,14 @@ class _Setup:
     backbone: Any
     is_causal: bool
     recurrent_files: list[str]
-    needs_rows: bool = False  # whether its tokens must stay in the rows of their batch
     has_own_batches: bool = False  # under `cp_size="auto"`
     uses_padding: bool = False  # whether the head has used the results of padding that predicts no label
     is_read_later: bool = False  # whether deferred results have been read after a call
     has_warned: bool = False
+
+    @cached_property
+    def needs_rows(self) -> bool:
+        return quirks.needs_rows(self.backbone)
 
 
 def _tokens_in(keywords: dict[str, Any]) -> Any:
@@ -83,6 +87,8 @@ class _TakesWholeBatch(Forward):
         keywords.pop(SHARES, None)
         if is_suspended() or current_shard() is not None or isinstance(keywords.get("attention_mask"), Sealed):
             return self.__wrapped__(*arguments, **keywords)
+        if (passes := current_passes()) is not None and passes.answers:
+            return passes.answers.pop(0)
         keywords = self.by_name(arguments, keywords)
         skip_logits, scoring = keywords.pop("skip_logits", None), keywords.pop(SCORING, None)
         finds_call = keywords.pop(again.KEYWORD, None)
@@ -96,7 +102,6 @@ class _TakesWholeBatch(Forward):
             finds_call(self._run_with_padding(keywords))
             return None
 
-        draws = noise.state_of_draws(self.module.device)
         results, call = self._run(dict(keywords), skip_logits, scoring)
         if call is not None and _misses_padding(call):
             self.setup.uses_padding = True
@@ -104,7 +109,7 @@ class _TakesWholeBatch(Forward):
                 call.passes.forget_call()
             results, call = self._run(dict(keywords), skip_logits, scoring)
         if call is not None:
-            self._close(call, results, keywords, has_drawn=draws != noise.state_of_draws(self.module.device))
+            self._close(call, results, keywords)
         if scoring is not None or keywords.get(internals.FUSED_HEAD):
             return results
         if skip_logits:
@@ -119,7 +124,7 @@ class _TakesWholeBatch(Forward):
             call.returns_only_scores = is_for_trainer or scoring is not None or bool(keywords.get(internals.FUSED_HEAD))
         if call is not None and keywords.get(internals.FUSED_HEAD):
             with running(call):
-                return trl_head.run(self.module, self.__wrapped__, call, keywords, self._may_drop(keywords)), call
+                return trl_head.run(self.module, self.__wrapped__, call, keywords), call
         with ExitStack() as stack:
             stack.enter_context(suspended() if call is None else running(call))
             is_scored = call is not None and self._defers(call, keywords, skip_logits, scoring)
@@ -130,7 +135,7 @@ class _TakesWholeBatch(Forward):
             results = self.__wrapped__(**keywords)
         if scoring is not None:
             results = {"scores": head.scores(results["logits"], scoring, call, keywords)}
-        if call is not None and call.results == "deferred" and is_scored:
+        if call is not None and is_scored:
             self._note_if_gathered(call)
         return results, call
 
@@ -155,14 +160,18 @@ class _TakesWholeBatch(Forward):
         passes = current_passes() if setup.has_own_batches else None
         if setup.has_own_batches and passes is None:  # outside the trainer's steps, as under data parallelism
             return None
-        if passes is not None and (isinstance(given, Mask) or quirks.has_values_by_row(self.module)):
+        has_adapters_by_row = quirks.has_adapters_by_row(self.module)
+        if passes is not None and (isinstance(given, Mask) or has_adapters_by_row):
             raise NotImplementedError(
                 'cp_size="auto" takes no Mask as attention_mask, and no adapters by row; give cp_size a number'
             )
         least_tokens = setup.cp.size if passes is None else 1
         if tokens is not None and tokens.ndim > 1 and tokens.shape[1] >= least_tokens and not uses_cache:
-            call = WholeCall(setup.cp, setup.layout, setup.is_causal, keywords)
-            call.passes = passes
+            if setup.cp.size > 1 or passes is not None:
+                quirks.refuse_activated_adapters(self.module)
+            call = WholeCall(setup.cp, setup.layout, setup.is_causal, keywords, tokens.device)
+            call.passes, call.draws = passes, noise.state_of_draws(tokens.device)
+            call.may_drop_padding = not has_adapters_by_row and self._may_drop(keywords)
             call.for_others = meant_for_others(self.module, keywords)
             call.recurrent_files = setup.recurrent_files
             if isinstance(given, Mask):
@@ -175,7 +184,6 @@ class _TakesWholeBatch(Forward):
             raise ValueError(f"a hybrid model needs a token for each of the {setup.cp.size} ranks; pad the batch")
         return None
 
-    @untraced
     def _may_drop(self, keywords: dict[str, Any]) -> bool:
         """Whether padding that predicts nothing can be left out of the backbone."""
         configs = self.module.config, self.setup.backbone.config
@@ -183,7 +191,7 @@ class _TakesWholeBatch(Forward):
         if returns_states or self.setup.uses_padding or self.setup.needs_rows:
             return False
         padding = keywords.get("attention_mask")
-        return (padding is None or getattr(padding, "ndim", 0) == 2) and not quirks.has_values_by_row(self.module)
+        return padding is None or getattr(padding, "ndim", 0) == 2
 
     @untraced
     def _defers(self, call: WholeCall, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> bool:
@@ -200,7 +208,7 @@ class _TakesWholeBatch(Forward):
         can_run_again = torch.is_grad_enabled() and not self.setup.is_read_later and not may_be_split
         picks_last_token = isinstance(model, internals.classifier_of_last_token) and skip_logits is not False
 
-        if self._may_drop(keywords):
+        if call.may_drop_padding:
             if scoring is not None:
                 call.targets = scoring.targets
             elif is_scored and (skip_logits or can_run_again):
@@ -216,11 +224,11 @@ class _TakesWholeBatch(Forward):
         call.results, call.copies_weights = "deferred", any(map(is_managed_by_fsdp, holders))
 
     @untraced
-    def _close(self, call: WholeCall, results: Any, keywords: dict[str, Any], has_drawn: bool) -> None:
+    def _close(self, call: WholeCall, results: Any, keywords: dict[str, Any]) -> None:
         if call.passes is not None:
-            call.passes.close_call([results.get("loss"), results.get("logits")])
+            call.passes.close_call(results)
         if call.deferred and call.shard.placement.drops_padding:
-            again.offer(self.module, self.setup, call, keywords, has_drawn)
+            again.offer(self.module, self.setup, call, keywords)
 
     @untraced
     def _note_if_gathered(self, call: WholeCall) -> None:
@@ -287,7 +295,7 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
         if reason is not None:
             raise limits.refusal(inner, reason)
         is_causal = any(getattr(module, "is_causal", False) for module in backbone.modules())
-        setup = _Setup(cp, layout, backbone, is_causal or bool(files), files, quirks.needs_rows(backbone))
+        setup = _Setup(cp, layout, backbone, is_causal or bool(files), files)
         _wrap(inner, setup)
     else:
         with attention.switching(inner, setup.backbone):

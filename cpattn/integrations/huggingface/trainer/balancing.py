@@ -41,6 +41,8 @@ class BalancedSteps:
         self._batches: list[Any] = []  # of the running step
         self._following: Any = None  # the first of the next step
         self._merged: Any = None
+        self._joined: list[Any] = []  # the batches whose metrics the running passes must give
+        self._tallies: dict[str, Any] = {}  # from before the running pass
         self._has_run_backward = False
         self._must_divide_by_step = False
         self._backward = trainer.accelerator.backward
@@ -77,6 +79,8 @@ class BalancedSteps:
                 "accumulated batches; set gradient_accumulation_steps=1 and raise the batch size"
             )
         passes.check_weights([loss])
+        if passes.is_last and self._joined:
+            self._take_metrics_by_batch(passes)
         self._has_run_backward = True
         is_last_batch = accelerator.sync_gradients
         accelerator.sync_gradients = is_last_batch and passes.is_last  # DeepSpeed's backward would take the step
@@ -85,18 +89,29 @@ class BalancedSteps:
         finally:
             accelerator.sync_gradients = is_last_batch
 
+    def _take_metrics_by_batch(self, passes: Passes) -> None:
+        """TRL takes its metrics per call. So its loss runs again on each batch, with the outputs that are at hand.
+
+        This comes before the last backward pass, which frees the weights that FSDP2 gathers for a call.
+        """
+        trainer = self._trainer
+        vars(trainer).update(self._tallies)
+        for number, batch in enumerate(self._joined):
+            passes.answers = [merging.part_of(each, self._joined, number, self._in_pairs) for each in passes.outputs]
+            with torch.no_grad():
+                trainer.compute_loss(trainer.model, copy(batch))
+
     def _run(self, passes: Passes, step: Callable[[], Any], model: Any = None) -> Any:
         """The last pass has the results of all samples, so its loss and its metrics are the batch's."""
-        tallies = internals.tallies_of(self._trainer) if passes.may_split else {}
         while True:
+            self._tallies = internals.tallies_of(self._trainer) if passes.may_split else {}
             with opened(passes), ExitStack() as stack:
                 if isinstance(model, DistributedDataParallel) and not passes.is_last:  # unknown before the first
                     stack.enter_context(model.no_sync())
                 result = step()
             if passes.is_last:
                 break
-            vars(self._trainer).update(tallies)
-            tallies = internals.tallies_of(self._trainer)
+            vars(self._trainer).update(self._tallies)
             passes.advance()
         passes.close(self._trainer.args.device)
         return result
@@ -137,6 +152,7 @@ class BalancedSteps:
         is_merged = number is not None and self._merged is not None
         if is_merged and number != len(self._batches) - 1:  # the last one runs them all
             return torch.zeros((), device=trainer.args.device)
+        self._joined = self._batches if is_merged and _trl_names(trainer) else []
         if is_merged:
             inputs, following, trainer.current_gradient_accumulation_steps = self._merged, None, 1
         if number == len(self._batches) - 1:

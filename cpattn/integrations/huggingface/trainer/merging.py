@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cpattn_kernels.indexing.ranges import offsets
 from cpattn_kernels.runtime.uploads import upload
 
 from ..batch.structure import BOUNDARY_KEYS, IGNORED, Structure
 from ..layers import pictures
+from ..wrapping import replaced
 
 Batch = Mapping[str, Any]
 
@@ -72,6 +74,22 @@ def merged(batches: Sequence[Batch], in_pairs: bool, pad_token: int) -> dict[str
             parts = [x.chunk(2)[half] for half in range(2) for x in parts]
         joined[name] = torch.cat(parts)
     return joined
+
+
+def part_of(outputs: Any, batches: Sequence[Batch], number: int, in_pairs: bool) -> Any:
+    """From a model's outputs for the merged batches, those that the batch of that number would have had."""
+    shapes = np.array([batch["input_ids"].shape for batch in batches])
+    halves = 1 + in_pairs
+    first, last = offsets(shapes[:, 0] // halves)[number : number + 2]
+    padding = shapes[:, 1].max() - shapes[number, 1]
+
+    def part(name: str, x: Any) -> Any:
+        if type(x) is not Tensor or not x.ndim:
+            return x
+        rows = x.detach().unflatten(0, (halves, -1))[:, first:last].flatten(0, 1)
+        return rows if name == "logits" else rows[:, : x.shape[1] - padding]  # a reward model's are one for each row
+
+    return replaced(outputs, **{name: part(name, x) for name, x in outputs.items()})
 
 
 def have_equally_many_rows(batches: Sequence[Batch]) -> bool:

@@ -259,7 +259,7 @@ class _ContextParallelTrainer:
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
         """Where no one can read the logits, the padding is dropped."""
         returns_outputs = arguments[0] if arguments else keywords.get("return_outputs")
-        if not returns_outputs and self.model_accepts_loss_kwargs and self._reads_only_the_loss(inputs):
+        if not returns_outputs and self._reads_only_the_loss(inputs):
             inputs = {"skip_logits": True, **inputs}
         return self._trainer.compute_loss(model, inputs, *arguments, **keywords)
 
