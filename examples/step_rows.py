@@ -46,7 +46,7 @@ def of_this_replica(args: argparse.Namespace, meshes: Meshes, tokens: Tensor, cu
             group=replica,
         )
     except ValueError as error:
-        sys.exit(f"--max-tokens-per-rank: {error}")
+        sys.exit(f"--max-tokens-per-rank: {error}. --seq-len cuts the documents.")
     documents = tokens.split(lengths, dim=1)
     for each in passes:
         row = torch.cat([tokens[:, :0], *(documents[sample] for sample in each.samples)], dim=1)

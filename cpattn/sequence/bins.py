@@ -82,10 +82,10 @@ def deal(tokens: Ints, work: np.ndarray, groups: int, capacity: int | None) -> t
     return chosen // groups, chosen % groups
 
 
-def refuse_too_long(tokens: Ints, ranks: int, max_tokens_per_rank: int | None) -> None:
+def refuse_too_long(tokens: Ints, ranks: int, max_tokens_per_rank: int | None, what: str = "a sample") -> None:
     longest = int(tokens.max(initial=0))
     if max_tokens_per_rank is not None and longest > ranks * max_tokens_per_rank:
         raise ValueError(
-            f"a sample has {longest} tokens, but with max_tokens_per_rank={max_tokens_per_rank} the {ranks} ranks hold "
+            f"{what} has {longest} tokens, but with max_tokens_per_rank={max_tokens_per_rank} the {ranks} ranks hold "
             f"only {ranks * max_tokens_per_rank}; shorten it, use more ranks, or allow {cdiv(longest, ranks)} per rank"
         )

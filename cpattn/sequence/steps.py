@@ -91,8 +91,10 @@ def pack_step(
         ValueError: If a sample is too long for `ranks` ranks of `max_tokens_per_rank`.
     """
     tokens = checks.integers("lengths", lengths)
-    if not len(tokens) or tokens.min() < 0:
+    if not len(tokens):
         raise ValueError("lengths must have the number of tokens of each sample, for at least one sample")
+    if tokens.min() < 0:
+        raise ValueError(f"each of lengths is a number of tokens, so it cannot be {tokens.min()}")
     limits.check("lengths", len(tokens), "documents")
     limits.check("lengths", sum(tokens.tolist()), "tokens")
     ranks = limits.check("ranks", checks.integer("ranks", ranks, least=1), "ranks")

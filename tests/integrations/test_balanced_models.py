@@ -39,6 +39,19 @@ def test_recurrences_windows_and_layers_that_follow_the_length(ranks, tmp_path, 
     ranks(2).run(check_model, name, tmp_path, limit)
 
 
+def check_rope_in_passes(folder):
+    """DDP gives every rank the first one's buffers, among which are the frequencies."""
+    lengths = 12, 30, 11, 14
+    data = {"train_dataset": [{"input_ids": list(range(4, 4 + length))} for length in lengths for _ in range(2)]}
+    changes = {"train_sampling_strategy": "sequential", "per_device_train_batch_size": 2, "data": data}
+    given = lambda: {"model": build("llama", **MODELS["llama"])}  # noqa: E731
+    against_data_parallelism("plain", folder, given, 16, gradient_accumulation_steps=1, **changes)
+
+
+def test_dynamic_rope_keeps_its_frequencies_through_the_passes(ranks, tmp_path):
+    ranks(2).run(check_rope_in_passes, tmp_path)
+
+
 def check_left_padding_and_lora(folder):
     import peft
     from transformers import DataCollatorForLanguageModeling

@@ -177,6 +177,85 @@ def test_a_loss_that_is_no_sum_over_samples_is_refused_only_in_several_passes(ra
     ranks(2).run(check_own_losses, tmp_path)
 
 
+def adversarial(base):
+    class Adversarial(base):
+        def training_step(self, model, inputs, count=None):
+            loss = super().training_step(model, inputs, count)
+            weight = self.model.model.embed_tokens.weight
+            weight.data += (nudge := 0.5 * weight.grad / weight.grad.norm())
+            super().training_step(model, inputs, count)
+            weight.data -= nudge
+            return loss
+
+    return Adversarial
+
+
+def cutting_batches(base):
+    class Cutting(base):
+        def _prepare_inputs(self, inputs):
+            return {name: x[:, : x.shape[1] // 2 + 1] for name, x in super()._prepare_inputs(inputs).items()}
+
+    return Cutting
+
+
+def check_subclasses(folder):
+    assert (
+        len(against_data_parallelism("plain", folder, limit=15, subclass=adversarial, gradient_accumulation_steps=1))
+        > 4
+    )
+    against_data_parallelism("plain", folder, limit=1000, subclass=cutting_batches)
+
+
+def test_a_subclass_sees_its_own_batches_and_their_whole_gradients(ranks, tmp_path):
+    ranks(2).run(check_subclasses, tmp_path)
+
+
+def shuffling(base):
+    class Shuffling(base):
+        def compute_loss(self, model, inputs, **keywords):
+            order = torch.randperm(len(inputs["input_ids"]))
+            return super().compute_loss(model, {name: x[order] for name, x in inputs.items()}, **keywords)
+
+    return Shuffling
+
+
+def stepping_itself(base):
+    class Stepping(base):
+        def training_step(self, model, inputs, count=None):
+            self.accelerator.backward(loss := model(**inputs).loss)
+            return loss.detach()
+
+    return Stepping
+
+
+def check_what_cannot_be_repeated(folder):
+    import peft
+
+    against_data_parallelism("plain", folder, subclass=stepping_itself)
+    prefix = peft.get_peft_model(build("llama"), peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
+    for subclass, given, message in (
+        (shuffling, {}, "give the model different inputs"),
+        (stepping_itself, {}, "your training_step calls the model itself"),
+        (None, {"model": prefix}, "prefix tuning"),
+    ):
+        with launched(), pytest.raises(NotImplementedError, match=message):
+            make_trainer("plain", folder, "auto", given=given | {"max_tokens_per_rank": 15}, subclass=subclass).train()
+
+
+def test_what_several_passes_would_change_is_refused(ranks, tmp_path):
+    ranks(2).run(check_what_cannot_be_repeated, tmp_path)
+
+
+def check_margins(folder):
+    data = samples("reward", 48).add_column("margin", [number / 10 for number in range(48)])
+    for limit in (None, 60):
+        against_data_parallelism("reward", folder, limit=limit, data={"train_dataset": data})
+
+
+def test_a_reward_model_with_margins(ranks, tmp_path):
+    ranks(2).run(check_margins, tmp_path)
+
+
 def check_refusals(folder):
     with launched():
         with pytest.raises(ValueError, match=r"a sample has 1\d tokens.*the 2 ranks hold only 8"):

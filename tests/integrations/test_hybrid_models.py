@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import cpattn
 from support import cases
-from support.hf_models import assert_equal, assert_mean_is, build, collate, loss_and_gradients, pair
+from support.hf_models import assert_equal, assert_mean_is, build, collate, count_tokens, loss_and_gradients, pair
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")]
 LAYERS = {"layer_types": ["linear_attention", "full_attention"]}
@@ -42,6 +42,19 @@ def one_by_one(model, batch):
     loss = loss / (batch["labels"] != -100).sum()
     loss.backward()
     return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def check_left_padding_that_predicts(name):
+    plain, model = pair(build(name, attention="sdpa", **HYBRIDS[name]))
+    batch, counts = collate("padded"), count_tokens(model)
+    batch["labels"][0, 4] = 7
+    assert_equal(plain, model, batch)
+    assert counts == [(batch["attention_mask"].sum() + 1) // 2]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "bamba"])
+def test_of_left_padding_only_the_token_that_predicts_is_kept(ranks, name):
+    ranks(2).run(check_left_padding_that_predicts, name)
 
 
 def check_model(name):

@@ -195,6 +195,8 @@ FUSED_HEAD_BALANCING_LOSS_FILE = "transformers.models.mixtral.modeling_mixtral" 
 COUNT_LABELS = "_get_num_items_in_batch"
 COUNT_INPUT_TOKENS = "_track_num_input_tokens"
 PRECOMPUTE_REFERENCE = "_precompute_ref_logps"  # of `DPOTrainer`
+# A subclass that overrides one of these sees a batch on its way to the loss.
+WAY_TO_THE_LOSS = "training_step", "_prepare_inputs", "_prepare_input", "compute_loss"
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -214,6 +216,10 @@ def _is_called(bases: Iterable[type], name: str) -> bool:
 
 def _is_from_trl(cls: type) -> bool:
     return cls.__module__.startswith("trl.")
+
+
+def is_from_trainers(cls: type) -> bool:
+    return _is_from_trl(cls) or cls.__module__.startswith("transformers.")
 
 
 def override_is_unused(trainer_class: type, name: str) -> NotImplementedError:

@@ -13,6 +13,7 @@ from ....distributed.sharding import Sharding
 from ....planning.cost import step
 from ....planning.cost.step import Layer
 from ....planning.hardware.machine import Cluster
+from ....sequence import bins
 from ....sequence.layout import Layout, runs_of
 from ..batch.masks import Edges
 from ..batch.pieces import Pieces
@@ -69,7 +70,12 @@ class Deal:
         lengths, samples = table.lengths, table.samples
         count = int(samples.max(initial=-1)) + 1
         pairs = lengths * (lengths + 1) // 2 if is_causal else lengths * lengths
-        split = step.choose_split(layer, sum_by(samples, lengths, count), sum_by(samples, pairs, count), cluster, limit)
+        tokens = sum_by(samples, lengths, count)
+        if count < len(lengths):
+            bins.refuse_too_long(
+                tokens, len(cluster.nodes), limit, "a sample, with its chosen and rejected rows together,"
+            )
+        split = step.choose_split(layer, tokens, sum_by(samples, pairs, count), cluster, limit)
         self.groups, self.passes = split.groups, split.passes
         self.pass_of, self._group_of = split.pass_of[samples], split.group_of[samples]
         self._nodes = step.first_group(cluster, self.groups).nodes

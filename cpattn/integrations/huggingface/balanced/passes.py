@@ -7,8 +7,9 @@ the results of earlier passes, or zeros, as constants:
     pass 1     loss(a, b, 0)     that through b
     pass 2     loss(a, b, c)     that through c, and the loss and the metrics of the whole batch
 
-This needs no weights, whatever the loss is divided by. It is exact if a sample's gradient does not depend on the
-other samples' results, and if no weight is used after the results are gathered. Both are checked.
+This needs no weights, whatever the loss is divided by. It is exact if every pass makes the same calls, if a sample's
+gradient does not depend on the other samples' results, and if no weight is used after the results are gathered. All
+three are checked.
 """
 
 from __future__ import annotations
@@ -54,8 +55,15 @@ def _note_gradient(result: _Result, is_new: Tensor, gradient: Tensor | None) -> 
     result.is_consistent = ~((latest - result.gradient).norm() > tolerance * latest.norm())
 
 
+def _are_alike(first: list[Tensor], second: list[Tensor]) -> bool:
+    if [(x.shape, x.dtype) for x in first] != [(x.shape, x.dtype) for x in second]:
+        return False
+    pairs = zip(first, second, strict=True)
+    return all(torch.allclose(x, y, equal_nan=True) if x.is_floating_point() else torch.equal(x, y) for x, y in pairs)
+
+
 class Passes:
-    """The state of one batch's passes.
+    """The state of one batch's passes. Without `can_repeat`, a batch that needs several is refused.
 
     Attributes:
         following: This rank's next batch, if it is known. It is planned while this one runs.
@@ -65,13 +73,16 @@ class Passes:
         answers: While there are any, a call of a model runs nothing, and returns the first of them.
     """
 
-    def __init__(self, job: Job, following: Any = None) -> None:
+    def __init__(self, job: Job, following: Any = None, *, can_repeat: bool = True) -> None:
         self.following = following
         self.count = 1
         self.divides_by_step = False
         self.outputs: list[Any] = []
         self.answers: list[Any] = []
         self._job = job
+        self.can_repeat = can_repeat
+        self._inputs: list[list[Tensor]] = []  # of the first pass's calls
+        self._has_same_inputs = True
         self._number = 0
         self._results: list[_Result] = []
         self._gathered = 0  # in this pass
@@ -110,6 +121,11 @@ class Passes:
         shared = exchange.share(job.cp, "their samples", (pieces, self._following_pieces(drops_padding)), device)
         batches, following = map(list, zip(*shared, strict=True))
         deal = job.deal(batches, is_causal, device)
+        if deal.passes > 1 and not self.can_repeat:
+            raise NotImplementedError(
+                "the batch needs several passes, but your training_step calls the model itself, and cpattn cannot run "
+                f"that again; move the call into compute_loss, or {_CURE}"
+            )
         self.count = max(self.count, deal.passes)
         placement = Exchanged(job, batches, deal, self._number, device, self._complete)
         if all(each is not None for each in following):
@@ -137,9 +153,16 @@ class Passes:
         if self._number == 0:
             del self._results[self._gathered :]
 
-    def close_call(self, outputs: Mapping[str, Any]) -> None:
+    def close_call(self, inputs: list[Tensor], outputs: Mapping[str, Any]) -> None:
+        if not self.may_split:
+            return
         self._before_call = self._gathered, self.count
-        self.outputs += [outputs] * self.may_split
+        call = len(self.outputs)
+        self.outputs.append(outputs)
+        if self._number == 0:
+            self._inputs.append([x.detach() for x in inputs])
+        else:
+            self._has_same_inputs &= call < len(self._inputs) and _are_alike(inputs, self._inputs[call])
         self.check_weights(x for x in map(outputs.get, ("loss", "logits")) if type(x) is Tensor)
 
     def check_weights(self, results: Iterable[Tensor]) -> None:
@@ -165,7 +188,13 @@ class Passes:
         if self.count == 1:
             return
         is_consistent = all(bool(each.is_consistent) for each in results if each.is_consistent is not None)
-        if not all(exchange.share(self._job.cp, "their passes' gradients", is_consistent, device)):
+        shared = exchange.share(self._job.cp, "their passes' checks", (self._has_same_inputs, is_consistent), device)
+        if not all(has_same_inputs for has_same_inputs, _ in shared):
+            raise NotImplementedError(
+                "the step needs several passes, but they give the model different inputs: random ones, or ones made "
+                f"from its results. Make the inputs in the collator, or {_CURE}"
+            )
+        if not all(is_consistent for _, is_consistent in shared):
             raise NotImplementedError(
                 "the step needs several passes, but its loss is no sum over the samples: it compares them, balances "
                 f"experts, or draws random numbers; {_CURE}"

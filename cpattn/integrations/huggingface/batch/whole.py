@@ -190,8 +190,6 @@ class WholeCall:
         if self.targets is None:
             return everything
         predicts = _predicting(structure.on_host.of(self.targets), structure.shape)
-        if self.recurrent_files:  # their state at padding has run through the padding before it
-            predicts = predicts | (predicts & ~structure.real).any(axis=1, keepdims=True)
         kept = from_first_to_last(structure.real | predicts)
         return kept if self.passes is not None or kept.sum() >= self.cp.size else everything
 

@@ -18,8 +18,8 @@ SHARES = "cpattn_shares"  # in a short batch of a trainer, which user code may h
 _OF_BATCH = ("position_ids", "cache_position", "token_type_ids", "cu_seqlens", *BOUNDARY_KEYS, KEYWORD)
 _OF_MASK = ("sliding_window", "is_causal")  # the layer's mask says the same
 _OF_MODEL = ("use_cache", "return_dict", "output_hidden_states", "output_router_logits")
-_OF_HEAD = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
-_KNOWN = frozenset((*_OF_BATCH, *_OF_MASK, *_OF_MODEL, *_OF_HEAD))
+OF_HEAD = ("labels", "shift_labels", "logits_to_keep", "margin")  # `RewardTrainer` passes on its whole batch
+_KNOWN = frozenset((*_OF_BATCH, *_OF_MASK, *_OF_MODEL, *OF_HEAD, "num_items_in_batch"))
 _OF_PEFT = ("adapter_names", "task_ids", "alora_offsets")
 
 

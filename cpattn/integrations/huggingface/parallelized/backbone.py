@@ -23,6 +23,7 @@ from ..batch.shard import KEYWORD, current_shard
 from ..batch.structure import BOUNDARY_KEYS
 from ..batch.whole import WholeCall, WholeShard
 from ..checks import limits
+from ..checks.keywords import OF_HEAD
 from ..checks.trial import OwnValue, Trial
 from ..layers import recurrent
 from ..layers.running import RunsLayers
@@ -32,7 +33,7 @@ from ..quirks import Numbering, by_place
 from ..wrapping import replaced
 
 # These speak of the whole sequence. The head acts on them, or the shard has read them.
-_WITHHELD = (*BOUNDARY_KEYS, "labels", "shift_labels", "logits_to_keep", "attention_mask", "position_ids")
+_WITHHELD = (*BOUNDARY_KEYS, *OF_HEAD, "attention_mask", "position_ids")
 CACHES = ("cache", "past_key_values", "cache_params")  # in a sharded call, an empty one that the outer model has made
 
 

@@ -177,6 +177,11 @@ class _TakesWholeBatch(Forward):
             if isinstance(given, Mask):
                 del keywords["attention_mask"]
             return call
+        if passes is not None and uses_cache and torch.is_grad_enabled():
+            reason = "a call with a cache, as under PEFT's prefix tuning, runs its whole batch on its own rank"
+            if passes.may_split:
+                raise NotImplementedError(f"{reason}, so it cannot keep max_tokens_per_rank; drop one of the two")
+            warnings.warn(f'{reason}, so cp_size="auto" does not balance it.', stacklevel=2)
         if isinstance(given, Mask):
             raise ValueError("a Mask as attention_mask needs a call without a cache, and a token for every rank")
         may_be_packed = any(keywords.get(name) is not None for name in ("position_ids", *BOUNDARY_KEYS))
@@ -226,7 +231,7 @@ class _TakesWholeBatch(Forward):
     @untraced
     def _close(self, call: WholeCall, results: Any, keywords: dict[str, Any]) -> None:
         if call.passes is not None:
-            call.passes.close_call(results)
+            call.passes.close_call(call.inputs, results)
         if call.deferred and call.shard.placement.drops_padding:
             again.offer(self.module, self.setup, call, keywords)
 

@@ -30,6 +30,14 @@ def _trl_names(trainer: Any) -> set[str]:
     return {each.__name__ for each in type(trainer).__mro__ if each.__module__.startswith("trl.")}
 
 
+def _has_known_loss(trainer: Any) -> bool:
+    """Whether only the code of transformers and TRL makes it."""
+    users = (each for each in type(trainer).__mro__ if not internals.is_from_trainers(each))
+    overridden = {name for each in users if not each.__module__.startswith(f"{__package__}.") for name in vars(each)}
+    is_overridden = not overridden.isdisjoint(internals.WAY_TO_THE_LOSS) or "compute_loss" in vars(trainer)
+    return not is_overridden and trainer.label_smoother is None and trainer.compute_loss_func is None
+
+
 class BalancedSteps:
     def __init__(self, trainer: Any, limit: int | None) -> None:
         self._trainer = trainer
@@ -43,7 +51,6 @@ class BalancedSteps:
         self._merged: Any = None
         self._joined: list[Any] = []  # the batches whose metrics the running passes must give
         self._tallies: dict[str, Any] = {}  # from before the running pass
-        self._has_run_backward = False
         self._must_divide_by_step = False
         self._backward = trainer.accelerator.backward
         if limit is not None:
@@ -81,7 +88,6 @@ class BalancedSteps:
         passes.check_weights([loss])
         if passes.is_last and self._joined:
             self._take_metrics_by_batch(passes)
-        self._has_run_backward = True
         is_last_batch = accelerator.sync_gradients
         accelerator.sync_gradients = is_last_batch and passes.is_last  # DeepSpeed's backward would take the step
         try:
@@ -113,12 +119,14 @@ class BalancedSteps:
                 break
             vars(self._trainer).update(self._tallies)
             passes.advance()
+            if isinstance(model, DistributedDataParallel):
+                model.require_forward_param_sync = False  # one batch gets one broadcast of the buffers
         passes.close(self._trainer.args.device)
         return result
 
     def without_update(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """For evaluation, and for a reference model's scores."""
-        if current_passes() is not None:
+        if (outer := current_passes()) is not None and outer.can_repeat:
             return method(*arguments, **keywords)
         return self._run(Passes(self._job), lambda: method(*map(_own_copy, arguments), **keywords))
 
@@ -133,9 +141,9 @@ class BalancedSteps:
             return False
         return bool(_trl_names(trainer)) or head.has_standard_loss(model)
 
-    def _merge(self, count: Any, has_known_loss: bool) -> Any:
+    def _merge(self, count: Any) -> Any:
         """All ranks do so, or none."""
-        if self._job.limit is None or len(self._batches) < 2 or not has_known_loss:
+        if self._job.limit is None or len(self._batches) < 2 or not _has_known_loss(self._trainer):
             return None
         config = pretrained_in(self._trainer.model).config.get_text_config()
         pad_token = getattr(config, "pad_token_id", None) or 0
@@ -143,12 +151,13 @@ class BalancedSteps:
         can_merge = exchange.share(self._job.cp, "their batches", merged is not None, self._trainer.args.device)
         return merged if all(can_merge) else None
 
-    def training_step(self, step: Callable[..., Any], model: Any, inputs: Any, count: Any, has_known_loss: bool) -> Any:
+    def training_step(self, step: Callable[..., Any], model: Any, inputs: Any, count: Any) -> Any:
+        """Around the outermost `training_step`, which runs once."""
         trainer = self._trainer
         number = next((number for number, batch in enumerate(self._batches) if batch is inputs), None)
         following = None if number is None else [*self._batches, self._following][number + 1]
         if number == 0:
-            self._merged = self._merge(count, has_known_loss)
+            self._merged = self._merge(count)
         is_merged = number is not None and self._merged is not None
         if is_merged and number != len(self._batches) - 1:  # the last one runs them all
             return torch.zeros((), device=trainer.args.device)
@@ -158,20 +167,14 @@ class BalancedSteps:
         if number == len(self._batches) - 1:
             self.open_step([], None)
 
-        passes = Passes(self._job, following)
         self._must_divide_by_step = is_merged and not _trl_names(trainer)
+        with opened(Passes(self._job, following, can_repeat=False)):
+            return step(model, inputs, count)
 
-        def one_pass() -> Any:
-            self._has_run_backward = False
-            loss = step(model, _own_copy(inputs), count)
-            if passes.count > 1 and not self._has_run_backward:
-                raise NotImplementedError(
-                    "the step needs several passes, which cpattn checks in accelerator.backward; call that in "
-                    "training_step, or drop max_tokens_per_rank"
-                )
-            return loss
-
-        return self._run(passes, one_pass, model)
+    def with_update(self, step: Callable[[Any], Any], model: Any, inputs: Any) -> Any:
+        """Around `Trainer`'s own `training_step`, which runs once for each pass."""
+        outer = current_passes()
+        return self._run(Passes(self._job, outer and outer.following), lambda: step(_own_copy(inputs)), model)
 
 
 def _own_copy(x: Any) -> Any:

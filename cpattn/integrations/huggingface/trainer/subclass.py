@@ -214,7 +214,7 @@ class _ContextParallelTrainer:
 
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if self._balanced is not None:
-            return self._balanced.training_step(step, model, inputs, num_items_in_batch, self._has_known_loss(step))
+            return self._balanced.training_step(step, model, inputs, num_items_in_batch)
         self._open(shares := Shares.of(inputs.pop(SHARES, None)))
         if shares is None or self._gathers is None:
             return step(model, inputs, num_items_in_batch)
@@ -242,13 +242,6 @@ class _ContextParallelTrainer:
         """It is the last to read a training batch."""
         getattr(self._trainer, internals.COUNT_INPUT_TOKENS)(inputs)
         self._open(None)
-
-    def _has_known_loss(self, step: Callable[..., Any]) -> bool:
-        """Whether only the code of transformers and TRL makes it."""
-        is_overridden = type(self).compute_loss is not _ContextParallelTrainer.compute_loss
-        files = step.__module__, self._trainer.compute_loss.__module__
-        is_theirs = not is_overridden and all(file.startswith(("transformers.", "trl.")) for file in files)
-        return is_theirs and self.label_smoother is None and self.compute_loss_func is None
 
     def _reads_only_the_loss(self, inputs: Any) -> bool:
         has_own_loss = self.label_smoother is None and self.compute_loss_func is None
@@ -284,6 +277,18 @@ class _ContextParallelTrainer:
         finally:
             self.args.per_device_eval_batch_size = stated
             self._open(None)
+
+
+class _InnermostStep:
+    """It comes just before `Trainer` among the bases. So a subclass's `training_step` sees a whole step's gradients."""
+
+    _balanced: BalancedSteps | None
+
+    def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
+        step = super().training_step  # type: ignore[misc]
+        if self._balanced is None:
+            return step(model, inputs, *arguments, **keywords)
+        return self._balanced.with_update(lambda batch: step(model, batch, *arguments, **keywords), model, inputs)
 
 
 def with_context_parallel(trainer_class: type[T]) -> type[T]:
@@ -322,4 +327,6 @@ def with_context_parallel(trainer_class: type[T]) -> type[T]:
             "samples or compares sequences by rank, so a group's ranks would not share a batch. Write the loop with "
             "huggingface.parallelize and huggingface.token_log_probs."
         )
-    return type(f"ContextParallel{trainer_class.__name__}", (_ContextParallelTrainer, trainer_class), {})
+    innermost = type("Trainer", (_InnermostStep, Trainer), {})
+    bases = (innermost,) if trainer_class is Trainer else (trainer_class, innermost)
+    return type(f"ContextParallel{trainer_class.__name__}", (_ContextParallelTrainer, *bases), {})
