@@ -164,8 +164,20 @@ def check_own_losses(folder):
             make_trainer("plain", folder, "auto", given=given, subclass=with_loss(function)).train()
 
 
+def with_a_short_call(model, inputs, results):
+    return results.loss + model(**{name: x[:1, :3] for name, x in inputs.items()}).loss
+
+
 def check_own_loss(folder, limit, changes):
     against_data_parallelism("plain", folder, limit=limit, **changes or {"subclass": with_loss(mean_over_rows)})
+
+
+def check_two_calls(folder):
+    against_data_parallelism("plain", folder, limit=15, subclass=with_loss(with_a_short_call))
+
+
+def test_two_calls_that_need_unlike_numbers_of_passes(ranks, tmp_path):
+    ranks(2).run(check_two_calls, tmp_path)
 
 
 @pytest.mark.parametrize("limit, changes", [(None, {}), (15, {}), (15, {"label_smoothing_factor": 0.1})])

@@ -51,7 +51,7 @@ class Exchanged(InPieces):
         self.are_documents = all(each.are_documents for each in batches)
         self.has_padding = not self.are_documents
         self.drops_padding = bool(deal.table.lengths.sum() < sum(each.shape[0] * each.shape[1] for each in batches))
-        self.is_partial = deal.passes > 1 or number > 0
+        self.is_partial = job.limit is not None  # even in one pass, since another call may need more
         self.sharding = group.sharding(self._row.layout.seq_len, layout=self._row.layout)
         self.held_shape = 1, len(self.sharding.positions)
 

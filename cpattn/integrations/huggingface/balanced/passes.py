@@ -46,15 +46,6 @@ class _Result:
     is_consistent: Tensor | None = None  # whether the last pass has given the same
 
 
-def _note_gradient(result: _Result, is_new: Tensor, gradient: Tensor | None) -> None:
-    if gradient is None:
-        return
-    result.gradient = gradient.where(is_new, 0 if result.gradient is None else result.gradient)
-    latest = gradient.where(result.is_known, 0).float()
-    tolerance = 2e-2 if gradient.element_size() <= 2 else 1e-3
-    result.is_consistent = ~((latest - result.gradient).norm() > tolerance * latest.norm())
-
-
 def _are_alike(first: list[Tensor], second: list[Tensor]) -> bool:
     if [(x.shape, x.dtype) for x in first] != [(x.shape, x.dtype) for x in second]:
         return False
@@ -135,17 +126,26 @@ class Passes:
     def _complete(self, gathered: Tensor, is_new: Tensor) -> Tensor:
         is_new = is_new.view(*is_new.shape, *[1] * (gathered.ndim - 2))
         if self._number == 0:
-            self._results.append(_Result(torch.zeros_like(gathered), torch.zeros_like(is_new)))
+            self._results.append(_Result(gathered.detach(), torch.zeros_like(is_new)))
         if self._gathered >= len(self._results) or self._results[self._gathered].values.shape != gathered.shape:
             raise RuntimeError(f"the step's passes read different results of the model; {_CURE}")
         result = self._results[self._gathered]
         self._gathered += 1
         completed = gathered.where(is_new, result.values)
-        result.values, result.is_known = completed.detach().clone(), result.is_known | is_new
+        result.values = gathered.detach() if self._number == 0 else completed.detach().clone()
+        result.is_known = result.is_known | is_new
         if completed.requires_grad:
             self._ends.add(completed.grad_fn)
-            completed.register_hook(partial(_note_gradient, result, is_new))
+            completed.register_hook(partial(self._note_gradient, result, is_new))
         return completed
+
+    def _note_gradient(self, result: _Result, is_new: Tensor, gradient: Tensor | None) -> None:
+        if gradient is None or self.count == 1:
+            return
+        result.gradient = gradient.where(is_new, 0 if result.gradient is None else result.gradient)
+        latest = gradient.where(result.is_known, 0).float()
+        tolerance = 2e-2 if gradient.element_size() <= 2 else 1e-3
+        result.is_consistent = ~((latest - result.gradient).norm() > tolerance * latest.norm())
 
     def forget_call(self) -> None:
         """The model's call is run again, with more of its padding."""

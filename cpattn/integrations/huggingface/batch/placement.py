@@ -42,7 +42,7 @@ class Placement:
         sources: The tokens that this rank takes from its batch, counted row after row.
         drops_padding: Whether any rank's batch has tokens that no rank holds.
         has_padding: Whether any rank holds padding.
-        is_partial: Whether some pieces are left to other passes.
+        is_partial: Whether some pieces may be left to other passes.
         has_own_batch: Whether the ranks have different batches.
     """
 

@@ -37,9 +37,7 @@ class _SecondCall:
     def _results(self) -> list[Tensor]:
         """Those that the backbone defers, for the whole batch."""
         if self._placement.is_partial:
-            raise RuntimeError(
-                f"a step in several passes has dropped the padding whose results are read; {READ_AT_ONCE}"
-            )
+            raise RuntimeError(f"results of dropped padding are read, under max_tokens_per_rank; {READ_AT_ONCE}")
         calls: list[WholeCall] = []
         self._setup.is_read_later = True
         with opened(self._passes), torch.autocast(*self._autocast), torch.set_grad_enabled(self._has_gradient):
