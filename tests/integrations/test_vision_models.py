@@ -36,7 +36,7 @@ def test_loss_and_every_gradient_with_images(ranks, name):
 
 
 def check_frames(name):
-    plain, model = pair(build(name).to(torch.float64 if name == "qwen3_5" else torch.float32))  # it rounds the most
+    plain, model = pair(build(name))
     batch = with_pictures(
         name, [[2, ("video", 3, 2), 1, ("image", 1, 4), 3], [1, ("image", 1, 1), 2, ("video", 2, 3), 2]]
     )

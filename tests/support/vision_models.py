@@ -12,9 +12,10 @@ QWEN_TOWER = {"hidden_size": 32, "depth": 2, "num_heads": 2, "patch_size": 2}
 QWEN3_TOWER = QWEN_TOWER | {"intermediate_size": 16, "out_hidden_size": 32, "num_position_embeddings": 16}
 SIGLIP = TOWER | {"image_size": 4, "vision_use_head": False}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+# With heads this small, the gated norm divides by outputs near zero. Its usual epsilon would magnify rounding tenfold.
 HYBRID = {
     "rope_parameters": ROPE["rope_parameters"] | {"partial_rotary_factor": 1.0}, "linear_key_head_dim": 4,
-    "linear_value_head_dim": 4, "layer_types": ["linear_attention", "full_attention"],
+    "linear_value_head_dim": 4, "layer_types": ["linear_attention", "full_attention"], "rms_norm_eps": 0.01,
 }  # fmt: skip
 MODELS = {
     "qwen2_vl": (ROPE, QWEN_TOWER | {"embed_dim": 16}, {"image_token_id": IMAGE}),
