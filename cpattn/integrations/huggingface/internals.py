@@ -218,6 +218,11 @@ def _is_from_trl(cls: type) -> bool:
     return cls.__module__.startswith("trl.")
 
 
+def trl_names(trainer_class: type) -> list[str]:
+    """Of TRL's classes among its bases, the nearest first."""
+    return [each.__name__ for each in trainer_class.__mro__ if _is_from_trl(each)]
+
+
 def is_from_trainers(cls: type) -> bool:
     return _is_from_trl(cls) or cls.__module__.startswith("transformers.")
 
@@ -235,12 +240,12 @@ def check_trainer(trainer: Any, mixin: type, public_overrides: Iterable[str]) ->
     classes = type(trainer).__mro__
     bases = classes[classes.index(mixin) + 1 :]
     names = [*public_overrides, COUNT_LABELS, COUNT_INPUT_TOKENS]
-    if any(_is_from_trl(base) and base.__name__ == "DPOTrainer" for base in bases):
+    if "DPOTrainer" in trl_names(type(trainer)):
         names.append(PRECOMPUTE_REFERENCE)
     for name in names:
         if not hasattr(super(mixin, trainer), name) or not _is_called(bases, name):
             raise override_is_unused(bases[0], name)
-    if any(map(_is_from_trl, bases)):
+    if trl_names(type(trainer)):
         make_head = getattr(resolve_name("trl.trainer.utils"), "add_fused_lm_head", None)
         keywords = set() if make_head is None else set(_names_in(inspect.unwrap(make_head).__code__))
         if not {FUSED_HEAD, *FUSED_HEAD_PER_LABEL} <= keywords:
@@ -253,7 +258,7 @@ _TALLIES = "_metrics", "_total_train_tokens"
 
 
 def tallies_of(trainer: Any) -> dict[str, Any]:
-    if any(map(_is_from_trl, type(trainer).__mro__)) and not all(name in vars(trainer) for name in _TALLIES):
+    if trl_names(type(trainer)) and not all(name in vars(trainer) for name in _TALLIES):
         raise _missing("trl", " and ".join(_TALLIES))
     return {name: deepcopy(vars(trainer)[name]) for name in _TALLIES if name in vars(trainer)}
 

@@ -21,6 +21,11 @@ BOUNDARY_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k
 _READ = ("attention_mask", "position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "labels", "shift_labels")
 
 
+def tokens_in(batch: Mapping[str, Any]) -> Any:
+    """As ids, or else as embeddings."""
+    return batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
+
+
 def _has_only_image_axes(positions: Any) -> bool:
     return isinstance(positions, Tensor) and positions.ndim == 3 and len(positions) != 4
 
@@ -31,7 +36,7 @@ class Structure:
     def __init__(self, batch: Mapping[str, Any], is_whole: bool = False, others: Iterable[Tensor] = ()) -> None:
         """A batch that the model gets whole may have holes and images. `others` are read too, for `on_host`."""
         checks.instance("batch", batch, Mapping, "Pass what the collator gives.")
-        tokens = batch.get("inputs_embeds") if batch.get("input_ids") is None else batch["input_ids"]
+        tokens = tokens_in(batch)
         if not isinstance(tokens, Tensor) or tokens.ndim < 2:
             raise ValueError("batch needs input_ids, a tensor of [batch, seq]")
         self.shape, self.device = tokens.shape[:2], tokens.device

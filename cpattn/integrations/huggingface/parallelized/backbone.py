@@ -20,7 +20,7 @@ from ..batch import trees
 from ..batch.masks import LazyMask
 from ..batch.placement import InPieces
 from ..batch.shard import KEYWORD, current_shard
-from ..batch.structure import BOUNDARY_KEYS
+from ..batch.structure import BOUNDARY_KEYS, tokens_in
 from ..batch.whole import WholeCall, WholeShard
 from ..checks import limits
 from ..checks.keywords import OF_HEAD
@@ -92,7 +92,7 @@ class ShardsTokens(RunsLayers):
         shard = call.lay_out(keywords)
         recurrent.stand_in_for(shard, call.recurrent_files)
         placement, (batch, length) = shard.placement, shard.structure.shape
-        tokens = keywords["inputs_embeds" if keywords.get("input_ids") is None else "input_ids"]
+        tokens = tokens_in(keywords)
         real = upload(shard.structure.real, tokens.device).long()
         positions = keywords.get("position_ids")
         is_by_place = positions is None and numbering is by_place

@@ -20,7 +20,7 @@ from ....utils.torch_state import is_managed_by_fsdp, unguarded, untraced
 from .. import internals, quirks
 from ..balanced.passes import current_passes
 from ..batch.shard import current_shard, is_suspended, running, suspended
-from ..batch.structure import BOUNDARY_KEYS, IGNORED
+from ..batch.structure import BOUNDARY_KEYS, IGNORED, tokens_in
 from ..batch.whole import WholeCall
 from ..checks import limits
 from ..checks.keywords import SHARES, meant_for_others
@@ -53,10 +53,6 @@ class _Setup:
     @cached_property
     def needs_rows(self) -> bool:
         return quirks.needs_rows(self.backbone)
-
-
-def _tokens_in(keywords: dict[str, Any]) -> Any:
-    return keywords.get("inputs_embeds") if keywords.get("input_ids") is None else keywords["input_ids"]
 
 
 def _misses_padding(call: WholeCall) -> bool:
@@ -155,7 +151,7 @@ class _TakesWholeBatch(Forward):
         setup, given = self.setup, keywords.get("attention_mask")
         if not attention.is_switched(setup.backbone.config):
             raise ValueError("the model's attention was changed after huggingface.parallelize; call that again")
-        tokens = _tokens_in(keywords)
+        tokens = tokens_in(keywords)
         uses_cache = keywords.get("use_cache") or any(keywords.get(name) is not None for name in CACHES)
         passes = current_passes() if setup.has_own_batches else None
         if setup.has_own_batches and passes is None:  # outside the trainer's steps, as under data parallelism
@@ -219,7 +215,7 @@ class _TakesWholeBatch(Forward):
             elif is_scored and (skip_logits or can_run_again):
                 call.targets = head.next_labels(keywords["labels"]) if shifted is None else shifted
             elif picks_last_token:
-                call.targets = torch.full(_tokens_in(keywords).shape[:2], IGNORED, device="cpu")
+                call.targets = torch.full(tokens_in(keywords).shape[:2], IGNORED, device="cpu")
         if is_scored or call.targets is not None or (may_be_split and torch.is_grad_enabled()):
             self._defer(call)
         return is_scored

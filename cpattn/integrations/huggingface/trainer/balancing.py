@@ -26,10 +26,6 @@ from . import merging
 _TRAINERS_OF_PAIRS = {"DPOTrainer", "RewardTrainer"}
 
 
-def _trl_names(trainer: Any) -> set[str]:
-    return {each.__name__ for each in type(trainer).__mro__ if each.__module__.startswith("trl.")}
-
-
 def _has_known_loss(trainer: Any) -> bool:
     """Whether only the code of transformers and TRL makes it."""
     users = (each for each in type(trainer).__mro__ if not internals.is_from_trainers(each))
@@ -41,7 +37,9 @@ def _has_known_loss(trainer: Any) -> bool:
 class BalancedSteps:
     def __init__(self, trainer: Any, limit: int | None) -> None:
         self._trainer = trainer
-        self._in_pairs = bool(_trl_names(trainer) & _TRAINERS_OF_PAIRS)
+        trl_names = internals.trl_names(type(trainer))
+        self._is_from_trl = bool(trl_names)
+        self._in_pairs = not _TRAINERS_OF_PAIRS.isdisjoint(trl_names)
         model, arguments = pretrained_in(trainer.model), trainer.args
         element_size = 2 if arguments.bf16 or arguments.fp16 else model.dtype.itemsize
         layer = layer_of(model.config.get_text_config(), element_size, arguments.device)
@@ -139,7 +137,7 @@ class BalancedSteps:
             return "sft" not in getattr(trainer, "loss_types", ()) and merging.have_equally_many_rows(self._batches)
         if count is None or not trainer.model_accepts_loss_kwargs:
             return False
-        return bool(_trl_names(trainer)) or head.has_standard_loss(model)
+        return self._is_from_trl or head.has_standard_loss(model)
 
     def _merge(self, count: Any) -> Any:
         """All ranks do so, or none."""
@@ -161,13 +159,13 @@ class BalancedSteps:
         is_merged = number is not None and self._merged is not None
         if is_merged and number != len(self._batches) - 1:  # the last one runs them all
             return torch.zeros((), device=trainer.args.device)
-        self._joined = self._batches if is_merged and _trl_names(trainer) else []
+        self._joined = self._batches if is_merged and self._is_from_trl else []
         if is_merged:
             inputs, following, trainer.current_gradient_accumulation_steps = self._merged, None, 1
         if number == len(self._batches) - 1:
             self.open_step([], None)
 
-        self._must_divide_by_step = is_merged and not _trl_names(trainer)
+        self._must_divide_by_step = is_merged and not self._is_from_trl
         with opened(Passes(self._job, following, can_repeat=False)):
             return step(model, inputs, count)
 

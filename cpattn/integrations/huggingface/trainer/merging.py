@@ -93,4 +93,4 @@ def part_of(outputs: Any, batches: Sequence[Batch], number: int, in_pairs: bool)
 
 
 def have_equally_many_rows(batches: Sequence[Batch]) -> bool:
-    return len(np.unique([len(batch["input_ids"]) for batch in batches])) == 1
+    return len({len(batch["input_ids"]) for batch in batches}) == 1

@@ -320,10 +320,10 @@ def with_context_parallel(trainer_class: type[T]) -> type[T]:
         raise TypeError(f"trainer_class must be transformers' Trainer or a subclass of it, got {trainer_class!r}")
     if issubclass(trainer_class, _ContextParallelTrainer):
         return trainer_class
-    from_trl = next((each for each in trainer_class.__mro__ if each.__module__.startswith("trl.")), None)
-    if from_trl is not None and from_trl.__name__ not in _TRL_TRAINERS:
+    from_trl = internals.trl_names(trainer_class)
+    if from_trl and from_trl[0] not in _TRL_TRAINERS:
         raise NotImplementedError(
-            f"with_context_parallel takes TRL's {', '.join(_TRL_TRAINERS)}, but not {from_trl.__name__}: that one "
+            f"with_context_parallel takes TRL's {', '.join(_TRL_TRAINERS)}, but not {from_trl[0]}: that one "
             "samples or compares sequences by rank, so a group's ranks would not share a batch. Write the loop with "
             "huggingface.parallelize and huggingface.token_log_probs."
         )
