@@ -152,8 +152,8 @@ def train(args: argparse.Namespace, device: torch.device) -> None:
             began = time.perf_counter()
             tokens, cu_seqlens = corpus.sequence(run.rows, args.seq_len, args.batch_size)
             total_loss = torch.zeros((), dtype=torch.float64, device=device)
-            for row in step_rows.of_this_replica(args, meshes, tokens.to(device), cu_seqlens):
-                loss = summed_loss(args, model, cp, row) * row.loss_weight
+            for row in step_rows.of_this_replica(args, meshes, tokens, cu_seqlens):
+                loss = summed_loss(args, model, cp, row._replace(tokens=row.tokens.to(device))) * row.loss_weight
                 loss.backward()
                 total_loss += loss.detach()
             dist.all_reduce(total_loss, group=meshes.fsdp.get_group())
