@@ -6,7 +6,7 @@ from .distributed.context import ContextParallel
 from .distributed.prefixes import PrefixTree
 from .distributed.sharding import Batch, Sharding
 from .fp8 import DelayedScaling, Float8CurrentScaling, autocast, fp8_autocast
-from .functional import attention, clear_caches, explain_backends
+from .functional import attention, clear_caches, explain_backends, latent_attention
 from .modules.multihead import MultiheadAttention
 from .modules.te.dot_product import DotProductAttention
 from .modules.te.fused_softmax import (
@@ -52,6 +52,7 @@ __all__ = [
     "explain_backends",
     "fp8_autocast",
     "gated_delta_rule",
+    "latent_attention",
     "mamba2_scan",
     "pack_step",
     "reference_attention",

@@ -1,4 +1,4 @@
-"""`attention`, asking which backend would run it, and freeing what it keeps."""
+"""`attention` and `latent_attention`, asking which backend would run them, and freeing what they keep."""
 
 from __future__ import annotations
 
@@ -12,10 +12,14 @@ from cpattn_kernels.runtime import caches
 from .distributed.group_spec import INPUT_ERRORS
 from .distributed.sharding import Sharding, note_refusal
 from .ops import operators
+from .ops.call import Options
+from .ops.execute import Results
+from .ops.latent import as_inputs
 from .ops.prepare import jagged_mask, place, prepare
 from .ops.setup import setup_of
 from .sequence import jagged
 from .sequence.mask import Mask
+from .utils import checks
 
 
 def _unwrap(q: Tensor, k: Tensor, v: Tensor, has_dense_options: bool) -> tuple[list[Tensor], jagged.Sides]:
@@ -107,8 +111,11 @@ def attention(
     except INPUT_ERRORS as error:
         note_refusal(sharding, error)
         raise
+    return _returned(results, call.options, q.ndim == 3, sides)
 
-    is_packed = q.ndim == 3
+
+def _returned(results: Results, options: Options, is_packed: bool, sides: jagged.Sides | None) -> Any:
+    return_lse, return_max_logit = options.return_lse, options.return_max_logit
     out = results.out.squeeze(0) if is_packed else results.out
     if sides is not None:
         out = sides.queries.wrap(out)
@@ -120,6 +127,51 @@ def attention(
     if sides is not None:
         lse = sides.queries.wrap(lse, dim=1)
     return (out, lse, results.max_logit) if return_max_logit else (out, lse)
+
+
+def latent_attention(
+    q: Tensor,
+    latent: Tensor,
+    k_rope: Tensor | None,
+    up_proj: Tensor,
+    mask: Mask | None = None,
+    sharding: Sharding | None = None,
+    **options: Any,
+) -> Any:
+    """`attention` for keys and values that are made from a latent, as in DeepSeek's multi-head latent attention.
+
+    The ranks send the latent, and expand a part of it at a time. Under `strategy="auto"` they send expanded keys
+    where that is faster. Either way, backward keeps only the latent. Under FP8, keys are sent and kept.
+
+    Args:
+        q: `[batch, seq, heads, plain dim + rotary dim]` or `[tokens, heads, ...]`, with the rotary part last.
+        latent: `[batch, seq, latent dim]` or `[tokens, latent dim]`.
+        k_rope: Like `latent`, with the rotary dim: the end of every head's key. `None` if keys have no such part.
+        up_proj: `[heads * (plain dim + value dim), latent dim]`: the weight of the `Linear` that makes each head's
+            key and then its value. All ranks pass the same. Its gradient is this rank's share, as a `Linear`'s is.
+        mask: As for `attention`.
+        sharding: Likewise.
+        **options: The keywords of `attention`.
+
+    Returns:
+        What `attention` returns.
+
+    Raises:
+        TypeError: If an argument has the wrong type or dtype.
+        ValueError: If the shapes do not fit together, or as `attention` does.
+    """
+    try:
+        checks.keywords("latent_attention", options, _OPTIONS)
+        placement = place(mask, sharding, options.pop("kv_sharding", None))
+        call = prepare(placement=placement, **as_inputs(q, latent, k_rope, up_proj), **options)
+        results = operators.attend(call)
+    except INPUT_ERRORS as error:
+        note_refusal(sharding, error)
+        raise
+    return _returned(results, call.options, q.ndim == 3, None)
+
+
+_OPTIONS = tuple(attention.__kwdefaults__ or ())
 
 
 def explain_backends(

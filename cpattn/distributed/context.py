@@ -16,7 +16,7 @@ from torch.distributed import ProcessGroup
 from ..planning.call_plan import PlannedAhead, PlanRequest
 from ..planning.hardware.machine import Cluster, of_nodes
 from ..planning.hardware.topology import this_node
-from ..planning.problem import STRATEGIES, Problem
+from ..planning.problem import STRATEGIES, Latent, Problem
 from ..sequence import jagged
 from ..sequence.geometry import check_batch, documents
 from ..sequence.layout import Layout, by_name
@@ -172,6 +172,7 @@ class ContextParallel:
         dim: int,
         kv_heads: int | None = None,
         v_dim: int | None = None,
+        latent_dims: tuple[int, int] | None = None,
         batch: int = 1,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str = "cuda",
@@ -188,6 +189,7 @@ class ContextParallel:
             dim: The head size of `q` and `k`.
             kv_heads: This rank's key heads; by default `heads`.
             v_dim: The head size of `v`; by default `dim`.
+            latent_dims: For a call of `latent_attention`, the widths of `latent` and of `k_rope`.
             batch: The batch size.
             dtype: That of the inputs.
             device: That of the inputs. Only its type counts.
@@ -205,12 +207,15 @@ class ContextParallel:
         sizes = {name: checks.integer(name.removeprefix("qk_"), size, least=1) for name, size in sizes.items()}
         if heads % sizes["kv_heads"]:
             raise ValueError(f"kv_heads={kv_heads} must divide heads={heads}")
+        latent = None if latent_dims is None else _latent(latent_dims, kv_heads)
+        if latent is not None:
+            sizes["kv_heads"] = 1
         check_batch(mask, batch)
         if self._size == 1:
             return
         group_spec, layout, device_type = self._group_spec, sharding.layout, torch.device(device).type
         others: dict[str, Any] = {"element_size": dtype.itemsize, "keeps_exchanged": group_spec.keep_exchanged, **sizes}
-        problem = Problem(mask=mask, layout=layout, kv_layout=layout, device_type=device_type, **others)
+        problem = Problem(mask=mask, layout=layout, kv_layout=layout, device_type=device_type, latent=latent, **others)
         cluster = self._likely_cluster(device_type)
         request = PlanRequest(
             problem, group_spec.strategy, group_spec.a2a_size, self._rank, cluster, len(group_spec.group_names) == 2
@@ -233,6 +238,14 @@ class ContextParallel:
 
 def group_spec_of(cp: ContextParallel) -> GroupSpec:
     return cp._group_spec
+
+
+def _latent(widths: Any, kv_heads: int | None) -> Latent:
+    if kv_heads is not None:
+        raise ValueError("a latent makes a key head for every query head; drop kv_heads")
+    if not isinstance(widths, tuple | list) or len(widths) != 2:
+        raise TypeError(f"latent_dims must be the widths of latent and k_rope, such as (512, 64); got {widths!r}")
+    return Latent(*(checks.integer("each of latent_dims", width, least=0) for width in widths))
 
 
 def _pair(group: Sequence[Any], strategy: str, a2a_size: int | None) -> list[ProcessGroup]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, get_type_hints
 
+import torch
 from torch import Tensor
 
 from cpattn_kernels.runtime.caches import cached
@@ -23,10 +24,19 @@ class Inputs(NamedTuple):
     v: Tensor
     sinks: Tensor | None
     bias: Tensor | None
+    up: Tensor | None  # with this `UpProjection.weight`, `k` and `v` are the two parts of a latent's rows
     visible: Tensor | None
     slopes: Tensor | None
     seed: Tensor | None
     amax: Tensor | None  # `[4]`: FP8's delayed amax of q, k, v and out
+
+    def expanded_v_shape(self) -> torch.Size:
+        """That of `v`, or of the values that a latent stands for."""
+        if self.up is None:
+            return self.v.shape
+        heads, width, latent_dim = self.up.shape
+        rotary_dim = self.k.shape[3] + self.v.shape[3] - latent_dim
+        return torch.Size([*self.v.shape[:2], heads, width - (self.q.shape[3] - rotary_dim)])
 
 
 class Encodings(NamedTuple):
@@ -51,6 +61,7 @@ class Options(NamedTuple):
     return_lse: bool
     return_max_logit: bool
     bias_grad: bool
+    up_grad: bool
     fp8: str | None  # the format
     margin: int
     fp8_backward: bool
@@ -105,6 +116,7 @@ class Call(NamedTuple):
             "heads": inputs.q.shape[2],
             "kv_heads": inputs.k.shape[2],
             "the head dim of q and v": (inputs.q.shape[3], inputs.v.shape[3]),
+            "the shape of up_proj": None if inputs.up is None else tuple(inputs.up.shape),
             "sinks": inputs.sinks is not None,
             "alibi_slopes": form(inputs.slopes),
             "bias": per_pair_form(inputs.bias),
@@ -115,7 +127,7 @@ class Call(NamedTuple):
         }
 
 
-_OPTIONS_LEFT_OUT = ("bias_grad", "deterministic", "backend", "switched_off")
+_OPTIONS_LEFT_OUT = ("bias_grad", "up_grad", "deterministic", "backend", "switched_off")
 _FIRST_ENCODING = len(Inputs._fields)
 _FIRST_OPTION = _FIRST_ENCODING + len(Encodings._fields)
 _SCHEMA_TYPES: dict[Any, str] = {

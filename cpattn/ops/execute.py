@@ -16,7 +16,7 @@ from cpattn_kernels.fp8 import Fp8
 from cpattn_kernels.kernel import Backend, HeadCounts, Kernel, Queries
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.runtime import uploads
-from cpattn_kernels.scores import Dense, Scores
+from cpattn_kernels.scores import Dense, Scores, UpProjection
 
 from ..distributed import agreement, comm
 from ..distributed.group_spec import GroupSpec
@@ -46,6 +46,7 @@ class Gradients(NamedTuple):
     v: Tensor
     sinks: Tensor | None
     bias: Tensor | None
+    up: Tensor | None
 
 
 def _check_token_counts(inputs: Inputs, layout: Layout, kv_layout: Layout, group_spec: GroupSpec) -> None:
@@ -76,6 +77,9 @@ def _scores(call: Call, setup: Setup, direction: str) -> Scores:
     dbias = None
     if bias is not None and options.bias_grad and direction == "backward":
         dbias = bias.new_zeros(bias.shape, dtype=accum_dtype(bias.dtype))
+    dup = None
+    if inputs.up is not None and options.up_grad and direction == "backward":
+        dup = q.new_zeros(inputs.up.shape, dtype=accum_dtype(q.dtype))
     return replace(
         setup.plain_scores,
         slopes=slopes,
@@ -83,19 +87,20 @@ def _scores(call: Call, setup: Setup, direction: str) -> Scores:
         bias=None if bias is None else Dense(bias, dbias),
         visible=None if visible is None else Dense(visible),
         seed=inputs.seed,
+        up=None if inputs.up is None else UpProjection(inputs.up.contiguous(), setup.signature.v_shape[3], dup),
         max_logit=q.new_full((1, 1, q.shape[2], 1), -math.inf, dtype=accum_dtype(q.dtype)) if tracks_max else None,
     )
 
 
 def _backend(call: Call, setup: Setup, direction: str, strategy: Strategy) -> Backend:
     """The one for the strategy's calls, ready for all their blocks."""
-    q, v = call.inputs.q, call.inputs.v
-    calls = strategy.head_counts(HeadCounts(q.shape[2], v.shape[2]))
+    q, (_, _, kv_heads, v_dim) = call.inputs.q, setup.signature.v_shape
+    calls = strategy.head_counts(HeadCounts(q.shape[2], kv_heads))
     backend = setup.backend(direction, calls)
     if backend.syncs_for_each_block and q.numel():
         # Between rounds, each such wait would empty the device's queue and stall the transfers.
         for counts in calls:
-            backend.prepare(strategy.blocks(), q, v, counts)
+            backend.prepare(strategy.blocks(), q, v_dim, counts)
     return backend
 
 
@@ -211,4 +216,6 @@ def backward(
         dsinks = None if inputs.sinks is None else sinks.gradient(queries, inputs.sinks)
         bias = kernel.scores.bias
         dbias = None if bias is None or bias.grad is None else bias.grad.to(bias.values.dtype)
-    return Gradients(dq, dk, dv, dsinks, dbias)
+        up = kernel.scores.up
+        dup = None if up is None or up.grad is None else up.grad.to(up.weight.dtype)
+    return Gradients(dq, dk, dv, dsinks, dbias, dup)

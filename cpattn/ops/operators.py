@@ -81,7 +81,7 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     batch, rows, heads, _ = inputs.q.shape
     lse = inputs.q.new_empty(batch, rows, heads, 1, dtype=accum_dtype(inputs.q.dtype))
     results = Results(
-        out=inputs.q.new_empty(batch, rows, heads, inputs.v.shape[3]),
+        out=inputs.q.new_empty(batch, rows, heads, inputs.expanded_v_shape()[3]),
         lse=lse,
         max_logit=lse.new_empty(heads) if options.return_max_logit else None,
         amaxes=lse.new_empty(2, 4) if options.fp8 else None,
@@ -105,7 +105,8 @@ def backward(*arguments: Any) -> tuple[Tensor, ...]:
 @backward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     given, (inputs, _, options) = _split_backward_arguments(arguments)
-    wanted = inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias if options.bias_grad else None
+    bias, up = inputs.bias if options.bias_grad else None, inputs.up if options.up_grad else None
+    wanted = inputs.q, inputs.k, inputs.v, inputs.sinks, bias, up
     return tuple(given.out.new_empty(0) if x is None else x.new_empty(x.shape) for x in wanted)
 
 
@@ -131,6 +132,7 @@ def _gradients_from_operator(given: _FromForward, call: Call) -> Gradients:
     return grads._replace(
         sinks=None if call.inputs.sinks is None else grads.sinks,
         bias=grads.bias if call.options.bias_grad else None,
+        up=grads.up if call.options.up_grad else None,
     )
 
 
@@ -184,5 +186,5 @@ def attend(call: Call) -> Results:
     checks.plain_autograd("attention", inputs)
     if torch_state.observes_operators(inputs):
         return Results(*forward(*call.flatten()))
-    results = _apply_eagerly(call, inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias)
+    results = _apply_eagerly(call, inputs.q, inputs.k, inputs.v, inputs.sinks, inputs.bias, inputs.up)
     return Results(*results) if type(results) is tuple else Results(results)

@@ -94,9 +94,14 @@ def prepare(
     switched_off: str = "",
     deterministic: bool = False,
     fp8_backward: bool = True,
+    up: Tensor | None = None,
 ) -> Call:
-    """`has_history` says that the caller supplies `amax` under delayed scaling."""
-    q, k, v = _check_tensors(q, k, v)
+    """`has_history` says that the caller supplies `amax` under delayed scaling.
+
+    With `up`, the tensors are those of `latent.as_inputs`, which has checked them.
+    """
+    if up is None:
+        q, k, v = _check_tensors(q, k, v)
     if q.ndim == 3:
         q, k, v = q[None], k[None], v[None]
     _, _, heads, dim = q.shape
@@ -123,6 +128,7 @@ def prepare(
         v=v,
         sinks=sinks,
         bias=None if bias is None else _dense("bias", bias, q, placement),
+        up=up,
         visible=None if visible is None else _dense("visible", visible, q, placement, boolean=True),
         slopes=None if alibi_slopes is None else _slopes(alibi_slopes, q),
         seed=_seed(seed, q, placement) if dropout_p else None,
@@ -136,6 +142,7 @@ def prepare(
         return_lse=checks.flag("return_lse", return_lse),
         return_max_logit=checks.flag("return_max_logit", return_max_logit),
         bias_grad=bias is not None and bias.requires_grad and torch.is_grad_enabled(),
+        up_grad=up is not None and up.requires_grad and torch.is_grad_enabled(),
         fp8=None if recipe is None else recipe.fp8_format,
         margin=recipe.margin if isinstance(recipe, fp8.DelayedScaling) else 0,
         fp8_backward=recipe is not None and fp8_backward,

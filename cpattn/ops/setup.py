@@ -13,11 +13,12 @@ from cpattn_kernels.runtime.caches import cached
 from cpattn_kernels.scores import Scores
 
 from ..planning.blocks import CACHED_PLANS, local_block
-from ..planning.problem import Problem
+from ..planning.problem import Latent, Problem
 from ..sequence import geometry
 from ..sequence.layout import Layout
 from ..sequence.mask import Mask
-from ..strategies.base import Local
+from ..strategies.base import Local, Strategy
+from ..strategies.latent import ExpandsFirst
 from ..utils.encoding import decode
 from . import work
 from .call import Call, Options
@@ -31,7 +32,8 @@ class Signature(NamedTuple):
     layout: Layout | None  # `None` without a sharding
     kv_layout: Layout | None
     q_shape: torch.Size
-    v_shape: torch.Size
+    v_shape: torch.Size  # after a latent's expansion
+    latent: Latent | None
     dtype: torch.dtype
     device: torch.device
     has_alibi: bool
@@ -50,7 +52,8 @@ class Setup:
         self.is_distributed = signature.layout is not None and signature.layout.ranks > 1
         options = signature.options
         per_pair = signature.has_bias or signature.has_visible
-        self.has_tensor_options = per_pair or signature.has_alibi or options.dropout_p > 0 or options.return_max_logit
+        per_head = signature.has_alibi or options.return_max_logit or signature.latent is not None
+        self.has_tensor_options = per_pair or per_head or options.dropout_p > 0
         self._requests = self._make_requests()
         self._backends: dict[tuple[str, frozenset[HeadCounts]], Backend] = {}  # where the choice is final
         self._shapes = signature.q_shape, signature.v_shape, self.q_len, self.kv_len, signature.dtype
@@ -123,10 +126,11 @@ class Setup:
         return Scores(options.scale, options.softcap, dropout_p=options.dropout_p, first_head=options.first_head)
 
     @cached_property
-    def local(self) -> Local:
+    def local(self) -> Strategy:
         """The strategy of a call that is not distributed."""
         geometry.check_batch(self.mask, self.signature.q_shape[0])
-        return Local(local_block(self.mask, self.q_len, self.kv_len))
+        local = Local(local_block(self.mask, self.q_len, self.kv_len))
+        return local if self.signature.latent is None else ExpandsFirst(local)
 
     @cached_property
     def problem(self) -> Problem:
@@ -142,12 +146,13 @@ class Setup:
             kv_layout=signature.kv_layout,
             batch=batch,
             heads=heads,
-            kv_heads=signature.v_shape[2],
+            kv_heads=signature.v_shape[2] if signature.latent is None else 1,
             qk_dim=qk_dim,
             v_dim=signature.v_shape[3],
             element_size=signature.dtype.itemsize,
             device_type=signature.device.type,
             dense_options=signature.has_bias or signature.has_visible,
+            latent=signature.latent,
         )
 
 
@@ -156,14 +161,15 @@ _setup = cached(CACHED_PLANS)(Setup)
 
 def setup_of(call: Call) -> Setup:
     inputs, encodings = call.inputs, call.encodings
-    q = inputs.q
+    q, up = inputs.q, inputs.up
     signature = Signature(
         options=call.options,
         mask=call.decoded_mask(),
         layout=None if encodings.layout is None else decode(Layout, encodings.layout),
         kv_layout=None if encodings.kv_layout is None else decode(Layout, encodings.kv_layout),
         q_shape=q.shape,
-        v_shape=inputs.v.shape,
+        v_shape=inputs.expanded_v_shape(),
+        latent=None if up is None else Latent(up.shape[2], inputs.k.shape[3] + inputs.v.shape[3] - up.shape[2]),
         dtype=q.dtype,
         device=q.device,
         has_alibi=inputs.slopes is not None,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +47,7 @@ class CallPlan:
     a2a_size: int
     stages: list[Stage]  # of the exchange of heads
     inner: P2PPlan | GatherPlan | None  # `None` under `a2a` alone
+    sends_latent: bool = True  # if there is one; otherwise each rank expands its own, and sends the keys
 
 
 _MADE_AHEAD: WeakValueDictionary[PlanRequest, CallPlan] = WeakValueDictionary()
@@ -58,6 +59,8 @@ def _make(request: PlanRequest) -> CallPlan:
     nodes, machine = request.cluster
     ranks = problem.layout.ranks
     a2a_size = request.a2a_size or (ranks if strategy == "a2a" else 1)
+    if strategy == "auto" and cost.prefers_keys(problem, machine, nodes):
+        return replace(_make(request._replace(problem=problem.with_keys_expanded())), sends_latent=False)
     if strategy == "auto":
         strategy, a2a_size = cost.choose(problem, machine, nodes)
     if strategy == "all_gather":

@@ -6,7 +6,8 @@ Gives: with a machine's speeds, how many stages `a2a` has, and the `P2PProblem` 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from cpattn_kernels.indexing.ranges import cdiv
 
@@ -27,6 +28,14 @@ _STAGE_ROWS = {"cpu": 8192, "cuda": 65_536}
 _STAGES_PER_FULL_ROUND = 2  # with less work, a stage's collectives would take the host longer than the device
 _MOST_PAIRS = 2**60  # more than any mask has, whatever rates a file holds
 _PAIRS_TO_HIDE_A_ROW = 2**14  # of one key head, between nodes of H100s
+_MOST_EXPANDED = 2**19  # latents times heads, at a time. For DeepSeek V3 their keys and values take 320 MiB.
+
+
+class Latent(NamedTuple):
+    """The widths of a row that keys and values are made from."""
+
+    dim: int
+    rotary_dim: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +52,14 @@ class Problem:
     device_type: str
     dense_options: bool = False  # whether options with a value per pair belong to the queries
     keeps_exchanged: bool = False  # whether `a2a` saves its inputs and results in their exchanged form
+    latent: Latent | None = None  # it travels in place of keys and values, as one key head
+
+    def with_keys_expanded(self) -> Problem:
+        return replace(self, kv_heads=self.heads, latent=None)
+
+    def most_expanded_rows(self, heads: int) -> int:
+        """For one kernel call on so many heads."""
+        return cdiv(_MOST_EXPANDED, max(self.batch, 1) * heads)
 
     def full_round(self, machine: Machine, heads: int) -> int:
         """The visible pairs that make a round of so many heads long beside its fixed costs."""

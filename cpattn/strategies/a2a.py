@@ -152,7 +152,7 @@ class AllToAll:
         wait_all(returning)
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out = q.new_empty(*q.shape[:3], v.shape[3])
+        out = q.new_empty(*q.shape[:3], kernel.scores.out_dim(v))
         lse = q.new_empty(*q.shape[:3], 1, dtype=accum_dtype(q.dtype))
         keys: list[Tensor] = []
 

@@ -71,11 +71,11 @@ class AllGather:
             yield heads, incoming.pop(0)
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, lses = q.new_empty(*q.shape[:3], v.shape[3]), []
+        out, lses = q.new_empty(*q.shape[:3], kernel.scores.out_dim(v)), []
         for number, (heads, incoming) in enumerate(self._stages(q, k, v)):
             with traced(f"all_gather.forward.round{number}"):
                 part, part_q = kernel.for_heads(heads.q), q[:, :, heads.q]
-                softmax = SoftmaxAccumulator(part_q, v.shape[3])
+                softmax = SoftmaxAccumulator(part_q, out.shape[3])
                 part.forward(part_q, k[:, :, heads.kv], v[:, :, heads.kv], self.plan.local, softmax)
                 part.forward(part_q, *incoming.wait(), self.plan.remote, softmax)
                 lses.append(softmax.result(into=out[:, :, heads.q])[1])

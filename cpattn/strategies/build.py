@@ -17,6 +17,7 @@ from .a2a import AllToAll, Kept
 from .all_gather import AllGather
 from .base import Local, Strategy
 from .head_exchange import HeadExchange
+from .latent import ExpandsFirst, SendsLatent
 from .p2p import Ring
 
 
@@ -36,6 +37,13 @@ def for_groups(
 
 
 def from_plan(plan: CallPlan, problem: Problem, groups: Sequence[Group], kept: Kept | None = None) -> Strategy:
+    strategy = _moving_rows(plan, problem, groups, kept)
+    if problem.latent is None:
+        return strategy
+    return SendsLatent.of(strategy, problem) if plan.sends_latent else ExpandsFirst(strategy)
+
+
+def _moving_rows(plan: CallPlan, problem: Problem, groups: Sequence[Group], kept: Kept | None) -> Strategy:
     """`a2a` around `p2p`. With one rank in either group, that is the other strategy alone."""
     layout, kv_layout = problem.layout, problem.kv_layout
     if isinstance(plan.inner, GatherPlan):

@@ -54,7 +54,7 @@ class Ring:
 
     def forward(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         plan = self.plan
-        softmax = SoftmaxAccumulator(q, v.shape[3], one_call=_is_one_call(plan.forward, plan))
+        softmax = SoftmaxAccumulator(q, kernel.scores.out_dim(v), one_call=_is_one_call(plan.forward, plan))
         fetches = KeyFetches(plan, KeyValue(k, v))
         for phase in plan.forward:
             with traced(f"p2p.forward.{_name(phase)}"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -58,6 +58,34 @@ def local_tensor(name: str, x: Any) -> None:
     instance(name, x, torch.Tensor)
     if hasattr(x, "device_mesh"):  # importing DTensor would take a second
         raise TypeError(f"{name} is a DTensor, but cpattn works on this rank's own tensors; pass {name}.to_local()")
+
+
+def alike_floats(given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Those that are not `None`, which must be dense and share a device and a dtype. Autocast casts them first."""
+    tensors = {name: x for name, x in given.items() if x is not None}
+    first = next(iter(given))
+    for name, x in {first: given[first], **tensors}.items():
+        local_tensor(name, x)
+        if x.is_nested or x.layout != torch.strided:
+            raise TypeError(f"{name} must be a dense tensor; pass a jagged one's values(), and a Mask with documents")
+        if x.dtype not in DTYPES:
+            raise TypeError(f"{name} has dtype {x.dtype}; use float64, float32, bfloat16 or float16")
+        if x.device != tensors[first].device:
+            raise ValueError(f"{name} is on {x.device} but {first} is on {tensors[first].device}; move one of them")
+    device = tensors[first].device
+    if device.type != "meta" and torch.is_autocast_enabled(device.type):
+        low = torch.get_autocast_dtype(device.type)
+        tensors = {name: x if x.dtype == torch.float64 else x.to(low) for name, x in tensors.items()}
+    for name, x in tensors.items():
+        if x.dtype != tensors[first].dtype:
+            raise TypeError(f"{first} and {name} must have one dtype, got {tensors[first].dtype} and {x.dtype}")
+    return tensors
+
+
+def keywords(function: str, given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise TypeError(f"{function} has no keyword {name!r}; it takes {', '.join(known)}")
 
 
 def plain_autograd(operation: str, tensors: Iterable[torch.Tensor | None]) -> None:

@@ -7,7 +7,7 @@ Each line imports only those below it:
     backends/, scans/                       the implementations of attention, and of recurrences
     softmax.py                              the fused softmax
     hopper/                                 our attention kernels in Gluon
-    triton/, sinks.py                       our kernels in Triton; attention sinks
+    triton/, sinks.py, latent.py            our kernels in Triton; attention sinks; keys that are made from a latent
     kernel.py                               the interface between strategies and backends: start here
     bands.py, scores.py, accumulators.py    what that interface is made of
     indexing/                               ranges of positions, and moving rows of tensors

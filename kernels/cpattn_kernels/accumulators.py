@@ -71,6 +71,9 @@ class _Accumulator:
         """Whether the total has no memory yet. Parts may be waiting all the same."""
         return self._total is None
 
+    def expect_several_calls(self) -> None:
+        self._one_call = False
+
     def _new(self, dtype: torch.dtype) -> Tensor:
         if self._allocate is not None and dtype == self._dtype:
             return self._allocate()

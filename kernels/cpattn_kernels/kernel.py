@@ -205,7 +205,7 @@ class Backend(ABC):
 
     def whole_forward(self, q: Tensor, k: Tensor, v: Tensor, block: Block, scores: Scores) -> tuple[Tensor, Tensor]:
         """`out` and `lse`, contiguous, where `block` is all the work."""
-        softmax = SoftmaxAccumulator(q, v.shape[3], one_call=True)
+        softmax = SoftmaxAccumulator(q, scores.out_dim(v), one_call=True)
         Kernel(self, scores).forward(q, k, v, block, softmax)
         return softmax.result()
 
@@ -215,8 +215,8 @@ class Backend(ABC):
         Kernel(self, scores).backward(queries, k, v, block, grads)
         return grads.result()
 
-    def prepare(self, blocks: Sequence[Block], q: Tensor, v: Tensor, counts: HeadCounts) -> None:
-        """Do now whatever makes the host wait, for blocks that will come with tensors like these but for the heads."""
+    def prepare(self, blocks: Sequence[Block], q: Tensor, v_dim: int, counts: HeadCounts) -> None:
+        """Do now whatever makes the host wait, for blocks that will come with a `q` like this but for the heads."""
         return None
 
     def warm_up(self, request: Request, counts: HeadCounts) -> None:

@@ -28,6 +28,17 @@ class Dense(NamedTuple):
     rows: Tensor | None = None  # each query's row in `values`, where runs of queries share one
 
 
+class UpProjection(NamedTuple):
+    """What makes keys and values from a latent. See `latent.py`."""
+
+    weight: Tensor  # `[heads, a key's plain part and then the value, the latent's width]`
+    v_dim: int
+    grad: Tensor | None = None  # like `weight`; backward adds to it
+
+    def for_heads(self, heads: slice) -> UpProjection:
+        return UpProjection(self.weight[heads], self.v_dim, None if self.grad is None else self.grad[heads])
+
+
 def _heads(x: Any, heads: slice) -> Any:
     return x if x is None or x.shape[2] == 1 else x[:, :, heads]
 
@@ -47,6 +58,10 @@ class Scores:
     first_head: int = 0  # the global index of the tensors' head 0
     max_logit: Tensor | None = None  # `[1, 1, heads, 1]`; forward raises it to the largest score
     fp8: Fp8 | None = None
+    up: UpProjection | None = None
+
+    def out_dim(self, v: Tensor) -> int:
+        return v.shape[3] if self.up is None else self.up.v_dim
 
     @cached_property
     def dense(self) -> dict[str, Dense]:
@@ -62,4 +77,6 @@ class Scores:
         changes: dict[str, Any] = {name: _heads(getattr(self, name), heads) for name in ("slopes", "max_logit")}
         for name, (values, grad, rows) in self.dense.items():
             changes[name] = Dense(_heads(values, heads), _heads(grad, heads), rows)
+        if self.up is not None:
+            changes["up"] = self.up.for_heads(heads)
         return replace(self, first_head=self.first_head + heads.start, **changes)

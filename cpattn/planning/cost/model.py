@@ -104,7 +104,7 @@ class _Model(Prices):
         groups = min(problem.kv_heads, self.ranks)
 
         # These are for one group of heads.
-        row_bytes = self.row_bytes * problem.kv_heads / groups
+        row_bytes = self.kv_row_bytes * problem.kv_heads / groups
         gathered = (self.ranks - 1) * self.kv_shard * row_bytes if needs.fetched.any() else 0.0
         needed = float(needs.fetched.max()) * row_bytes
         # An all-gather crosses each node's boundary once, over the links of all its ranks.
@@ -120,6 +120,7 @@ class _Model(Prices):
             query_copies = (self.query_passes[direction] + 2) * self.q_bytes * self.accum_growth / groups
             copied = gathered + _COPIES * needed * direction.key_trips + query_copies
             each = attention * direction.work + 2 * self.machine.launch + self.copying(copied)
+            each += float(needs.fetched.max()) * problem.heads * self.expanding(direction)
             # Local work hides the first gather, and in backward the last return.
             opening = local * direction.work
             closing = opening / 2 if direction is BACKWARD else 0.0
@@ -128,6 +129,7 @@ class _Model(Prices):
             phases += pipeline(direction.name, compute, [gather] * groups, returns)
 
         buffers = min(groups, 2) * gathered + needed * (2 + self.accum_growth)
+        buffers += self.expanded_bytes(max(needs.fetched.max(), self.kv_shard), problem.heads)
         calls = (host.FORWARD_CALL + host.BACKWARD_CALL) * 2
         copies = host.COPY * 8  # into three messages, out of two, and the results into their places
         return self.estimate(
@@ -168,7 +170,9 @@ class _Model(Prices):
         q_heads = sum(map(width, stage.q)) / size
         kv_heads = sum(map(width, stage.new_kv)) / size
         trips = 2 if self.problem.keeps_exchanged else 3
-        return (size - 1) * trips * (self.shard * q_heads + self.kv_shard * kv_heads) * self.row_bytes
+        return (
+            (size - 1) * trips * (self.shard * q_heads * self.row_bytes + self.kv_shard * kv_heads * self.kv_row_bytes)
+        )
 
     def least_a2a_seconds(self, size: int) -> float:
         """A bound that needs no schedule: attention, the exchange's copies, and its first and last transfers."""
@@ -183,7 +187,7 @@ class _Model(Prices):
     def _stage_bytes(self, stage: Stage, size: int) -> tuple[float, float]:
         """Of its queries, and of its keys and values, on the rank with the most heads."""
         q = size * self.shard * max(map(width, stage.q)) * self.row_bytes / 2
-        return q, size * self.kv_shard * max(map(width, stage.new_kv)) * self.row_bytes
+        return q, size * self.kv_shard * max(map(width, stage.new_kv)) * self.kv_row_bytes
 
     def a2a(self, size: int) -> Estimate:
         """`a2a`, or `a2a+p2p` where `size` is less than all the ranks."""
@@ -257,12 +261,30 @@ def best(candidates: list[Estimate]) -> Estimate:
 
 
 @cached(CACHED_PLANS)
-def choose(problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> tuple[str, int]:
+def _best_estimate(problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> Estimate:
     model = _Model(problem, machine, nodes)
     candidates = [model.p2p(), model.all_gather()]
     # Dense options would have to follow their queries through an exchange of heads.
     for size in [] if problem.dense_options else reversed(_a2a_sizes(problem, len(nodes))):
         if model.least_a2a_seconds(size) <= _PRECISION * min(each.seconds for each in candidates):
             candidates.append(model.a2a(size))
-    chosen = best(candidates)
+    return best(candidates)
+
+
+def choose(problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> tuple[str, int]:
+    chosen = _best_estimate(problem, machine, nodes)
     return chosen.strategy, chosen.a2a_size
+
+
+def fastest(problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> Estimate:
+    """Of what `"auto"` runs."""
+    sent = problem.with_keys_expanded() if prefers_keys(problem, machine, nodes) else problem
+    return _best_estimate(sent, machine, nodes)
+
+
+def prefers_keys(problem: Problem, machine: Machine, nodes: tuple[int, ...]) -> bool:
+    """Whether it has a latent, and yet sending expanded keys is faster than expanding those of other ranks."""
+    if problem.latent is None:
+        return False
+    with_latent, with_keys = (_best_estimate(each, machine, nodes) for each in (problem, problem.with_keys_expanded()))
+    return best([with_latent, with_keys]) is not with_latent

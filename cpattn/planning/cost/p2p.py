@@ -73,7 +73,7 @@ class P2PModel:
         self._gradients = _Traffic.of(schedule, load, RETURN, most_direct_peers)
 
         self._q_heads = q_heads
-        self._row_bytes = prices.row_bytes * kv_heads
+        self._row_bytes = prices.kv_row_bytes * kv_heads
         self._query_row_bytes = prices.row_bytes * q_heads / 2
         self._shard = prices.shard * a2a_size
         self._kv_shard = prices.kv_shard * a2a_size
@@ -149,6 +149,8 @@ class P2PModel:
 
         calls[0] -= calls[0] > 0  # one device has that one too
         attention = work * (prices.pair_seconds * self._q_heads * direction.work)
+        # One device would expand each latent once, as this rank does with its own.
+        attention[self._rounds] += self._needed_rows * self._q_heads * prices.expanding(direction)
         packing = prices.copying(self._packed_bytes()[: len(work)])
         transfer = np.maximum(transfer, has_collective * machine.latency)  # every rank waits for a collective
         return by_rank(direction.name, packing, attention + calls * machine.launch + copying, transfer), host_work
@@ -159,7 +161,8 @@ class P2PModel:
         received, sent = (self._keys.rows[:, :, side].sum(axis=1).max(initial=0) for side in (RECEIVED, SENT))
         received_buffers = 2 * min(2, self._schedule.rounds) + 2 * is_packed
         sent_buffers = 1 + (self._keys.mode.is_together.any() or is_packed)
-        return float((received * received_buffers + sent * sent_buffers) * self._row_bytes)
+        expanded = self._prices.expanded_bytes(max(received, self._kv_shard), self._q_heads)
+        return float((received * received_buffers + sent * sent_buffers) * self._row_bytes + expanded)
 
     def cost(self) -> P2PCost:
         (forward, forward_work), (backward, backward_work) = self._direction(FORWARD), self._direction(BACKWARD)

@@ -22,7 +22,7 @@ from ...sequence.layout import Layout
 from ...sequence.mask import Mask
 from ..hardware.machine import Cluster, Machine
 from ..hardware.topology import numbered
-from ..problem import Problem
+from ..problem import Latent, Problem
 from . import model
 
 _TOKEN_SLACK = 1.05  # without a stated limit, smaller groups may give a rank this much more than its share
@@ -40,6 +40,8 @@ class Layer:
     parameters: int  # that a token passes through
     element_size: int
     device_type: str
+    v_dim: int | None = None  # if it is not `dim`
+    latent: Latent | None = None  # with one, `kv_heads` is 1
 
     @property
     def pairs_per_token(self) -> float:
@@ -48,7 +50,7 @@ class Layer:
 
     @property
     def _flop_per_pair(self) -> int:
-        return 14 * self.heads * self.dim
+        return 7 * self.heads * (self.dim + (self.v_dim or self.dim))
 
     def ideal_seconds(self, tokens: float, pairs: float, machine: Machine) -> float:
         """Of forward and backward on one rank."""
@@ -79,9 +81,10 @@ def seconds_of_row(layer: Layer, mask: Mask, layout: Layout, cluster: Cluster, b
         heads=layer.heads,
         kv_heads=layer.kv_heads,
         qk_dim=layer.dim,
-        v_dim=layer.dim,
+        v_dim=layer.v_dim or layer.dim,
+        latent=layer.latent,
     )
-    attention = model.estimate(problem, machine, nodes, *model.choose(problem, machine, nodes))
+    attention = model.fastest(problem, machine, nodes)
     on_device = sum(phase.seconds for phase in attention.phases)
     on_device += layer.ideal_seconds(batch * cdiv(layout.seq_len, layout.ranks), 0, machine)
     on_host = attention.host_seconds + _DENSE_LAUNCHES * machine.host_launch

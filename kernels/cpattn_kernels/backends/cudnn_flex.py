@@ -96,8 +96,8 @@ class CudnnFlex(Fused[IntervalCall], FromPackage):
         sizes = batch, self.has_padding
         return block.derive((IntervalCall, *sizes), lambda: interval_call(block, *sizes))
 
-    def prepare(self, blocks: Sequence[Block], q: Tensor, v: Tensor, counts: HeadCounts) -> None:
-        dims, group = (q.shape[3], v.shape[3], q.device), counts.heads // counts.kv_heads
+    def prepare(self, blocks: Sequence[Block], q: Tensor, v_dim: int, counts: HeadCounts) -> None:
+        dims, group = (q.shape[3], v_dim, q.device), counts.heads // counts.kv_heads
         for block in blocks:
             for widths in {self.widths(*dims), self.backward_widths(*dims, group)} if block.has_work else ():
                 self._plan(self._call(block, len(q)), q, counts, widths)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from ....distributed import exchange
 from ....distributed.context import ContextParallel
 from ....planning.cost.step import Layer
 from ....planning.hardware.machine import MACHINES, Cluster
+from ....planning.problem import Latent
 from ..batch.masks import Edges
 from ..batch.pieces import Pieces
 from ..batch.placement import of_documents
@@ -29,7 +31,12 @@ def layer_of(config: Any, element_size: int, device: torch.device) -> Layer:
     width, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
     kv_heads = getattr(config, "num_key_value_heads", None) or heads
     dim = getattr(config, "head_dim", None) or width // heads
-    return Layer(heads, kv_heads, dim, _PARAMETERS_PER_SQUARED_WIDTH * width**2, element_size, device.type)
+    layer = Layer(heads, kv_heads, dim, _PARAMETERS_PER_SQUARED_WIDTH * width**2, element_size, device.type)
+    if not getattr(config, "kv_lora_rank", None):
+        return layer
+    latent = Latent(config.kv_lora_rank, config.qk_rope_head_dim)
+    dim = config.qk_nope_head_dim + latent.rotary_dim
+    return replace(layer, kv_heads=1, dim=dim, v_dim=config.v_head_dim, latent=latent)
 
 
 class Job:
@@ -97,7 +104,8 @@ class Job:
         if cp is None or layer.heads % layer.kv_heads:
             return
         dtype = {2: torch.bfloat16, 4: torch.float32, 8: torch.float64}[layer.element_size]
-        sizes = {"heads": layer.heads, "kv_heads": layer.kv_heads, "dim": layer.dim}
+        sizes: dict[str, Any] = {"heads": layer.heads, "dim": layer.dim, "v_dim": layer.v_dim}
+        sizes |= {"kv_heads": layer.kv_heads} if layer.latent is None else {"latent_dims": layer.latent}
         for number in range(first_pass, deal.passes):
             rows, _ = deal.of_pass(number)
             pieces, layout = rows[self.cp.rank // cp.size]
