@@ -22,6 +22,7 @@ from .sequence.drawing import draw_mask
 from .sequence.layout import Layout
 from .sequence.mask import Mask
 from .sequence.steps import Pass, pack_step
+from .sparse.functional import indexer_loss, pool_keys, select_keys, sparse_attention
 
 _moved.register()
 
@@ -52,8 +53,12 @@ __all__ = [
     "explain_backends",
     "fp8_autocast",
     "gated_delta_rule",
+    "indexer_loss",
     "latent_attention",
     "mamba2_scan",
     "pack_step",
+    "pool_keys",
     "reference_attention",
+    "select_keys",
+    "sparse_attention",
 ]

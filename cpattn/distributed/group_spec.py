@@ -17,6 +17,7 @@ from cpattn_kernels.runtime.caches import cached
 
 from . import agreement, comm
 from .comm import Group
+from .routing import Place
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 INPUT_ERRORS = (TypeError, ValueError, RuntimeError)  # by which a call is refused before it sends anything
@@ -69,6 +70,9 @@ class GroupSpec:
         for group in reversed(self.groups()):
             rank = rank * group.size + group.rank
         return rank
+
+    def place_of(self, device: torch.device) -> Place:
+        return Place(tuple(group.size for group in self.groups()), self.rank(), device)
 
     def is_foreign(self, groups: Sequence[Group]) -> bool:
         """Whether it was made on another rank, or for groups whose names have since passed to other ranks."""

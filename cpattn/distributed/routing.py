@@ -69,3 +69,22 @@ class Route:
                 rows = group.all_to_all(rows, hop.send, hop.receive).wait()
                 rows = rows if hop.in_order is None else rows.index_select(0, hop.in_order)
         return rows
+
+
+class Place(NamedTuple):
+    """A rank in its mesh of groups."""
+
+    sizes: tuple[int, ...]
+    rank: int
+    device: torch.device
+
+
+class Routes(NamedTuple):
+    there: Route
+    back: Route
+
+    @staticmethod
+    def of(place: Place, holder: Ints, target: Ints, lengths: Ints | None = None) -> Routes:
+        sizes, rank, device = place
+        there = Route(sizes, rank, holder, target, device, lengths)
+        return Routes(there, Route(sizes, rank, target, holder, device, lengths))

@@ -19,7 +19,7 @@ from cpattn_kernels.runtime.caches import cached
 
 from ..planning.call_plan import PlannedAhead
 from ..sequence import geometry, jagged, links
-from ..sequence.layout import Layout, of_runs, runs_of
+from ..sequence.layout import Layout, end_to_end, runs_of
 from ..sequence.mask import Mask
 from ..utils import checks
 from ..utils.torch_state import untraced
@@ -320,9 +320,7 @@ def whole_batch(sharding: Sharding, name: str, part: jagged.Ragged) -> jagged.Ra
 
 def repeated(sharding: Sharding, times: int) -> Sharding:
     """The sharding of so many batch rows, laid end to end."""
-    runs = runs_of(sharding.layout)
-    layout = of_runs(np.tile(runs.lengths, times), np.tile(runs.owners, times), runs.ranks)
-    result = Sharding(sharding._group_spec, sharding._rank, layout, None)
+    result = Sharding(sharding._group_spec, sharding._rank, end_to_end(sharding.layout, times), None)
     result._state.checksum = sharding._state.checksum
     return result
 

@@ -41,7 +41,7 @@ def _check_shapes(q: Tensor, latent: Tensor, k_rope: Tensor | None, up_proj: Ten
 
 def as_inputs(q: Tensor, latent: Tensor, k_rope: Tensor | None, up_proj: Tensor) -> dict[str, Any]:
     """The keywords `q`, `k`, `v` and `up` of `prepare`."""
-    given = checks.alike_floats({"q": q, "latent": latent, "up_proj": up_proj, "k_rope": k_rope})
+    given = checks.alike_floats({"q": q, "latent": latent, "up_proj": up_proj, "k_rope": k_rope}, required=3)
     q, latent, up_proj = given["q"], given["latent"], given["up_proj"]
     k_rope = given.get("k_rope")
     v_dim = _check_shapes(q, latent, k_rope, up_proj)

@@ -104,17 +104,9 @@ def prepare(
         q, k, v = _check_tensors(q, k, v)
     if q.ndim == 3:
         q, k, v = q[None], k[None], v[None]
-    _, _, heads, dim = q.shape
-    if scale is not None and (not isinstance(scale, Real) or not -math.inf < scale < math.inf):
-        raise ValueError(f"scale must be a finite number, got {scale!r}")
-    if softcap is not None and (not isinstance(softcap, Real) or not 0 < softcap < math.inf):
-        raise ValueError(f"softcap must be a positive number, or None for no cap; got {softcap!r}")
-    if scale is not None or softcap is not None:
-        _check_ranges(scale, softcap, q.dtype)
-    if not isinstance(dropout_p, (float, Real)) or not 0 <= dropout_p < 1:
-        raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p!r}")
-    if sinks is not None and _on_device("sinks", sinks, q).shape != (heads,):
-        raise ValueError(f"sinks must be [heads], here ({heads},); got {tuple(sinks.shape)}")
+    scale, dropout_p, sinks = checked_scale(scale, q), checked_dropout(dropout_p), checked_sinks(sinks, q)
+    if softcap is not None:
+        _check_softcap(softcap, q.dtype)
     recipe = fp8.current_recipe()
     if recipe is not None and q.dtype == torch.float64:
         raise TypeError("fp8_autocast takes float32, bfloat16 or float16 tensors, not float64")
@@ -131,13 +123,13 @@ def prepare(
         up=up,
         visible=None if visible is None else _dense("visible", visible, q, placement, boolean=True),
         slopes=None if alibi_slopes is None else _slopes(alibi_slopes, q),
-        seed=_seed(seed, q, placement) if dropout_p else None,
+        seed=seed_of(seed, q, placement) if dropout_p else None,
         amax=None,
     )
     options = Options(
-        scale=dim**-0.5 if scale is None else float(scale),
+        scale=scale,
         softcap=None if softcap is None else float(softcap),
-        dropout_p=float(dropout_p),
+        dropout_p=dropout_p,
         first_head=first_head,
         return_lse=checks.flag("return_lse", return_lse),
         return_max_logit=checks.flag("return_max_logit", return_max_logit),
@@ -153,16 +145,38 @@ def prepare(
     return Call(inputs, placement.encodings, options)
 
 
-def _check_ranges(scale: float | None, softcap: float | None, dtype: torch.dtype) -> None:
-    """Kernels hold both numbers in the dtype of the scores, some of them times `log2(e)`."""
-    held_as = accum_dtype(dtype)
-    least, most = torch.finfo(held_as).tiny, torch.finfo(held_as).max / 2
-    if scale is not None and abs(scale) > most:
+def checked_scale(scale: float | None, q: Tensor) -> float:
+    """Kernels hold it and the softcap in the dtype of the scores, some of them times `log2(e)`."""
+    if scale is None:
+        return q.shape[3] ** -0.5
+    if not isinstance(scale, Real) or not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be a finite number, got {scale!r}")
+    held_as = accum_dtype(q.dtype)
+    if abs(scale) > torch.finfo(held_as).max / 2:
         raise ValueError(f"scale={scale} overflows {held_as}, the dtype of the scores; it is usually dim ** -0.5")
-    if softcap is not None and not least <= softcap <= most:
+    return float(scale)
+
+
+def _check_softcap(softcap: float, dtype: torch.dtype) -> None:
+    if not isinstance(softcap, Real) or not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be a positive number, or None for no cap; got {softcap!r}")
+    held_as = accum_dtype(dtype)
+    if not torch.finfo(held_as).tiny <= softcap <= torch.finfo(held_as).max / 2:
         raise ValueError(
             f"softcap={softcap} is outside the range of {held_as}, the dtype of the scores; None is no cap"
         )
+
+
+def checked_dropout(dropout_p: float) -> float:
+    if not isinstance(dropout_p, (float, Real)) or not 0 <= dropout_p < 1:
+        raise ValueError(f"dropout_p must be at least 0 and below 1, got {dropout_p!r}")
+    return float(dropout_p)
+
+
+def checked_sinks(sinks: Tensor | None, q: Tensor) -> Tensor | None:
+    if sinks is not None and _on_device("sinks", sinks, q).shape != q.shape[2:3]:
+        raise ValueError(f"sinks must be [heads], here ({q.shape[2]},); got {tuple(sinks.shape)}")
+    return sinks
 
 
 def _on_device(name: str, x: Tensor, q: Tensor, boolean: bool = False) -> Tensor:
@@ -198,7 +212,7 @@ def _dense(name: str, x: Tensor, q: Tensor, placement: Placement, boolean: bool 
     return x.expand(-1, rows, -1, -1) if placement.some_rank_has_one_token else x
 
 
-def _seed(seed: int | Tensor | None, q: Tensor, placement: Placement) -> Tensor:
+def seed_of(seed: int | Tensor | None, q: Tensor, placement: Placement) -> Tensor:
     if seed is None:
         # Groups whose generators agree, as under tensor parallelism, must not drop alike.
         return torch.randint(2**62, (), device=q.device) + placement.first_rank

@@ -12,7 +12,8 @@ from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.runtime.caches import cached
 from cpattn_kernels.runtime.uploads import upload
 
-from .exchange import Exchange, Place, Routes
+from ..distributed.routing import Place, Routes
+from .exchange import Exchange
 from .pieces import DocumentSplit
 
 

@@ -3,33 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from cpattn_kernels.indexing.ranges import Ints
-
 from ..distributed.comm import Group
-from ..distributed.routing import Route
-
-
-class Place(NamedTuple):
-    """A rank in its mesh of groups."""
-
-    sizes: tuple[int, ...]
-    rank: int
-    device: torch.device
-
-
-class Routes(NamedTuple):
-    there: Route
-    back: Route
-
-    @staticmethod
-    def of(place: Place, holder: Ints, target: Ints) -> Routes:
-        sizes, rank, device = place
-        return Routes(Route(sizes, rank, holder, target, device), Route(sizes, rank, target, holder, device))
+from ..distributed.routing import Routes
 
 
 class _Move(torch.autograd.Function):

@@ -23,11 +23,9 @@ from .operators import Where
 
 def _check_shapes(**named: tuple[Tensor | None, str]) -> None:
     """Each tensor comes with the names of its axes. Axes with the same name must be equally long."""
-    sizes: dict[str, int] = {}
+    given = {name: each for name, each in named.items() if each[0] is not None or name not in ("bias", "D")}
     device = None
-    for name, (x, axes) in named.items():
-        if x is None and name in ("bias", "D"):
-            continue
+    for name, (x, _) in given.items():
         checks.local_tensor(name, x)
         assert x is not None
         if x.is_nested or x.dtype not in checks.DTYPES:
@@ -35,13 +33,7 @@ def _check_shapes(**named: tuple[Tensor | None, str]) -> None:
         device = x.device if device is None else device
         if x.device != device:
             raise ValueError(f"{name} is on {x.device}, but the other tensors are on {device}")
-        names = axes.split(", ")
-        if x.ndim != len(names) or any(
-            sizes.get(axis, size) != size for axis, size in zip(names, x.shape, strict=False)
-        ):
-            known = ", ".join([f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in names])
-            raise ValueError(f"{name} must be [{known}], got {tuple(x.shape)}")
-        sizes.update(zip(names, x.shape, strict=True))
+    sizes = checks.axes(given)
     if any(size == 0 for axis, size in sizes.items() if axis not in ("batch", "tokens")):
         raise ValueError(f"only the batch and the tokens may be empty, got {sizes}")
     for axis in ("key heads", "groups"):

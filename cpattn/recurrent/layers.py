@@ -20,10 +20,11 @@ from cpattn_kernels.scans import choice
 from cpattn_kernels.scans.interface import Scan, Tokens
 
 from ..distributed.comm import Group
+from ..distributed.routing import Place, Routes
 from ..sequence.layout import Layout
 from ..sequence.mask import Mask
 from .convolution import convolve
-from .exchange import Exchange, Place, Routes
+from .exchange import Exchange
 from .pieces import DocumentSplit, Sizes, cheapest_split, split_of
 from .scan import scan
 

@@ -14,13 +14,13 @@ from torch import Tensor
 
 from ..distributed import agreement, comm
 from ..distributed.group_spec import INPUT_ERRORS, GroupSpec
+from ..distributed.routing import Place
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
 from ..sequence.mask import Mask, arrays_of, leaves
 from ..utils import torch_state
 from ..utils.encoding import decode
 from ..utils.registration import host_operator
-from .exchange import Place
 from .layers import Layer, Run
 
 _SCHEMA = (
@@ -82,12 +82,7 @@ def _running(layer: Layer, where: Where, number: Tensor | None) -> Iterator[tupl
             return
         try:
             _check(layer, mask, layout, group_spec.rank())
-            run = Run(
-                layer,
-                mask,
-                layout,
-                Place(tuple(group.size for group in group_spec.groups()), group_spec.rank(), x.device),
-            )
+            run = Run(layer, mask, layout, group_spec.place_of(x.device))
         except INPUT_ERRORS as error:
             group_spec.note_refusal(error)
             raise

@@ -22,7 +22,8 @@ from cpattn_kernels.runtime.uploads import upload
 from cpattn_kernels.scans.interface import Pieces, Scan, Selection, Tokens, Walk
 from cpattn_kernels.scans.short import ShortDocuments, worth_splitting_off
 
-from .exchange import Exchange, Place, Routes
+from ..distributed.routing import Place, Routes
+from .exchange import Exchange
 from .pieces import DocumentSplit, Messages
 
 

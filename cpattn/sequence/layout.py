@@ -280,3 +280,9 @@ def by_name(name: str, seq_len: int, ranks: int, mask: Mask | None, nodes: Seque
     if mask is None:
         raise ValueError("layout='balanced' evens out the work of a mask; pass mask= too")
     return Layout.balanced(seq_len, ranks, mask, nodes=nodes)
+
+
+def end_to_end(layout: Layout, times: int) -> Layout:
+    """Of so many batch rows, laid end to end."""
+    runs = runs_of(layout)
+    return of_runs(np.tile(runs.lengths, times), np.tile(runs.owners, times), runs.ranks)

@@ -60,11 +60,11 @@ def local_tensor(name: str, x: Any) -> None:
         raise TypeError(f"{name} is a DTensor, but cpattn works on this rank's own tensors; pass {name}.to_local()")
 
 
-def alike_floats(given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-    """Those that are not `None`, which must be dense and share a device and a dtype. Autocast casts them first."""
-    tensors = {name: x for name, x in given.items() if x is not None}
+def alike_floats(given: Mapping[str, Any], required: int) -> dict[str, torch.Tensor]:
+    """Dense tensors of one device and dtype, as autocast casts them. After the `required` ones, `None` is left out."""
+    tensors = {name: x for number, (name, x) in enumerate(given.items()) if x is not None or number < required}
     first = next(iter(given))
-    for name, x in {first: given[first], **tensors}.items():
+    for name, x in tensors.items():
         local_tensor(name, x)
         if x.is_nested or x.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor; pass a jagged one's values(), and a Mask with documents")
@@ -80,6 +80,19 @@ def alike_floats(given: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if x.dtype != tensors[first].dtype:
             raise TypeError(f"{first} and {name} must have one dtype, got {tensors[first].dtype} and {x.dtype}")
     return tensors
+
+
+def axes(named: Mapping[str, tuple[Any, str]]) -> dict[str, int]:
+    """The size of each axis. Each tensor comes with the names of its axes, as in `"batch, tokens"`."""
+    sizes: dict[str, int] = {}
+    for name, (x, listed) in named.items():
+        names = listed.split(", ")
+        found = list(zip(names, x.shape, strict=False))
+        if x.ndim != len(names) or any(sizes.get(axis, size) != size for axis, size in found):
+            known = ", ".join([f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in names])
+            raise ValueError(f"{name} must be [{known}], got {tuple(x.shape)}")
+        sizes.update(found)
+    return sizes
 
 
 def keywords(function: str, given: Iterable[str], known: Sequence[str]) -> None:

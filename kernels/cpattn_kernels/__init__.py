@@ -2,7 +2,7 @@
 
 Each line imports only those below it:
 
-    decoding/                               attention of new tokens over a pool of pages
+    decoding/, sparse/                      attention of new tokens over a pool of pages; and over listed keys
     dispatch/                               which backend serves a call
     backends/, scans/                       the implementations of attention, and of recurrences
     softmax.py                              the fused softmax

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from cpattn_kernels.backends.flash_attn_4 import FlashAttn4
-from cpattn_kernels.backends.package import FromPackage
+from cpattn_kernels.backends.package import Package
 from cpattn_kernels.dispatch import advice, dispatcher, selfcheck
 from cpattn_kernels.dispatch.shape_history import ShapeHistory
 from cpattn_kernels.runtime import caches, gpu, launch
@@ -302,8 +302,8 @@ def installed(modules):
         return None if self.name in modules else f"{self.distribution} is not installed"
 
     with (
-        mock.patch.object(FromPackage, "module", property(lambda self: modules[self.name])),
-        mock.patch.object(FromPackage, "missing", missing),
+        mock.patch.object(Package, "module", property(lambda self: modules[self.name])),
+        mock.patch.object(Package, "missing", missing),
         mock.patch.object(FlashAttn4, "_is_recent", True),
         _checked_by_the_first_rank(),
     ):

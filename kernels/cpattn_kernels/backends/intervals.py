@@ -47,19 +47,24 @@ class IntervalCall(Call, Derives):
         band = which[entry]
         start = np.maximum(bands.k0[band], query + bands.lo[band])
         stop = np.minimum(bands.k1[band], query + bands.hi[band] + 1)
-        row = batch_row[entry] * height + query
+        return endpoints_of(batch_row[entry] * height + query, start, stop, self.batch * height)[None]
 
-        order = np.lexsort((start, row))
-        row, start, stop = row[order], start[order], stop[order]
-        first, last = runs((row[1:] == row[:-1]) & (start[1:] == stop[:-1]))
-        row, start, stop = row[first], start[first], stop[last]
 
-        counts = np.bincount(row, minlength=self.batch * height)
-        place = np.arange(len(row)) - offsets(counts)[row]
-        table = np.zeros((1, 2 * counts.max() + 1, len(counts)), dtype=np.int32)
-        table[0, 2 * place + 1, row] = start
-        table[0, 2 * place + 2, row] = stop
-        return np.maximum.accumulate(table, axis=1, out=table)
+def endpoints_of(query: Ints, start: Ints, stop: Ints, queries: int) -> NDArray[np.int32]:
+    """`[odd, queries]`, from disjoint runs of keys in any order, each with its query."""
+    if not len(query):
+        return np.zeros((1, queries), dtype=np.int32)
+    order = np.lexsort((start, query))
+    query, start, stop = query[order], start[order], stop[order]
+    first, last = runs((query[1:] == query[:-1]) & (start[1:] == stop[:-1]))
+    query, start, stop = query[first], start[first], stop[last]
+
+    counts = np.bincount(query, minlength=queries)
+    place = np.arange(len(query)) - offsets(counts)[query]
+    table = np.zeros((2 * counts.max() + 1, queries), dtype=np.int32)
+    table[2 * place + 1, query] = start
+    table[2 * place + 2, query] = stop
+    return np.maximum.accumulate(table, axis=0, out=table)
 
 
 def _rows_to_pass(starts: Ints, stops: Ints, has_padding: bool) -> Ranges:

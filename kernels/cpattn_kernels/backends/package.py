@@ -1,4 +1,4 @@
-"""A backend that runs the kernels of an optional package."""
+"""Running the kernels of an optional package."""
 
 from __future__ import annotations
 
@@ -14,18 +14,11 @@ from packaging.specifiers import SpecifierSet
 from ..kernel import Backend, Request
 
 
-class FromPackage(Backend):
+class Package:
     distribution: str
     versions: str
     module_name: str
     disk_cache_switch: str | None = None  # the variable that lets it keep compiled kernels from one job to the next
-
-    @abstractmethod
-    def misfit(self, request: Request) -> str | None:
-        """Why it could not serve `request` even if it were installed, features aside."""
-
-    def refusal(self, request: Request) -> str | None:
-        return self.misfit(request) or self.missing()
 
     @property
     def module(self) -> Any:
@@ -52,3 +45,12 @@ class FromPackage(Backend):
         except Exception as error:  # a build for another torch fails in many ways
             return f"{self.module_name} failed to import: {error}"
         return None
+
+
+class FromPackage(Package, Backend):
+    @abstractmethod
+    def misfit(self, request: Request) -> str | None:
+        """Why it could not serve `request` even if it were installed, features aside."""
+
+    def refusal(self, request: Request) -> str | None:
+        return self.misfit(request) or self.missing()
