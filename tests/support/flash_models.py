@@ -25,7 +25,7 @@ from cpattn_kernels.dispatch import advice, dispatcher, selfcheck
 from cpattn_kernels.dispatch.shape_history import ShapeHistory
 from cpattn_kernels.runtime import caches, gpu, launch
 
-from . import cudnn_model, flex_model
+from . import cudnn_model, flex_model, sparse_model
 from .modelled_gpu import capability
 
 # The released packages' own Python layers; `scripts/fetch-flash-attn` puts them there.
@@ -273,6 +273,7 @@ INSTALLERS = {  # each returns the module of its package, if it has one
     "torch_flash": _torch_flash,
     "cudnn": cudnn_model.install,
     "cudnn_flex": flex_model.install,
+    "cudnn_sparse": sparse_model.install,
 }
 
 

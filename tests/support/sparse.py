@@ -189,13 +189,13 @@ def _with_gradients(function, tensors, dout):
     return {"out": out.detach(), **dict(zip(leaves, grads, strict=True))}
 
 
-def _dout(scene, out):
-    return drawn(scene, 99, dout=out.shape[2:])["dout"]
+def dout_for(scene, shape):
+    return drawn(scene, 99, dout=shape)["dout"]
 
 
 def expected(name, scene, tensors, options):
     return _with_gradients(
-        lambda **given: REFERENCES[name](scene, **given, **options), tensors, lambda out: _dout(scene, out)
+        lambda **given: REFERENCES[name](scene, **given, **options), tensors, lambda out: dout_for(scene, out.shape[2:])
     )
 
 
@@ -206,7 +206,7 @@ def sharded(function, scene, cp, tensors, options):
     found = _with_gradients(
         lambda **given: function(**given, **options, mask=scene.mask, sharding=sharding),
         own,
-        lambda out: sharding.shard(_dout(scene, out), 1),
+        lambda out: sharding.shard(dout_for(scene, out.shape[2:]), 1),
     )
     return {
         name: by_rank.unshard(x[None], 0).sum(0) if name in _REPLICATED else sharding.unshard(x, 1)

@@ -70,6 +70,7 @@ class Vendors:
             self._cute = importlib.import_module("cutlass.cute")
             self._flash = importlib.import_module("flash_attn.cute.interface")
             self._flex = importlib.import_module("cudnn.flex_attention")
+            self._sparse = importlib.import_module("cudnn.deepseek_sparse_attention")
         self._real_compile = self._cute.compile
 
     def _compile(self, kernel, *arguments, **keywords):
@@ -124,6 +125,46 @@ class Vendors:
 
         return Executor
 
+    def _sparse_wrapper(self, name):
+        """These ask the device more, and start their kernels even on fake tensors."""
+        capability = divmod(self._arch, 10)
+        properties = types.SimpleNamespace(
+            major=capability[0], minor=capability[1], multi_processor_count=MULTIPROCESSORS[self._arch]
+        )
+        stream = types.SimpleNamespace(cuda_stream=0)
+        storages = {}
+
+        def address(x):
+            """They refuse buffers that overlap."""
+            number = storages.setdefault(x.untyped_storage()._cdata, len(storages) + 1)
+            return number * 2**40 + x.storage_offset() * x.element_size()
+
+        def compile_without_launch(*arguments, **keywords):
+            self._compile(*arguments, **keywords)
+            return mock.Mock()
+
+        def call(*arguments, **keywords):
+            with (
+                mock.patch.object(self._cute, "compile", compile_without_launch),
+                mock.patch.multiple(
+                    torch.cuda,
+                    get_device_capability=lambda device=None: capability,
+                    get_device_properties=lambda device=None: properties,
+                    current_stream=lambda device=None: stream,
+                    default_stream=lambda device=None: stream,
+                    stream=lambda stream: ExitStack(),
+                    is_available=lambda: True,
+                ),
+                mock.patch.multiple(torch.cuda.nvtx, range_push=mock.Mock(), range_pop=mock.Mock()),
+                mock.patch.object(FakeTensor, "record_stream", mock.Mock(), create=True),
+                mock.patch.object(FakeTensor, "data_ptr", address),
+                mock.patch("cuda.bindings.runtime.cudaMemsetAsync", return_value=(0,)),
+                mock.patch("cuda.bindings.driver.cuStreamGetDevice", return_value=(0, 0)),
+            ):
+                return dict(getattr(self._sparse, name)(*arguments, **keywords).items())
+
+        return self._on_fake_tensors(call)
+
     def modules(self):
         """By backend, for `flash_models.installed`."""
         return {
@@ -135,5 +176,11 @@ class Vendors:
                 create_mask_plan=self._on_fake_tensors(self._flex.create_mask_plan),
                 FlexAttentionFwd=self._executor(self._flex.FlexAttentionFwd),
                 FlexAttentionBwd=self._executor(self._flex.FlexAttentionBwd),
+            ),
+            "cudnn_sparse": types.SimpleNamespace(
+                **{
+                    name: self._sparse_wrapper(name)
+                    for name in ("sparse_attention_forward_wrapper", "sparse_attention_backward_wrapper")
+                }
             ),
         }

@@ -13,17 +13,18 @@ from torch.nn.functional import pad
 
 from ..backends.cudnn_flex import CudnnFlex
 from ..backends.package import Package
+from ..indexing.ranges import next_power_of_2
 from ..runtime import gpu
 from .interface import Dropout, Forward, Kernels, Keys, Request
 
 _HEADS = {gpu.HOPPER: (16, 32, 64, 96, 128), gpu.BLACKWELL: (64, 96, 128)}
 _COLUMN_TILE = 128  # its own autograd function pads to this
-_USUAL_COLUMNS = 512  # its backward is compiled for the number of columns, so few numbers should occur
 
 
 def _padded(pairs: Tensor) -> Tensor:
+    """Its backward is compiled for the number of columns. Where that follows the packing, few numbers must occur."""
     width = pairs.shape[2]
-    step = _COLUMN_TILE if width <= 8 * _USUAL_COLUMNS else 8 * _USUAL_COLUMNS
+    step = max(next_power_of_2(width) // 8, _COLUMN_TILE)
     return pad(pairs[:, 0], (0, -width % step), value=-1)
 
 

@@ -12,7 +12,7 @@ from ..runtime import gpu, launch
 from .interface import Dropout, Forward, Kernels, Keys, Request, Term, is_dense
 
 _LEAST_TILE = 16  # of a matrix product
-_MOST_HEAD_BYTES = 1280  # 640 numbers in half precision. Tiles of wider heads overflow the shared memory.
+_MOST_QK_DIM, _MOST_V_DIM = 640, 512  # tiles of wider heads overflow the shared memory
 _TILE_BYTES = 2**14  # of a tile of keys or of queries, unless the least one is larger
 
 
@@ -88,6 +88,8 @@ def _start(kernel: str, programs: int, sizes: Sizes, q: Tensor, k: Tensor, pairs
 
 def _attend(kernel: str, q: Tensor, keys: Keys, pairs: Tensor, dropout: Dropout | None, **others: Any) -> None:
     sizes = _sizes(q, keys, pairs)
+    if kernel == "backward":  # it also holds a tile of the keys' gradients, in fp32
+        sizes = sizes._replace(BLOCK_N=max(sizes.BLOCK_N // 2, _LEAST_TILE))
     others["kept"] = None if dropout is None else _as_bytes(dropout.kept)
     others["kept_scale"] = 1.0 if dropout is None else 1 / (1 - dropout.p)
     programs = len(q) * sizes.UNITS * sizes.PARTS
@@ -98,11 +100,13 @@ class Triton(Kernels):
     name = "triton"
 
     def refusal(self, request: Request) -> str | None:
-        if max(request.qk_dim, request.v_dim) * request.dtype.itemsize > _MOST_HEAD_BYTES or request.v_dim > 512:
-            return "it takes head sizes up to 640, or 320 in float32, and values up to 512"
-        if request.is_deterministic:
-            return "its backward pass is not deterministic"
-        return launch.refusal(request.device, request.dtype)
+        if reason := launch.refusal(request.device, request.dtype):
+            return reason
+        if request.dtype == torch.float32:
+            return "it needs bfloat16 or float16"
+        if request.qk_dim > _MOST_QK_DIM or request.v_dim > _MOST_V_DIM:
+            return f"it takes keys up to {_MOST_QK_DIM} wide, and values up to {_MOST_V_DIM}"
+        return "its backward pass is not deterministic" if request.is_deterministic else None
 
     def forward(
         self, q: Tensor, keys: Keys, pairs: Tensor, scale: float, dropout: Dropout | None

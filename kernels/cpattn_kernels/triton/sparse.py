@@ -77,7 +77,7 @@ def _load_heads(rows, exists, S: tl.constexpr):
 
 @triton.jit
 def _dot(a, b):
-    return tl.dot(a.to(b.dtype), b, input_precision="ieee")
+    return tl.dot(a.to(b.dtype), b)
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """The kernels that are no operators of PyTorch: ours in Triton's interpreter, and the vendors' on their models."""
 
 import types
+from functools import partial
 from unittest import mock
 
 from cpattn_kernels.indexing.ranges import cdiv, next_power_of_2
@@ -9,7 +10,7 @@ from cpattn_kernels.runtime import launch
 from .. import flash_models
 from .state import place, tensors_in
 
-_EXTRA = ("flash_attn_4", "cudnn_flex")
+_EXTRA = ("flash_attn_4", "cudnn_flex", "cudnn_sparse")
 _WRITTEN = (
     "targets",
     "target_narrow",
@@ -18,6 +19,8 @@ _WRITTEN = (
     "dk",
     "dv",
     "dbias",
+    "sums",
+    "dnumbers",
     "k_pool",
     "v_pool",
 )  # the arguments of our kernels
@@ -62,8 +65,7 @@ def _as_kernel(gpu, name, model, real, written=slice(0)):
     return call
 
 
-def _flash_attn_4(gpu, model, real):
-    entries = ("_flash_attn_fwd", "_flash_attn_bwd")
+def _functions(entries, gpu, model, real):
     kernels = {name: _as_kernel(gpu, name, getattr(model, name), getattr(real, name, None)) for name in entries}
     return types.SimpleNamespace(**kernels)
 
@@ -118,7 +120,11 @@ def install(gpu, stack, extra, vendors):
     for name in ("torch_flash", "cudnn"):
         flash_models.INSTALLERS[name](stack)
     real = {} if vendors is None else vendors.modules()
-    wrappers = {"flash_attn_4": _flash_attn_4, "cudnn_flex": _cudnn_flex}
+    wrappers = {
+        "flash_attn_4": partial(_functions, ("_flash_attn_fwd", "_flash_attn_bwd")),
+        "cudnn_flex": _cudnn_flex,
+        "cudnn_sparse": partial(_functions, ("sparse_attention_forward_wrapper", "sparse_attention_backward_wrapper")),
+    }
     modules = {
         name: wrappers[name](gpu, flash_models.INSTALLERS[name](stack), real.get(name)) for name in _EXTRA if extra
     }
