@@ -37,6 +37,8 @@ STACKS = {
         "test_whole_sequence.py": _LLAMA,
         "test_parallelize.py": _LLAMA,
         "test_hybrid_models.py": [*_LLAMA, "transformers.models.qwen3_5.modeling_qwen3_5"],
+        "test_latent_models.py": [*_LLAMA, "transformers.models.deepseek_v3.modeling_deepseek_v3", "peft"],
+        "test_sparse_models.py": [*_TRAINERS, "transformers.models.deepseek_v32.modeling_deepseek_v32"],
         "test_vision_models.py": [*_LLAMA, "transformers.models.qwen3_vl.modeling_qwen3_vl"],
         "test_trainers.py": _TRAINERS,
         "test_trainer_settings.py": _TRAINERS,

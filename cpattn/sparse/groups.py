@@ -27,7 +27,7 @@ class Groups:
     Attributes:
         members: `[groups, size]`: the places of each group's tokens, and then -1.
         of_place: Each place's group, or -1.
-        is_first: Whether each group begins its document.
+        before: The number of tokens before each group in its document.
         finished: The groups that have all their tokens.
     """
 
@@ -44,7 +44,7 @@ class Groups:
         self.members[group, before % size] = places
         self.of_place = np.full(batch * length, -1)
         self.of_place[places] = group
-        self.is_first = before[begins] == 0
+        self.before = before[begins]
         self.finished = np.flatnonzero(self.members[:, -1] >= 0)
 
     @property

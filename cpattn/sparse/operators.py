@@ -96,26 +96,36 @@ def _fields(given: Any, where: Where, setting: Setting, number: Tensor | None) -
     }
 
 
+def _group_spec(where: Where) -> GroupSpec | None:
+    if where.group_spec is None or where.layout is None or decode(Layout, where.layout).ranks == 1:
+        return None
+    return GroupSpec.decode(where.group_spec)
+
+
+def setting_of(x: Tensor, where: Where, is_backward: bool = False) -> Setting:
+    """`x` is `[batch, tokens, ...]`."""
+    mask = Mask() if where.mask is None else decode(Mask, where.mask)
+    documents = mask if where.documents is None else decode(Mask, where.documents)
+    layout = Layout.contiguous(x.shape[1], 1) if where.layout is None else decode(Layout, where.layout)
+    group_spec = _group_spec(where)
+    place = Place((), 0, x.device) if group_spec is None else group_spec.place_of(x.device)
+    return Setting(mask, documents, Site(layout, len(x), place), is_backward)
+
+
 @contextmanager
 def opened(
     kind: type[Function], given: Any, where: Where, number: Tensor | None = None
 ) -> Iterator[tuple[Any, list[comm.Group]]]:
     """`number` is forward's, in backward."""
-    batch, tokens = given[0].shape[:2]
-    device = given[0].device
-    mask = Mask() if where.mask is None else decode(Mask, where.mask)
-    layout = Layout.contiguous(tokens, 1) if where.layout is None else decode(Layout, where.layout)
-    group_spec = GroupSpec.decode(where.group_spec) if where.group_spec is not None and layout.ranks > 1 else None
+    tokens, device, group_spec = given[0].shape[1], given[0].device, _group_spec(where)
     uploads.keep_if_capturing(device)
     with torch_state.without_tf32(), torch.autocast(device.type, enabled=False):
         try:
-            place = Place((), 0, device) if group_spec is None else group_spec.place_of(device)
-            if tokens != (held := runs_of(layout).counts[place.rank]):
+            setting = setting_of(given[0], where, is_backward=number is not None)
+            if tokens != (held := runs_of(setting.site.layout).counts[setting.site.place.rank]):
                 raise ValueError(
                     f"{kind.name} got {tokens} tokens, but this rank has {held}; pass sharding.shard(x, 1)"
                 )
-            documents = mask if where.documents is None else decode(Mask, where.documents)
-            setting = Setting(mask, documents, Site(layout, batch, place), is_backward=number is not None)
             function = kind(given, setting)
         except INPUT_ERRORS as error:
             if group_spec is not None:

@@ -22,7 +22,7 @@ from ..sequence.layout import runs_of
 from ..utils import torch_state
 from .fetch import Fetch, Site, joined, with_spare_row
 from .groups import Groups
-from .operators import Function, Setting, Where, opened, register
+from .operators import Function, Setting, Where, opened, register, setting_of
 
 
 class OwnGroups:
@@ -32,12 +32,13 @@ class OwnGroups:
         members: `[groups, size]`: the fetched row of each token.
         earlier: Likewise for the group before, or -1 at a document's start. `None` without overlap.
         rows: Those of the last tokens, among this rank's `batch * tokens`.
+        before: The number of tokens before each group in its document.
     """
 
     def __init__(self, groups: Groups, site: Site, overlap: bool) -> None:
         runs, device = runs_of(site.by_place), site.place.device
         members, last = groups.members[groups.finished], groups.last_places
-        has_earlier = overlap & ~groups.is_first[groups.finished]
+        has_earlier = overlap & (groups.before[groups.finished] > 0)
         earlier = np.where(has_earlier[:, None], groups.members[groups.finished - 1], -1)
         owner = runs.owner_of(last)
         self.fetch = Fetch(site, joined(site, owner, np.where(has_earlier, earlier[:, 0], members[:, 0]), last + 1))
@@ -45,6 +46,7 @@ class OwnGroups:
         self.members = upload(self.fetch.rows_of(members[is_own]), device)
         self.earlier = upload(self.fetch.rows_of(earlier[is_own]), device) if overlap else None
         self.rows = upload(runs.row_of(last[is_own]), device)
+        self.before = upload(groups.before[groups.finished][is_own], device)
 
     def at_last_tokens(self, pooled: Tensor, batch: int, tokens: int) -> Tensor:
         """From `[groups, ...]` to `[batch, tokens, ...]`."""
@@ -54,6 +56,10 @@ class OwnGroups:
 
 
 _own_groups = cached(8)(OwnGroups)
+
+
+def _own_groups_of(setting: Setting, size: int, overlap: bool) -> OwnGroups:
+    return _own_groups(setting.groups(size), setting.site, overlap)
 
 
 class Arguments(NamedTuple):
@@ -69,7 +75,7 @@ class _Pool(Function):
 
     def __init__(self, given: Arguments, setting: Setting) -> None:
         self._given = given
-        self.own = _own_groups(setting.groups(given.group), setting.site, given.overlap)
+        self.own = _own_groups_of(setting, given.group, given.overlap)
 
     @staticmethod
     def empty_results(given: Arguments) -> list[Tensor]:
@@ -118,3 +124,9 @@ def tokens_by_group(x: Tensor, size: int, where: Where) -> tuple[Tensor, OwnGrou
     """`[groups, size, ...]`, without a gradient: for code that pools in its own way."""
     with opened(_Pool, Arguments(x, None, None, size, False), where) as (function, groups):
         return function.own.fetch.bring(groups, x.detach())[function.own.members], function.own
+
+
+def counts_before(x: Tensor, size: int, where: Where) -> Tensor:
+    """`[batch, tokens]`, as `x` is. At a group's last token, it is `OwnGroups.before`. Nothing is sent."""
+    own = _own_groups_of(setting_of(x, where), size, False)
+    return own.at_last_tokens(own.before, *x.shape[:2])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,15 @@ from .operators import Where
 _QUERIES, _KEYS, _VALUES = "batch, seq, heads, dim", "batch, seq, kv_heads, dim", "batch, seq, kv_heads, v_dim"
 
 
-def where(mask: Mask | None, sharding: Sharding | None, documents: Mask | None = None) -> Where:
+class Bounds(NamedTuple):
+    """An adapter may pass it as the mask. See `Where`."""
+
+    mask: Mask
+    documents: Mask
+
+
+def where(mask: Mask | Bounds | None, sharding: Sharding | None) -> Where:
+    mask, documents = mask if isinstance(mask, Bounds) else (mask, None)
     encodings = place(mask, sharding, None).encodings
     encoded = None if documents is None else encode(documents)
     return Where(encodings.mask, encoded, encodings.layout, encodings.group_spec, encodings.checksum)

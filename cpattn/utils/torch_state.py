@@ -38,6 +38,12 @@ def forward_pre_hooks(module: torch.nn.Module) -> Iterable[Any]:
     return module._forward_pre_hooks.values()
 
 
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """All that a call of it runs, each way."""
+    kinds = module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks
+    return [hook for hooks in kinds for hook in hooks.values()]
+
+
 def is_ddp_marker(node: Any) -> bool:
     """Whether `node` is the identity that DDP puts on all of a model's results together."""
     return type(node).__name__ == "_DDPSinkBackward"

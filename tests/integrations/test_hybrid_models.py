@@ -6,11 +6,19 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.nn.functional import cross_entropy
 
 import cpattn
 from support import cases
-from support.hf_models import assert_equal, assert_mean_is, build, collate, count_tokens, loss_and_gradients, pair
+from support.hf_models import (
+    assert_equal,
+    assert_mean_is,
+    build,
+    collate,
+    count_tokens,
+    loss_and_gradients,
+    one_by_one,
+    pair,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("transformers"), reason="needs the huggingface extra")]
 LAYERS = {"layer_types": ["linear_attention", "full_attention"]}
@@ -31,17 +39,6 @@ HYBRIDS = {
         "attn_layer_indices": [1], "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 4,
     },
 }  # fmt: skip
-
-
-def one_by_one(model, batch):
-    model.zero_grad()
-    loss = 0
-    for tokens, positions in zip(batch["input_ids"], batch["position_ids"], strict=True):
-        for document in tokens.tensor_split((positions == 0).nonzero()[1:, 0]):
-            loss = loss + cross_entropy(model(document[None]).logits[0, :-1], document[1:], reduction="sum")
-    loss = loss / (batch["labels"] != -100).sum()
-    loss.backward()
-    return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
 def check_left_padding_that_predicts(name):
@@ -102,6 +99,7 @@ def test_a_hybrid_model_compiles(ranks):
 
 def check_refusals():
     from cpattn.integrations import huggingface
+    from cpattn.integrations.huggingface import patches
     from cpattn.integrations.huggingface.layers import recurrent
 
     # Its Mamba-1 scan hardly shows in the results of so small weights.
@@ -128,7 +126,7 @@ def check_refusals():
     file, x, weight = sys.modules[type(plain).__module__], torch.randn(1, 3, 12).fill_(1).cumsum(2), torch.ones(3, 3)
     sharding = cpattn.ContextParallel().sharding(12)
     shard = mock.Mock(recur=lambda layer, per_token, **others: layer(**per_token, **others, sharding=sharding))
-    with recurrent.standing_in([file.__name__]):
+    with patches.standing_in([file.__name__], recurrent.STAND_INS):
         got = file.causal_conv1d_fn(sharding.shard(x, 2), weight, None, "tanh", dilation=2, cpattn_batch=shard)
     torch.testing.assert_close(sharding.unshard(got, 2), file.causal_conv1d_fn(x, weight, None, "tanh", dilation=2))
 

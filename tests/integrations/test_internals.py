@@ -26,7 +26,12 @@ HYBRID = {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}
 def test_no_other_module_spells_a_name_that_is_theirs():
     from cpattn.integrations.huggingface import internals
 
-    listed = {*internals.MASK_KINDS, *internals.RECURRENT_FUNCTIONS, *internals.FUSED_HEAD_PER_LABEL}
+    listed = {
+        *internals.MASK_KINDS,
+        *internals.RECURRENT_FUNCTIONS,
+        *internals.INDEXER_FUNCTIONS,
+        *internals.FUSED_HEAD_PER_LABEL,
+    }
     listed |= {x for name, x in vars(internals).items() if name.isupper() and isinstance(x, str)}
     found = {}
     for path in set(ADAPTER.rglob("*.py")) - {ADAPTER / "internals.py"}:
@@ -54,6 +59,7 @@ def test_the_installed_release_has_every_listed_name():
     files = (Path(transformers.__file__).parent / "models").glob("*/modeling_*.py")
     source = "".join(file.read_text() for file in files)
     copied = [*internals.RECURRENT_FUNCTIONS, internals.BALANCING_LOSS, internals.EAGER_ATTENTION]
+    copied += [*internals.INDEXER_FUNCTIONS, internals.MAKE_INDEXED_MASK, internals.EXPAND, internals.ROTATE]
     assert [name for name in [*copied, internals.RECURRENT_PADDING] if f"{name}(" not in source] == []
     assert tuple(inspect.signature(internals.causal_lm_loss).parameters) == internals.CAUSAL_LM_LOSS_PARAMETERS
 

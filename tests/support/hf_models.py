@@ -4,6 +4,7 @@ import copy
 
 import torch
 import torch.distributed as dist
+from torch.nn.functional import cross_entropy
 
 from . import cases
 
@@ -12,6 +13,10 @@ SMALL = {
     "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": 0, "initializer_range": 0.2, "use_cache": False,
 }  # fmt: skip
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}
+LATENT = {
+    "num_key_value_heads": 4, "kv_lora_rank": 12, "q_lora_rank": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 4,
+    "v_head_dim": 6,
+}  # fmt: skip
 MODELS = {
     "llama": {},
     "mistral": {"sliding_window": 5},
@@ -65,6 +70,17 @@ def loss_and_gradients(model, batch):
     return {"loss": loss.detach().float()} | {
         name: x.grad for name, x in model.named_parameters() if x.grad is not None
     }
+
+
+def one_by_one(model, batch):
+    model.zero_grad()
+    loss = 0
+    for tokens, positions in zip(batch["input_ids"], batch["position_ids"], strict=True):
+        for document in tokens.tensor_split((positions == 0).nonzero()[1:, 0]):
+            loss = loss + cross_entropy(model(document[None]).logits[0, :-1], document[1:], reduction="sum")
+    loss = loss / (batch["labels"] != -100).sum()
+    loss.backward()
+    return {"loss": loss.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
 
 
 def assert_mean_is(got, want):

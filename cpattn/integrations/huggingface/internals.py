@@ -180,6 +180,67 @@ RECURRENT_FUNCTIONS = {
     "mamba2_split_conv1d_scan_combined": "fused layer",
 }
 RECURRENT_PADDING = "create_recurrent_attention_mask"
+# By these an indexer chooses keys. A model that does so in another way fails its trial, and is refused.
+MAKE_INDEXED_MASK = "create_compression_mask"
+INDEXER_FUNCTIONS = {
+    "prepare_indexer_keys": "keys",
+    "prepare_compression_groups": "groups",
+    "compress_kv": "pooled",
+    "select_indexer_tokens": "best tokens",
+    "select_compression_indices": "best groups",
+    "build_attention_mask_from_topk": "mask of tokens",
+    "build_selection_mask": "mask of pooled",
+}
+COMPRESSION_MASK = "compression"  # its name among the masks of DeepSeek V4
+ROTATE = "apply_rotary_pos_emb"
+
+
+# ---- Methods whose work cpattn does in their place. Each is known by the names that its code reads.
+
+EXPAND = "expand_kv"  # with other names, the layer expands its keys itself
+_NAMES_IN_EXPAND = (
+    "shape qk_nope_head_dim v_head_dim kv_b_proj view transpose torch split expand new_empty qk_rope_head_dim copy_"
+)
+# With other names in these two, the model is refused.
+NAMES_IN_COMPRESSOR = (
+    "shape get_compression_tail layer_idx compress_kv kv_proj gate_proj position_bias overlap_groups kv_norm "
+    "rotary_emb apply_rotary_pos_emb unsqueeze squeeze update_compressed_states compress_rate indexer "
+    "build_selection_mask masked_fill diff torch arange device"
+)
+NAMES_IN_BLOCK_INDEXER = (
+    "shape q_norm q_proj view head_dim transpose k_norm k_proj apply_rotary_pos_emb torch arange device "
+    "update_compressed_states squeeze layer_idx unsqueeze clamp_max diff gather matmul float masked_fill block_size F "
+    "pad unflatten amax local_blocks select_topk_indices topk_blocks config _attn_implementation flatten clamp_min "
+    "expand num_heads clamp"
+)
+
+
+def reads_only(module: Any, method: str, names: str) -> bool:
+    """Whether its class has that method from transformers, with just these names."""
+    function = inspect.unwrap(getattr(type(module), method, object))
+    if not inspect.isfunction(function) or not function.__module__.startswith("transformers."):
+        return False
+    return set(function.__code__.co_names) == set(names.split())
+
+
+def expands_as_known(module: Any) -> bool:
+    return reads_only(module, EXPAND, _NAMES_IN_EXPAND) and file_and_name(module)[0].startswith("transformers.")
+
+
+def up_projection(module: Any) -> Any:
+    return module.kv_b_proj
+
+
+def file_and_name(module: Any) -> tuple[str, str]:
+    """Of the class that defines its `forward`."""
+    owner = next(cls for cls in type(module).__mro__ if "forward" in vars(cls))
+    return owner.__module__, owner.__name__
+
+
+# Layers that are known to be linear. Any other runs on every token.
+LINEAR_LAYERS = ("torch.nn.modules.linear", "Linear"), ("bitsandbytes.nn.modules", "Linear4bit")
+LORA_LAYERS = ("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit")
+DORA = "DoraLinearVariant"
 
 
 # ---- TRL's fused head. `check_trainer` refuses a release whose head takes other keywords.

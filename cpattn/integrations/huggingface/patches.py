@@ -8,10 +8,13 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
+
+from torch import nn
 
 _users: Counter[tuple[str, str]] = Counter()  # by file and name
 _lock = threading.RLock()  # a patch may also end when garbage is collected, which can happen inside the lock
@@ -20,6 +23,9 @@ _lock = threading.RLock()  # a patch may also end when garbage is collected, whi
 class StandIn:
     def __init__(self, own: Callable[..., Any]) -> None:
         self.__wrapped__ = own
+
+
+StandIns = Mapping[str, Callable[[Any], StandIn]]  # by a function's name, what makes its stand-in from it
 
 
 def unpatched(file: str, name: str) -> Any:
@@ -42,3 +48,25 @@ def patched(file: str, name: str, make_stand_in: Callable[[Any], StandIn]) -> It
             _users[file, name] -= 1
             if not _users[file, name]:
                 setattr(module, name, unpatched(file, name))
+
+
+def files_with(model: nn.Module, names: Iterable[str]) -> list[str]:
+    """The Python modules that define the model's layers, and have one of these functions."""
+    files = {cls.__module__ for module in model.modules() for cls in type(module).__mro__}
+    return sorted(file for file in files & sys.modules.keys() if set(names) & vars(sys.modules[file]).keys())
+
+
+def standing_in(files: list[str], stand_ins: StandIns) -> ExitStack:
+    """The stand-ins are in place until the result is closed."""
+    stack = ExitStack()
+    for file in files:
+        for name, make_stand_in in stand_ins.items():
+            if name in vars(sys.modules[file]):
+                stack.enter_context(patched(file, name, make_stand_in))
+    return stack
+
+
+def stand_in_for(shard: object, files: list[str], stand_ins: StandIns) -> None:
+    """For as long as the shard lives. A checkpointed layer holds it until it has run again."""
+    if files:
+        weakref.finalize(shard, standing_in(files, stand_ins).close)

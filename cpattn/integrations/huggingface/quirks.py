@@ -3,11 +3,11 @@
 The sections, in order:
 
     dynamic RoPE, Llama 4, BART     layers that read the sequence's length off their input
-    OPT, RoBERTa                    other ways to number the tokens
-    BERT, Doge                      modules that need all tokens
+    OPT, RoBERTa, DeepSeek V4       other ways to number the tokens
+    BERT, Doge, Qwen4               modules that need other tokens
     Qwen3-VL                        features of images for the first layers
     PEFT                            adapters by row, and activated ones
-    ESM, Inkling                    what is refused
+    ESM, Kolibri, Inkling           what is refused
 """
 
 from __future__ import annotations
@@ -23,12 +23,13 @@ from torch.nn.functional import pad
 
 from cpattn_kernels.runtime.uploads import upload
 
+from ...recurrent.functional import causal_conv1d
 from ...sequence import geometry
 from ...utils.torch_state import forward_pre_hooks, untraced
 from .batch.masks import LazyMask
 from .batch.placement import Placement
-from .batch.shard import Shard, current_shard
-from .batch.whole import WholeShard
+from .batch.shard import KEYWORD, Shard, current_shard
+from .batch.whole import WholeCall, WholeShard
 from .wrapping import Forward
 
 # ---- Layers that read the sequence's length off their input. They get the whole sequence's, and run their own code.
@@ -184,12 +185,19 @@ def by_embeddings(backbone: Any, tokens: Tensor, real: Tensor) -> Tensor:
     return getattr(embeddings, f"create_position_ids_from_{source}")(tokens, embeddings.padding_idx)
 
 
+def by_count(backbone: Any, tokens: Tensor, real: Tensor) -> Tensor:
+    """As in DeepSeek V4, whose pooled keys have such positions whatever those of the tokens are."""
+    return (real.cumsum(1) - 1).clamp(min=0)
+
+
 def numberings_of(backbone: Any) -> list[Numbering]:
+    if any(hasattr(module, "compress_rate") for module in backbone.modules()):
+        return [by_count]
     has_own = hasattr(getattr(backbone, "embeddings", None), "create_position_ids_from_input_ids")
     return [by_embeddings] if has_own else [by_place, by_real_tokens]
 
 
-# ---- Modules inside a backbone that need all tokens, under `parallelize`.
+# ---- Modules inside a backbone that need other tokens, under `parallelize`.
 
 POOLS = "the backbone would pool only this rank's tokens; build it without its pooler, and pool its last_hidden_state"
 _MAKES_BIAS = "prepare_dynamic_mask"
@@ -223,12 +231,30 @@ class GathersKeyBias(Forward):
         return self.__wrapped__(hidden_states, dt_states, attention_mask=attention_mask, **keywords)
 
 
+class SeesEarlierTokens(Forward):
+    """For the embedding of Qwen4's n-grams. Each token becomes a row of its own, after the few tokens before it."""
+
+    def __call__(self, input_ids: Tensor, cache: Any, **keywords: Any) -> Any:
+        shard = keywords.get(KEYWORD) or current_shard()
+        if shard is None or isinstance(shard, WholeCall):
+            return self.__wrapped__(input_ids, cache, **keywords)
+        return self.__wrapped__(self._ngrams(shard, input_ids).flatten(0, 1), None)[:, -1].unflatten(0, input_ids.shape)
+
+    @untraced
+    def _ngrams(self, shard: Any, input_ids: Tensor) -> Tensor:
+        """A convolution with one tap for each channel shifts the ids. Before a document, they are the end token."""
+        size, end = self.module.ngram_size, self.module.eos_token_id
+        x = (input_ids - end).double()[:, :, None].expand(-1, -1, size)
+        taps = torch.eye(size, dtype=x.dtype, device=x.device)
+        return shard.recur(causal_conv1d, {"x": x}, weight=taps).round().long() + end
+
+
 def wrap_gathering_modules(backbone: Any) -> list[Forward]:
     wrappers: list[Forward] = []
     if isinstance(getattr(backbone, "pooler", None), nn.Module):
         wrappers.append(GathersInput(backbone.pooler))
     wrappers += [GathersKeyBias(module, _MAKES_BIAS) for module in backbone.modules() if hasattr(module, _MAKES_BIAS)]
-    return wrappers
+    return wrappers + [SeesEarlierTokens(each) for each in backbone.modules() if hasattr(each, "ngram_embedding")]
 
 
 def needs_rows(backbone: nn.Module) -> bool:
@@ -294,6 +320,8 @@ def refuse_activated_adapters(model: nn.Module) -> None:
 def reasons_to_refuse(config: Any) -> Iterator[str]:
     if getattr(config, "token_dropout", False):  # ESM
         yield "its token_dropout counts the masked tokens of the whole sequence; unset it in the config"
+    if getattr(config, "index_pool_size", None) is not None:  # Kolibri
+        yield "its indexer chooses in two stages, and hands a mask of all queries and groups from layer to layer"
 
 
 def refuse_keyword(name: str, value: Any) -> None:

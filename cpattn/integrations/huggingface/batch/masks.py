@@ -35,6 +35,10 @@ class Attends(Protocol):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor: ...
 
+    def attend_to_latent(
+        self, q: Tensor, parts: tuple[Tensor, Tensor, Tensor], mask: Any, **options: Any
+    ) -> Tensor: ...
+
 
 def _fields(function: Function) -> dict[str, Any]:
     """Those of `Edges`."""

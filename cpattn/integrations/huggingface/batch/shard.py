@@ -12,7 +12,7 @@ from torch import Tensor
 from cpattn_kernels.indexing.ranges import Ints
 
 from ....distributed.context import ContextParallel
-from ....functional import attention
+from ....functional import attention, latent_attention
 from ....sequence.mask import Mask
 from .masks import Attends, Edges, Function, edges_of
 from .structure import Structure
@@ -70,6 +70,9 @@ class Shard:
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         return attention(q, k, v, mask, self.sharding, **options)
+
+    def attend_to_latent(self, q: Tensor, parts: tuple[Tensor, Tensor, Tensor], mask: Mask, **options: Any) -> Tensor:
+        return latent_attention(q, *parts, mask, self.sharding, **options)
 
     def recur(self, layer: Callable[..., Tensor], per_token: Mapping[str, Tensor], **others: Any) -> Tensor:
         raise NotImplementedError("shard_batch does not split recurrent layers; use huggingface.parallelize")

@@ -37,6 +37,7 @@ class WholeShard(Shard):
         given: The `Mask` that the user passed as `attention_mask`.
         kept: `[batch, seq]`: the tokens that go through the backbone.
         fixed: The mask of every layer, where the backbone was handed one ready-made.
+        with_padding: The causal mask that shows the held padding too, as recurrent layers see it.
         has_pooled_whole: Whether the backbone's pooler has run, on the gathered tokens.
         misses_padding: Whether results of dropped padding were used after all.
     """
@@ -48,6 +49,7 @@ class WholeShard(Shard):
         self.structure = structure
         self.given = call.given
         self.for_others = call.for_others
+        self.counts_padding = call.counts_padding
         self.highest_position = structure.highest_position
         self.kept = call.kept_tokens(structure)
         self._masks = {}
@@ -57,7 +59,7 @@ class WholeShard(Shard):
         self.placement = self._placed(call, handed, made)
         self.sharding = self.placement.sharding
         self._take_over(handed)
-        self._recurrences = self._mask_of_recurrences()
+        self.with_padding = self._mask_with_padding()
         for x in call.inputs if call.passes is None else ():
             add_to_checksum(self.sharding, x)
 
@@ -77,12 +79,12 @@ class WholeShard(Shard):
         self._handed = self.placement.masks(handed)
         self.fixed = self._handed.get(None)
 
-    def _mask_of_recurrences(self) -> Mask:
+    def _mask_with_padding(self) -> Mask:
         if self._stated is not None:  # the user's own mask tells the documents
             return self.given or self._handed[None]
         if isinstance(self.placement, InPieces):
             return of_documents(self.placement.lengths, Edges(causal=True))
-        return self._of_batch.of_recurrences()
+        return self._of_batch.with_padding()
 
     def hand_over(self, made: Any) -> None:
         self._take_over(self._of_batch.translated(made))
@@ -103,6 +105,15 @@ class WholeShard(Shard):
 
     def mask(self, function: Function) -> Mask:
         return self.fixed or super().mask(function)
+
+    def causal(self) -> Mask:
+        return self.fixed or self.plain(Edges(causal=True))
+
+    def among_real_tokens(self) -> Mask:
+        """As `causal`, but padding sees nothing. All ranks must call it."""
+        if self.fixed is not None or not self.placement.has_padding:
+            return self.causal()
+        return self.placement.masks({None: BatchMask(self._of_batch.among_real_tokens(), None)})[None]
 
     def continues(self) -> np.ndarray:
         """Whether each token has a next one in its document, and neither is padding."""
@@ -133,7 +144,7 @@ class WholeShard(Shard):
         self.note_use(_predicting(targets, self.kept.shape))
 
     def recur(self, layer: Callable[..., Tensor], per_token: Mapping[str, Tensor], **others: Any) -> Tensor:
-        return layer(**per_token, **others, mask=self._recurrences, sharding=self.sharding)
+        return layer(**per_token, **others, mask=self.with_padding, sharding=self.sharding)
 
 
 class WholeCall:
@@ -154,6 +165,7 @@ class WholeCall:
         has_own_positions: Whether the caller gave `position_ids`. If not, the model numbers a tree as one sequence.
         for_others: See `Shard`.
         recurrent_files: The Python modules that define the model's recurrent layers.
+        counts_padding: Whether a token's results depend on how much padding comes before it.
         anchors: Results whose backward pass must run on every rank, even on one that does not use them.
         shard: That of the backbone's latest call.
     """
@@ -172,6 +184,7 @@ class WholeCall:
         self.has_own_positions = keywords.get("position_ids") is not None
         self.for_others: frozenset[str] = frozenset()
         self.recurrent_files: list[str] = []
+        self.counts_padding = False
         self.draws = b""
         self.may_drop_padding = False
         self.targets: Tensor | None = None
@@ -190,7 +203,9 @@ class WholeCall:
         if self.targets is None:
             return everything
         predicts = _predicting(structure.on_host.of(self.targets), structure.shape)
-        kept = from_first_to_last(structure.real | predicts)
+        needed = structure.real | predicts
+        needed[:, 0] |= self.counts_padding & needed.any(axis=1)
+        kept = from_first_to_last(needed)
         return kept if self.passes is not None or kept.sum() >= self.cp.size else everything
 
     def lay_out(self, keywords: Mapping[str, Any], *, for_good: bool = False) -> WholeShard:
@@ -213,4 +228,7 @@ class WholeCall:
         raise NotImplementedError("the model attends to the sequence outside its backbone, which cpattn does not split")
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> NoReturn:
+        raise AssertionError("a mask outside the backbone never resolves")
+
+    def attend_to_latent(self, q: Tensor, parts: tuple[Tensor, Tensor, Tensor], mask: Any, **options: Any) -> NoReturn:
         raise AssertionError("a mask outside the backbone never resolves")

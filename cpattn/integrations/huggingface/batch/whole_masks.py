@@ -17,12 +17,13 @@ from .placement import BatchMask
 from .structure import Structure
 
 
-def _real_keys(real: np.ndarray) -> Mask:
-    """Every query sees every key that is not padding."""
+def _real(real: np.ndarray, of_queries: bool = False) -> Mask:
+    """Every query sees every key that is not padding. With `of_queries`, every query that is not padding sees all."""
     row, edge = np.diff(real, prepend=False, append=False).nonzero()
     batch, length = real.shape
-    bands = Bands.of(0, length, edge[::2], edge[1::2], b0=row[::2], b1=row[::2] + 1)
-    return of_regions(Regions(length, length, batch, bands))
+    runs, everything = (edge[::2], edge[1::2]), (0, length)
+    (q0, q1), (k0, k1) = (runs, everything) if of_queries else (everything, runs)
+    return of_regions(Regions(length, length, batch, Bands.of(q0, q1, k0, k1, b0=row[::2], b1=row[::2] + 1)))
 
 
 def _narrowed(given: Mask, edges: Edges) -> Mask:
@@ -54,7 +55,7 @@ class WholeMasks:
     def __init__(self, structure: Structure, given: Mask | None, padding_attends: bool) -> None:
         self._structure = structure
         self._given = given
-        self._keys = _real_keys(structure.real) if padding_attends else None
+        self._keys = _real(structure.real) if padding_attends else None
 
     def plain(self, edges: Edges) -> Mask:
         if self._given is not None:
@@ -65,7 +66,11 @@ class WholeMasks:
         documents = self._structure.documents_over_padding(leading=not edges.causal and edges.chunk is None)
         return Mask(documents=documents, **within) & self._keys
 
-    def of_recurrences(self) -> Mask:
+    def among_real_tokens(self) -> Mask:
+        causal = self.plain(Edges(causal=True))
+        return causal if self._keys is None else causal & _real(self._structure.real, of_queries=True)
+
+    def with_padding(self) -> Mask:
         if self._keys is None:
             return self.plain(Edges(causal=True))
         return Mask(causal=True, documents=self._structure.documents_over_padding(leading=True))

@@ -15,7 +15,7 @@ from ..batch.shard import KEYWORD
 from ..batch.structure import BOUNDARY_KEYS
 
 SHARES = "cpattn_shares"  # in a short batch of a trainer, which user code may hand to the model as it is
-_OF_BATCH = ("position_ids", "cache_position", "token_type_ids", "cu_seqlens", *BOUNDARY_KEYS, KEYWORD)
+_OF_BATCH = ("input_ids", "position_ids", "cache_position", "token_type_ids", "cu_seqlens", *BOUNDARY_KEYS, KEYWORD)
 _OF_MASK = ("sliding_window", "is_causal")  # the layer's mask says the same
 _OF_MODEL = ("use_cache", "return_dict", "output_hidden_states", "output_router_logits")
 OF_HEAD = ("labels", "shift_labels", "logits_to_keep", "margin")  # `RewardTrainer` passes on its whole batch

@@ -9,6 +9,7 @@ from .. import internals, quirks
 
 _PLAIN_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 _HYBRID_LAYERS = ("linear_attention", "conv", "hybrid", "hybrid_sliding", "mlp", "moe")
+_INDEXED_LAYERS = ("indexed_attention", "compressed_sparse_attention", "heavily_compressed_attention")
 
 
 def refusal(model: Any, reason: str) -> ValueError:
@@ -24,6 +25,9 @@ def reasons(model: Any, with_recurrences: bool = False, backbone: Any = None) ->
     if getattr(model.config, "is_encoder_decoder", False):
         yield "it has an encoder, and cpattn splits a single sequence"
     kinds = set(getattr(config, "layer_types", None) or ()) - set(_PLAIN_LAYERS)
+    if backbone is None and (indexed := sorted(kinds & set(_INDEXED_LAYERS))):
+        yield f"its {indexed[0]} layers need the whole sequence; only huggingface.parallelize splits such layers"
+    kinds -= set(_INDEXED_LAYERS)
     if others := sorted(kinds - set(_HYBRID_LAYERS)):
         yield f"its {others[0]} layers need the whole sequence"
     if not with_recurrences and (kinds or internals.has_recurrent_state(model)):

@@ -39,6 +39,12 @@ class OwnValue:
         k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
         return (v * (1 + (q + k).mean(3, keepdim=True).tanh())).contiguous()
 
+    def attend_to_latent(self, q: Tensor, parts: tuple[Tensor, Tensor, Tensor], mask: None, **options: Any) -> Tensor:
+        latent, k_rope, up_proj = parts
+        expanded = torch.nn.functional.linear(latent, up_proj).unflatten(2, (q.shape[2], -1))
+        plain, v = expanded.tensor_split([q.shape[3] - k_rope.shape[2]], dim=3)
+        return self.attend(q, torch.cat([plain, k_rope[:, :, None].expand(*q.shape[:3], -1)], dim=3), v, mask)
+
     def recur(self, layer: Callable[..., Tensor], per_token: Mapping[str, Tensor], **others: Any) -> Tensor:
         first = next(iter(per_token.values()))  # the result is like it
         total = torch.stack([x.flatten(2).mean(2) for x in per_token.values()]).sum(0)

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ....utils.torch_state import untraced
-from .. import internals, quirks
+from .. import internals
 from ..batch.shard import KEYWORD, Shard
 from ..checks import limits
 from ..checks.keywords import meant_for_others
 from ..checks.trial import Trial, can_run_alone
 from ..layers import attention
-from ..layers.running import RunsLayers
+from ..layers.running import RunsLayers, wrap_layers
 from ..quirks import by_place
 from ..wrapping import pretrained_in
 from .batch import Sealed
@@ -121,7 +121,7 @@ def enable(model: nn.Module) -> None:
     if reason is not None:
         raise limits.refusal(inner, reason)
 
-    quirks.wrap_layers(inner)
+    wrap_layers(inner)
     with attention.switching(inner):
         reason = Trial(inner, inner.forward).why_not_per_token() if can_run_alone(inner) else None
         if reason is not None:

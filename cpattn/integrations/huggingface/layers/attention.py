@@ -18,6 +18,8 @@ from ..batch.masks import LazyMask
 from ..batch.shard import KEYWORD, current_shard
 from ..batch.whole import WholeCall
 from ..checks.keywords import refuse_unknown
+from .indexed.masks import SparseMask
+from .latent import Latent, Unexpanded
 
 # Both mean cpattn in a config. They tell which attention unsharded calls use, through copies and pickles too.
 _OVER_EAGER, _OVER_SDPA = _NAMES = ("cpattn", "cpattn_fused")
@@ -81,8 +83,28 @@ def _options(
     **keywords: Any,
 ) -> dict[str, Any]:
     refuse_unknown(keywords, "its attention", getattr(shard, "for_others", frozenset()))
-    options = {"scale": scaling, "dropout_p": dropout, "softcap": softcap, "sinks": s_aux}
-    return options | ({"deterministic": True} if deterministic else {})
+    if deterministic and not torch.are_deterministic_algorithms_enabled():
+        raise ValueError("cpattn takes no deterministic=True; call torch.use_deterministic_algorithms(True) instead")
+    options = {"scale": scaling, "dropout_p": dropout, "sinks": s_aux}
+    return options if softcap is None else options | {"softcap": softcap}
+
+
+def _sharded(q: Tensor, key: Any, value: Any, mask: LazyMask, *arguments: Any, **keywords: Any) -> Tensor:
+    keywords = {name: x for name, x in keywords.items() if x is not mask}  # the indices that it stands for
+    options = _options(mask.shard, *arguments, **keywords)
+    keys: Latent | tuple[Tensor, Tensor]
+    if isinstance(key, Unexpanded) and value is key:
+        keys = key.parts
+    else:
+        k = key.transpose(1, 2)
+        keys = k, k if value is key else value.transpose(1, 2)
+    if isinstance(mask, SparseMask):
+        if "softcap" in options:
+            raise NotImplementedError("the model caps the scores of its sparse attention, which cpattn does not")
+        return mask.attend(q, keys, **options)
+    if isinstance(keys, Latent):
+        return mask.shard.attend_to_latent(q, keys, mask.resolve(), **options)
+    return mask.shard.attend(q, *keys, mask.resolve(), **options)
 
 
 def _attend(
@@ -95,10 +117,9 @@ def _attend(
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
     """From `[batch, heads, seq, dim]` to `[batch, seq, heads, dim]`."""
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     if isinstance(attention_mask, LazyMask):
-        options = _options(attention_mask.shard, *arguments, **keywords)
-        return attention_mask.shard.attend(q, k, v, attention_mask.resolve(), **options), None
+        return _sharded(query.transpose(1, 2), key, value, attention_mask, *arguments, **keywords), None
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
     shard = keywords.get(KEYWORD) or current_shard()
     if shard is not None and quirks.has_made_bias(module):
         return shard.attend(q, k, v, Mask(), bias=attention_mask, **_options(shard, *arguments, **keywords)), None
@@ -110,6 +131,8 @@ def _attend(
             )
         raise NotImplementedError("the model builds its own attention mask, which cpattn cannot split")
 
+    if attention_mask is None and keywords.get("block_indices") is not None:
+        raise ValueError("the model has the config of one that cpattn shards; call huggingface.parallelize on it too")
     own = _unsharded_attention(module, attention_mask)
     if own is not None:
         return own(module, query, key, value, attention_mask, *arguments, **keywords)

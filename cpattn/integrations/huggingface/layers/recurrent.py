@@ -7,10 +7,7 @@ a sharded call runs, and while activation checkpointing can still run its layers
 from __future__ import annotations
 
 import math
-import sys
-import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -139,28 +136,10 @@ class _StandIn(patches.StandIn):
         return self._sharded(shard, *arguments, **keywords)
 
 
-def _files(model: nn.Module) -> Iterator[str]:
-    for cls in {cls for module in model.modules() for cls in type(module).__mro__}:
-        if cls.__module__ in sys.modules:
-            yield cls.__module__
+STAND_INS: patches.StandIns = {
+    name: partial(_StandIn, sharded) for name, sharded in (_LAYERS | {internals.RECURRENT_PADDING: _padding}).items()
+}
 
 
 def files_with_recurrences(model: nn.Module) -> list[str]:
-    """The names of the Python modules that define the model's layers, and have one of the functions."""
-    return sorted({name for name in _files(model) if _LAYERS.keys() & vars(sys.modules[name]).keys()})
-
-
-def standing_in(files: list[str]) -> ExitStack:
-    """The stand-ins are in place until the result is closed."""
-    stack = ExitStack()
-    for file in files:
-        for name, sharded in (_LAYERS | {internals.RECURRENT_PADDING: _padding}).items():
-            if name in vars(sys.modules[file]):
-                stack.enter_context(patches.patched(file, name, partial(_StandIn, sharded)))
-    return stack
-
-
-def stand_in_for(shard: WholeShard, files: list[str]) -> None:
-    """For as long as the shard lives. A checkpointed layer holds it among its keywords until it has run again."""
-    if files:
-        weakref.finalize(shard, standing_in(files).close)
+    return patches.files_with(model, _LAYERS)

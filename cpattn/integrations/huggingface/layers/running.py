@@ -6,13 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ....utils.torch_state import untraced
 from .. import quirks
 from ..batch.shard import Shard, running
 from ..wrapping import Forward
-from . import noise
+from . import latent, noise
+
+
+def wrap_layers(model: nn.Module) -> None:
+    quirks.wrap_layers(model)
+    latent.wrap_layers(model)
 
 
 class RunsLayers(Forward):
@@ -21,7 +26,7 @@ class RunsLayers(Forward):
     @untraced
     def prepare_layers(self) -> None:
         if self._with_layerdrop is None:
-            quirks.wrap_layers(self.module)
+            wrap_layers(self.module)
             self._with_layerdrop = [module for module in self.module.modules() if hasattr(module, "layerdrop")]
 
     @contextmanager

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from cpattn_kernels.runtime.uploads import upload
 
 from ....sequence.mask import has_tree
 from ....utils.torch_state import unguarded, untraced
-from .. import quirks
+from .. import patches, quirks
 from ..batch import trees
 from ..batch.masks import LazyMask
 from ..batch.placement import InPieces
@@ -26,10 +27,11 @@ from ..checks import limits
 from ..checks.keywords import OF_HEAD
 from ..checks.trial import OwnValue, Trial
 from ..layers import recurrent
+from ..layers.indexed import helpers
 from ..layers.running import RunsLayers
 from ..losses import deferred
 from ..losses.source import Source
-from ..quirks import Numbering, by_place
+from ..quirks import Numbering, by_count, by_place
 from ..wrapping import replaced
 
 # These speak of the whole sequence. The head acts on them, or the shard has read them.
@@ -59,6 +61,10 @@ class ShardsTokens(RunsLayers):
         super().__init__(module)
         self.numbering: Numbering | None = None  # known once the trial has passed
 
+    @cached_property
+    def indexed_files(self) -> list[str]:
+        return helpers.files_with_indexers(self.module)
+
     @unguarded
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         call = current_shard()
@@ -75,7 +81,10 @@ class ShardsTokens(RunsLayers):
         self.prepare_layers()
         if self.numbering is None:
             trial = Trial(self.module, self.__wrapped__)
-            with recurrent.standing_in(recurrent_files):
+            with (
+                patches.standing_in(recurrent_files, recurrent.STAND_INS),
+                patches.standing_in(self.indexed_files, helpers.STAND_INS),
+            ):
                 reason = trial.why_not_per_token(with_any_numbering=True)
                 if reason is None and recurrent_files and trial.spreads_nan():
                     reason = "it has a recurrent layer other than causal convolutions, the gated delta rule and Mamba-2"
@@ -90,12 +99,15 @@ class ShardsTokens(RunsLayers):
         if keywords.get("encoder_hidden_states") is not None:
             raise NotImplementedError("cpattn splits a single sequence, so it takes no encoder_hidden_states")
         shard = call.lay_out(keywords)
-        recurrent.stand_in_for(shard, call.recurrent_files)
+        patches.stand_in_for(shard, call.recurrent_files, recurrent.STAND_INS)
+        patches.stand_in_for(shard, self.indexed_files, helpers.STAND_INS)
         placement, (batch, length) = shard.placement, shard.structure.shape
         tokens = tokens_in(keywords)
         real = upload(shard.structure.real, tokens.device).long()
         positions = keywords.get("position_ids")
         is_by_place = positions is None and numbering is by_place
+        if positions is None and numbering is by_count and (call.given or shard.structure.packed_starts.any()):
+            raise ValueError("the model counts positions from each document's start; pass position_ids that do")
         if positions is None:
             positions = numbering(self.module, tokens, real)
         if call.given is not None and has_tree(call.given) and not call.has_own_positions:

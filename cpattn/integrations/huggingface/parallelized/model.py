@@ -27,6 +27,7 @@ from ..checks.keywords import SHARES, meant_for_others
 from ..checks.trial import can_run_alone
 from ..enabled.batch import Sealed
 from ..layers import attention, noise, recurrent, towers
+from ..layers.indexed import helpers
 from ..losses import experts, head, trl_head
 from ..wrapping import Forward, pretrained_in, replaced
 from . import again
@@ -53,6 +54,15 @@ class _Setup:
     @cached_property
     def needs_rows(self) -> bool:
         return quirks.needs_rows(self.backbone)
+
+    @cached_property
+    def counts_padding(self) -> bool:
+        return helpers.counts_padding(self.backbone)
+
+    @cached_property
+    def mixes_documents(self) -> bool:
+        """Whether it may do so in an unsharded call."""
+        return bool(self.recurrent_files or helpers.files_with_indexers(self.backbone))
 
 
 def _misses_padding(call: WholeCall) -> bool:
@@ -169,7 +179,7 @@ class _TakesWholeBatch(Forward):
             call.passes, call.draws = passes, noise.state_of_draws(tokens.device)
             call.may_drop_padding = not has_adapters_by_row and self._may_drop(keywords)
             call.for_others = meant_for_others(self.module, keywords)
-            call.recurrent_files = setup.recurrent_files
+            call.recurrent_files, call.counts_padding = setup.recurrent_files, setup.counts_padding
             if isinstance(given, Mask):
                 del keywords["attention_mask"]
             return call
@@ -181,8 +191,10 @@ class _TakesWholeBatch(Forward):
         if isinstance(given, Mask):
             raise ValueError("a Mask as attention_mask needs a call without a cache, and a token for every rank")
         may_be_packed = any(keywords.get(name) is not None for name in ("position_ids", *BOUNDARY_KEYS))
-        if setup.recurrent_files and may_be_packed and not uses_cache:  # unsharded, the documents would mix
-            raise ValueError(f"a hybrid model needs a token for each of the {setup.cp.size} ranks; pad the batch")
+        if setup.mixes_documents and may_be_packed and not uses_cache:
+            raise ValueError(
+                f"a hybrid or sparse model needs a token for each of the {setup.cp.size} ranks; pad the batch"
+            )
         return None
 
     def _may_drop(self, keywords: dict[str, Any]) -> bool:
@@ -247,7 +259,7 @@ class _TakesWholeBatch(Forward):
 def _wrap(model: Any, setup: _Setup) -> None:
     backbone = setup.backbone
     shards = ShardsTokens(backbone)
-    wrappers = [shards, *quirks.wrap_gathering_modules(backbone)]
+    wrappers = [shards, *quirks.wrap_gathering_modules(backbone), *helpers.wrap_layers(backbone)]
     try:
         with attention.switching(model, backbone):
             if can_run_alone(backbone):
@@ -292,7 +304,7 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
         backbone = backbone_of(inner)
         files = recurrent.files_with_recurrences(backbone)
         reasons = (each for part in (inner, backbone) for each in limits.reasons(part, bool(files), backbone))
-        reason = next(reasons, None)
+        reason = next(reasons, None) or next(helpers.reasons_to_refuse(backbone), None)
         if reason is not None:
             raise limits.refusal(inner, reason)
         is_causal = any(getattr(module, "is_causal", False) for module in backbone.modules())
