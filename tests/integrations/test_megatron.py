@@ -144,34 +144,128 @@ def test_packed_sequences_with_padding_and_a_group_per_batch(ranks):
     ranks(4).run(check_packed, replay=False)
 
 
-def check_mla_and_qk_clip():
-    with megatron_on_the_cpu() as state:
-        from megatron.core.transformer import dot_product_attention as own
-        from megatron.core.transformer import multi_latent_attention
+MLA = {
+    "mla": True, "rope": True, "rope_type": "rope", "q_lora_rank": 16, "kv_lora_rank": 16, "qk_head_dim": 8,
+    "qk_pos_emb_head_dim": 4, "v_head_dim": 6,
+}  # fmt: skip
+
+
+def mla_pair(state, **options):
+    """With a list that gets each head's largest score in Megatron's own attention."""
+    from megatron.core.transformer import dot_product_attention as own
+    from megatron.core.transformer import multi_latent_attention
+
+    largest = []
+
+    class Widths(own.DotProductAttention):
+        """Megatron's own attention, told MLA's widths, which only TransformerEngine's takes."""
+
+        def __init__(self, *arguments, k_channels=None, v_channels=0, **keywords):
+            super().__init__(*arguments, **keywords)
+            self.hidden_size_per_partition = self.num_attention_heads_per_partition * v_channels
+            self.scale_mask_softmax.register_forward_pre_hook(
+                lambda _, given: largest.append(given[0].detach().masked_fill(given[1], -1e9).amax((0, 2, 3)))
+            )
+
+    multi_latent_attention.HAVE_TE = False  # 0.16.1 takes TransformerEngine for installed, and then fails
+    multi_latent_attention.QuantizedTensor = ()  # and 0.21 asks `isinstance` about a class of it
+    with mock.patch("megatron.core.models.backends.DotProductAttention", Widths):
+        plain = build(state, False, **MLA | options)
+    model = build(state, True, **MLA | options)
+    model.load_state_dict(plain.state_dict())
+    return plain, model, largest
+
+
+def assert_mla_is_same(state, plain, model, latents):
+    """`latents` is the number of attention's calls that get one."""
+    from cpattn.integrations import megatron
+    from cpattn.ops import latent
+
+    for each in (plain, model):
+        each.zero_grad()
+    want = run(plain, whole_batch(), torch.ones(1, 1, SEQ, SEQ).triu(1).bool())
+    with mock.patch.object(latent, "as_inputs", wraps=latent.as_inputs) as as_inputs:
+        got = run(model, megatron.shard_batch(whole_batch()))
+    assert_same(model, got, plain, want, state.get_context_parallel_group())
+    assert as_inputs.call_count == latents
+
+
+def with_norm_inside(model, normalization):
+    """As TransformerEngine's layer has it."""
+    for layer in model.decoder.layers:
+        projection = layer.self_attention.linear_kv_up_proj
+        own = type(projection)
+
+        def forward(self, x, own=own):
+            x = x if normalization == "RMSNorm" else x - x.mean(-1, keepdim=True)
+            x = x * (x.square().mean(-1, keepdim=True) + self.eps).rsqrt() * (1 + self.layer_norm_weight)
+            return own.forward(self, x if normalization == "RMSNorm" else x + self.layer_norm_bias)
+
+        members = {"forward": forward, "__module__": "megatron.core.extensions.transformer_engine"}
+        projection.__class__ = type("TELayerNormColumnParallelLinear", (own,), members)
+        projection.layer_norm_weight = torch.nn.Parameter(torch.linspace(-0.5, 0.5, 16))
+        projection.layer_norm_bias = None if normalization == "RMSNorm" else torch.nn.Parameter(torch.ones(16))
+        projection.normalization, projection.eps, projection.zero_centered_gamma = normalization, 0.01, True
+
+
+def check_latent():
+    with megatron_on_the_cpu(tp=2) as state:
+        plain, model, _ = mla_pair(state, ready=True, recompute_granularity="selective")
+        assert_mla_is_same(state, plain, model, latents=4)
+        for normalization in ("RMSNorm", "LayerNorm"):
+            plain, model, _ = mla_pair(state, cp_comm_type="a2a")
+            for each in (plain, model):
+                with_norm_inside(each, normalization)
+            assert_mla_is_same(state, plain, model, latents=2)
+        for each in (plain, model):
+            projection = each.decoder.layers[0].self_attention.linear_kv_up_proj
+            projection.register_forward_hook(lambda module, inputs, results: (results[0].tanh(), None))
+        assert_mla_is_same(state, plain, model, latents=1)
+
+        def any_norm(cls, config, hidden_size, **keywords):  # Megatron's own refuses sequence parallelism
+            return torch.nn.LayerNorm(hidden_size)
+
+        with mock.patch("megatron.core.transformer.torch_norm.WrappedTorchNorm.__new__", any_norm):
+            plain, model, _ = mla_pair(state, sequence_parallel=True)
+        assert_mla_is_same(state, plain, model, latents=2)
+
+
+def test_mla_sends_its_latent_under_tensor_parallelism(ranks):
+    ranks(4).run(check_latent, replay=False)
+
+
+def check_sparse_attention():
+    with megatron_on_the_cpu():
+        from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+        from megatron.core.transformer.experimental_attention_variant.dsa import DSAttention
 
         from cpattn.integrations import megatron
 
-        sizes = {"q_lora_rank": 16, "kv_lora_rank": 16, "qk_head_dim": 8, "qk_pos_emb_head_dim": 4, "v_head_dim": 6}
-        options, largest = {"mla": True, "rope": True, "rope_type": "rope", "qk_clip": True, **sizes}, []
+        spec = get_gpt_layer_local_spec(multi_latent_attention=True)
+        spec.submodules.self_attention.submodules.core_attention = DSAttention
+        with pytest.raises(ValueError, match=r"DSAttention, whose indexer .* cpattn\.select_keys"):
+            megatron.convert_spec(spec)
 
-        class Widths(own.DotProductAttention):
-            """Megatron's own attention, told MLA's widths, which only TransformerEngine's takes."""
 
-            def __init__(self, *arguments, k_channels=None, v_channels=0, **keywords):
-                super().__init__(*arguments, **keywords)
-                self.hidden_size_per_partition = 4 * v_channels
-                self.scale_mask_softmax.register_forward_pre_hook(
-                    lambda _, given: largest.append(given[0].detach().masked_fill(given[1], -1e9).amax((0, 2, 3)))
-                )
+def test_sparse_attention_is_refused_with_the_way_to_build_it(ranks):
+    ranks(4).run(check_sparse_attention, replay=False)
 
-        multi_latent_attention.HAVE_TE = False  # 0.16.1 takes TransformerEngine for installed, and then fails
-        multi_latent_attention.QuantizedTensor = ()  # and 0.21 asks `isinstance` about a class of it
-        with mock.patch("megatron.core.models.backends.DotProductAttention", Widths):
-            plain = build(state, False, **options)
-        model, batch = build(state, True, **options), whole_batch()
-        model.load_state_dict(plain.state_dict())
-        want = run(plain, batch, torch.ones(1, 1, SEQ, SEQ).triu(1).bool())
-        assert_same(model, run(model, megatron.shard_batch(batch)), plain, want, state.get_context_parallel_group())
+
+def check_mla_and_qk_clip():
+    with megatron_on_the_cpu() as state:
+        from megatron.core.packed_seq_params import PackedSeqParams
+
+        from cpattn.integrations import megatron
+
+        plain, model, largest = mla_pair(state, qk_clip=True)
+        packing = PackedSeqParams("thd", *[torch.tensor([0, 8, SEQ], dtype=torch.int32)] * 4, SEQ, SEQ)
+        batch, document = whole_batch(1), torch.arange(SEQ) >= 8
+        want = run(plain, batch, (document[:, None] != document).logical_or(torch.ones(1, 1, SEQ, SEQ).triu(1)))
+        got = run(model, megatron.shard_batch(batch, packed_seq_params=packing), packed_seq_params=packing)
+        assert_same(model, got, plain, want, state.get_context_parallel_group())
+
+        plain, model, largest = mla_pair(state, qk_clip=True)
+        assert_mla_is_same(state, plain, model, latents=2)
         attention = model.decoder.layers[0].self_attention
         torch.testing.assert_close(attention.core_attention.current_max_attn_logits, largest[0])
         attention.config.qk_clip_threshold, before = 0.1, copy.deepcopy(attention.linear_q_up_proj.weight.data)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -12,9 +12,12 @@ from megatron.core.transformer.utils import is_layer_window_attention, make_shar
 from torch import Tensor, nn
 
 from ... import fp8
+from ...modules.te import tensors
 from ...modules.te.batch import MaskArgs, describe
 from ...modules.te.dot_product import DotProductAttention
 from ...modules.te.groups import on_other_group
+from ...ops import latent
+from ...ops.call import Call
 from ...utils import checks
 from ...utils.torch_state import untraced
 from . import dense_masks, settings
@@ -40,6 +43,8 @@ class CoreAttention(DotProductAttention):
     It takes the constructor of Megatron's own `DotProductAttention`, and raises for a setting in `config` that it
     cannot honour. docs/megatron.md lists the settings.
     """
+
+    up_projection: Callable[[], Tensor] | None = None  # of the layer around it, if that may pass its latent
 
     def __init__(
         self,
@@ -108,6 +113,23 @@ class CoreAttention(DotProductAttention):
 
     def _is_deterministic(self) -> bool:
         return bool(self.config.deterministic_mode)
+
+    def _is_latent(self, key: Any) -> bool:
+        return self.up_projection is not None and key.shape[-2:] == (1, self.config.kv_lora_rank)
+
+    def _batch_first(self, layers: tensors.Layers, qkv_format: str, interleave_dim: int) -> Any:
+        query, key, value, _, _ = layers
+        if not self._is_latent(key):
+            return super()._batch_first(layers, qkv_format, interleave_dim)
+        form, _ = tensors.formats(qkv_format)
+        given: dict[str, Any] = {"query": query, "key": key, "value": value}
+        return tuple(tensors.batch_first(name, x, form, *x.shape[-2:]) for name, x in given.items()), form, None
+
+    def _prepare(self, q: Tensor, k: Tensor, v: Tensor, *arguments: Any, **options: Any) -> Call:
+        if self.up_projection is not None and self._is_latent(k):
+            inputs = latent.as_inputs(q, k[:, :, 0], v[:, :, 0, self.config.qk_head_dim :], self.up_projection())
+            q, k, v, options["up"] = inputs["q"], inputs["k"], inputs["v"], inputs.get("up")
+        return super()._prepare(q, k, v, *arguments, **options)
 
     def _on_group_of(self, packed_seq_params: Any) -> AbstractContextManager[None]:
         group = group_of_batch(packed_seq_params, default=_OWN_GROUP)

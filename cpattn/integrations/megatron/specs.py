@@ -11,18 +11,28 @@ from typing import Any
 import torch
 from megatron.core.extensions import transformer_engine as te_layers
 from megatron.core.models.gpt import gpt_layer_specs
+from megatron.core.transformer.multi_latent_attention import MLASelfAttention
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer
 
 from .attention import CoreAttention
+from .latent import LatentSelfAttention
 
 _RECURRENT_LAYERS = ("MambaMixer", "GatedDeltaNet")
+_SPARSE = "DSAttention"
+_WHY_NOT_SPARSE = (
+    f"cpattn does not replace Megatron's {_SPARSE}, whose indexer scores and trains in code of its own that differs "
+    "between versions; build the layer from cpattn.select_keys, sparse_attention and indexer_loss, or use "
+    "huggingface.parallelize"
+)
 
 
 class _OtherAttention:
     """Stands in for an entry that cpattn cannot replace. Stock specs have such entries that most models never build."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        if type(self).__name__ == _SPARSE:
+            raise ValueError(_WHY_NOT_SPARSE)
         raise ValueError(
             f"this model has a layer with {type(self).__name__} as core_attention, which is not plain dot-product "
             "attention; leave that layer's spec out of convert_spec"
@@ -56,6 +66,7 @@ def _replacement(builder: Any) -> type:
 def convert_spec(spec: Any) -> Any:
     """Copy a spec, with `CoreAttention` as every `core_attention`.
 
+    A layer of latent attention then sends its latent, where its settings allow that.
     An entry of another kind of attention raises an error if the model builds it. So does one of Megatron's
     recurrent layers where there is no GPU.
 
@@ -74,6 +85,8 @@ def convert_spec(spec: Any) -> Any:
         is_recurrent = isinstance(value, type) and value.__module__.startswith("megatron.core.ssm.")
         if is_recurrent and value.__name__ in _RECURRENT_LAYERS and not torch.cuda.is_available():
             return type(value.__name__, (_RecurrentLayer,), {})
+        if value is MLASelfAttention:
+            return LatentSelfAttention
         if name != "core_attention":
             return convert(value)
         builder = getattr(value, "module", value) if isinstance(value, ModuleSpec) else value
@@ -97,6 +110,8 @@ def convert_spec(spec: Any) -> Any:
     if not replacements:
         raise ValueError("spec has no core_attention; pass a layer spec, such as get_gpt_layer_local_spec()")
     if not any(issubclass(each, CoreAttention) for each in replacements):
+        if replacements[0].__name__ == _SPARSE:
+            raise ValueError(_WHY_NOT_SPARSE)
         raise ValueError(
             f"spec has {replacements[0].__name__} as core_attention, which is not plain dot-product attention"
         )
@@ -111,6 +126,8 @@ class _GPTLayer(TransformerLayer):
             raise NotImplementedError(
                 "gpt_layer_spec has one kind of layer; with moe_layer_freq, convert get_gpt_decoder_block_spec(config)"
             )
+        if config.experimental_attention_variant == "dsa":
+            raise NotImplementedError(_WHY_NOT_SPARSE)
         if config.experimental_attention_variant is not None:
             raise NotImplementedError("gpt_layer_spec has plain attention only; unset experimental_attention_variant")
         kind = {
