@@ -18,7 +18,8 @@ from cpattn import Layout, Mask
 from cpattn.cli import launch, timing
 from cpattn.cli.bench.measure import peak_bytes
 from cpattn.cli.workload import packed_boundaries
-from cpattn.planning.cost import model, problem
+from cpattn.planning import problem
+from cpattn.planning.cost import model
 from cpattn.planning.hardware.machine import MACHINES
 from cpattn.planning.needs import Needs
 from cpattn.sequence import geometry

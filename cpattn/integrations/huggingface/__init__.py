@@ -7,7 +7,7 @@ Each line imports only those below it:
     parallelized/               the route `parallelize`, with `token_log_probs`
     enabled/                    the route `enable`, with `shard_batch`
     losses/                     losses that never build the whole logits
-    layers/                     attention, recurrences, vision towers and random numbers on a shard
+    layers/                     attention, indexers, recurrences, vision towers and random numbers on a shard
     balanced/                   `cp_size="auto"`: the ranks' own batches in one row
     checks/                     what is refused
     quirks.py                   all that is special to single models
