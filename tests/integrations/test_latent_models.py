@@ -73,6 +73,23 @@ def test_an_enabled_model_sends_it_too(ranks):
     ranks(2).run(check_enabled)
 
 
+def check_compiled():
+    from cpattn.integrations import huggingface
+
+    plain, batch = deepseek(), collate("padded")
+    huggingface.enable(model := copy.deepcopy(plain))
+    torch._dynamo.reset()
+    model.compile(backend="aot_eager")
+    got = loss_and_gradients(model, huggingface.shard_batch(batch, cases.context("p2p")))
+    assert_mean_is(got, loss_and_gradients(plain, batch))
+    torch.testing.assert_close(model(batch["input_ids"]).logits, plain(batch["input_ids"]).logits)
+
+
+@pytest.mark.long
+def test_it_compiles_for_sharded_and_unsharded_calls(ranks):
+    ranks(2).run(check_compiled)
+
+
 class _ScalesChannels(torch.nn.Dropout):
     """Dropout that is alike for all tokens, so that a sharded run can be compared."""
 

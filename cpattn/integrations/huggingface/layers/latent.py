@@ -108,23 +108,11 @@ class Unexpanded:
         raise _TouchedKeysError
 
 
-@torch_state.untraced
-def _swap_running(layer: nn.Module | None) -> nn.Module | None:
-    """The layer whose sharded call runs on this thread. It returns the one before."""
-    outer, _THREAD.layer = _running(), layer
-    return outer
-
-
-@torch_state.untraced
-def _running() -> nn.Module | None:
-    return getattr(_THREAD, "layer", None)
-
-
 class _KeepsLatent(Forward):
     """For the method that expands. It takes `[batch, 1, seq, dim]`."""
 
     def __call__(self, latent: Tensor, k_rope: Tensor) -> tuple[Any, Any]:
-        is_sharded = _running() is self.module
+        is_sharded = getattr(_THREAD, "is_in_sharded_layer", False)
         parts = _as_latent(internals.up_projection(self.module), latent[:, 0], k_rope[:, 0]) if is_sharded else None
         return self.__wrapped__(latent, k_rope) if parts is None else (Unexpanded(parts),) * 2
 
@@ -134,12 +122,15 @@ class _MayKeepLatent(Forward):
 
     needs_keys = False  # as a trial has shown
 
-    @torch_state.unguarded
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        mask = next((x for x in (*arguments, *keywords.values()) if isinstance(x, LazyMask)), None)
-        if mask is None or self.needs_keys:
+        masks = [x for x in (*arguments, *keywords.values()) if isinstance(x, LazyMask)]
+        if not masks or self.needs_keys:
             return self.__wrapped__(*arguments, **keywords)
-        outer = _swap_running(self.module)
+        return self._sharded(masks[0], arguments, keywords)
+
+    @torch_state.unguarded
+    def _sharded(self, mask: LazyMask, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        _THREAD.is_in_sharded_layer = True
         try:
             return self.__wrapped__(*arguments, **keywords)
         except (_TouchedKeysError, TypeError):  # an operator, such as `*`, raises the second
@@ -147,7 +138,7 @@ class _MayKeepLatent(Forward):
                 raise
             self.needs_keys = True
         finally:
-            _swap_running(outer)
+            _THREAD.is_in_sharded_layer = False
         return self.__wrapped__(*arguments, **keywords)
 
 
