@@ -57,6 +57,7 @@ def select_keys(
         group: Choose among groups of so many tokens, which count from a document's start and skip padding. A group
             has the score of its best visible token.
         pooled: `k` comes from `pool_keys`, and gives a group its score. Only finished groups are chosen.
+            It needs a `group` of 2 or more.
         local: The query's own group and those before it, so many in all, are chosen first. They count in `budget`.
         unfinished: With `pooled`, add a last column with the query's own group, unless the query finishes it.
         choices: Cut the heads into so many parts that each choose for themselves, as for the key heads of GQA.
@@ -144,9 +145,10 @@ def sparse_attention(
         mask: It bounds the choice. Only keys that it shows are sent.
         sharding: The split of the sequence. Without it the call is local.
         v_dim: Where `v` is `None`; by default `dim`.
-        group: An index stands for all visible tokens of its group. Groups are those of `select_keys`.
+        group: The position of any token stands for all visible tokens of its group. Groups are those of
+            `select_keys`.
         pooled_k: Like `k`, from `pool_keys`. An index then stands for its group's pooled key, which is visible if the
-            group's last token is. `k` and `v` serve only the window.
+            group's last token is. `k` and `v` serve only the window. It needs a `group` of 2 or more.
         pooled_v: Like `v`, and given where that is.
         window: Tokens that both it and `mask` show join the softmax, as with `Mask(window=(127, 0))`.
         scale: The factor on `q . k`; by default `dim ** -0.5`.

@@ -29,6 +29,8 @@ class Bounds(NamedTuple):
 
 def where(mask: Mask | Bounds | None, sharding: Sharding | None) -> Where:
     mask, documents = mask if isinstance(mask, Bounds) else (mask, None)
+    if mask is not None:
+        checks.instance("mask", mask, Mask, "Describe it with cpattn.Mask, or with Mask.from_function.")
     encodings = place(mask, sharding, None).encodings
     encoded = None if documents is None else encode(documents)
     return Where(encodings.mask, encoded, encodings.layout, encodings.group_spec, encodings.checksum)

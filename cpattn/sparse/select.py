@@ -69,10 +69,10 @@ class _Select(Function):
     name, arguments = "select_keys", Arguments
 
     def __init__(self, given: Arguments, setting: Setting) -> None:
-        if given.local:
-            geometry.refuse_tree(setting.mask, "local counts", "give sparse_attention a window from Mask.tree")
         self._given = given
         self._groups = setting.groups(given.group) if given.group > 1 else None
+        if given.local:
+            geometry.refuse_tree(setting.mask, "local counts", "give sparse_attention a window from Mask.tree")
         self._seen = seen_under(setting.mask, setting.site, self._groups if given.pooled else None)
         self._indexer = Indexer.of(given.q, given.weights, given.relu, given.choices, given.backend, setting)
 

@@ -42,7 +42,8 @@ HYBRIDS = {
 
 
 def check_left_padding_that_predicts(name):
-    plain, model = pair(build(name, attention="sdpa", **HYBRIDS[name]))
+    without_biases = {key: x for key, x in HYBRIDS[name].items() if key != "conv_bias"}
+    plain, model = pair(build(name, attention="sdpa", **without_biases))
     batch, counts = collate("padded"), count_tokens(model)
     batch["labels"][0, 4] = 7
     assert_equal(plain, model, batch)
@@ -52,6 +53,22 @@ def check_left_padding_that_predicts(name):
 @pytest.mark.parametrize("name", ["qwen3_5_text", "lfm2", "bamba"])
 def test_of_left_padding_only_the_token_that_predicts_is_kept(ranks, name):
     ranks(2).run(check_left_padding_that_predicts, name)
+
+
+def check_bias_on_left_padding():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["in_proj_qkv"], init_lora_weights=False, lora_bias=True)
+    models = []
+    for each in pair(build("qwen3_5_text", **HYBRIDS["qwen3_5_text"])):
+        torch.manual_seed(0)
+        models.append(peft.get_peft_model(each, config))
+    assert_equal(*models, collate("padded"))
+
+
+@pytest.mark.filterwarnings("ignore:.*lora_bias")
+def test_left_padding_stays_where_a_bias_carries_it_into_the_state(ranks):
+    ranks(2).run(check_bias_on_left_padding)
 
 
 def check_model(name):

@@ -195,6 +195,39 @@ def test_a_trainer_balances_their_steps(ranks, tmp_path, name, limit):
     ranks(2).run(check_trainer, name, tmp_path, limit)
 
 
+def check_documents_without_positions():
+    plain, model = pair(sparse("deepseek_v4"))
+    packed = collate("packed")
+    want, document = one_by_one(plain, packed), (packed.pop("position_ids") == 0).cumsum(1)
+    mask = cpattn.Mask(causal=True, documents=[[(0, 3), (3, 8), (8, 19)], [(0, 1), (1, 19)]])
+    for stated in ({"attention_mask": mask}, {"seq_idx": document}):
+        assert_mean_is(loss_and_gradients(model, packed | stated), want)
+
+
+def test_pooled_keys_and_queries_both_count_from_a_documents_start(ranks):
+    ranks(2).run(check_documents_without_positions)
+
+
+def check_saved_modules():
+    import peft
+
+    for name, saved in (
+        ("deepseek_v32", "self_attn"),
+        ("minimax_m3_vl_text", "indexer"),
+        ("minimax_m3_vl_text", "self_attn"),
+        ("deepseek_v4", "compressor"),
+    ):
+        config = peft.LoraConfig(target_modules=["embed_tokens"], modules_to_save=[saved], init_lora_weights=False)
+        plain, model = pair(peft.get_peft_model(sparse(name), config))
+        assert_equal(plain, model, batch := collate("padded"))
+        got, want = (each(batch["input_ids"], use_cache=True).logits for each in (model, plain))
+        torch.testing.assert_close(got, want)
+
+
+def test_peft_may_have_copied_their_modules(ranks):
+    ranks(2).run(check_saved_modules)
+
+
 def check_tree():
     plain, model = pair(sparse("deepseek_v32"))
     tokens = collate("packed")["input_ids"][:1]
@@ -240,8 +273,10 @@ def check_refusals():
     with pytest.raises(ValueError, match="mixes tokens"):
         pair(plain)
     _, model = pair(plain := sparse("deepseek_v4"))
-    with pytest.raises(ValueError, match="pass position_ids"):
-        model(collate("packed")["input_ids"], attention_mask=cpattn.Mask(causal=True, cu_seqlens=[0, 5, 19]))
+    with pytest.raises(ValueError, match="groups of tokens are counted"):
+        huggingface.token_log_probs(model, cpattn.PrefixTree([[1, 2, 3, 4], [1, 2, 5]]))
+    with pytest.raises(ValueError, match="raise index_topk_blocks"):
+        pair(sparse("minimax_m3_vl_text", index_local_blocks=3))
     with pytest.raises(ValueError, match="a token for each"):
         model(torch.ones(1, 1, dtype=torch.long), position_ids=torch.zeros(1, 1, dtype=torch.long))
     compressor = type(plain.model.layers[0].self_attn.compressor)

@@ -6,7 +6,7 @@ The sections, in order:
     OPT, RoBERTa, DeepSeek V4       other ways to number the tokens
     BERT, Doge, Qwen4               modules that need other tokens
     Qwen3-VL                        features of images for the first layers
-    PEFT                            adapters by row, and activated ones
+    PEFT                            adapters by row, copied layers, and activated adapters
     ESM, Kolibri, Inkling           what is refused
 """
 
@@ -291,7 +291,7 @@ def own_inputs(backbone: Forward, keywords: Mapping[str, Any], shard: WholeShard
     return {_IS_IMAGE: everywhere, _IMAGE_FEATURES: [placement.send(x).flatten(0, 1) for x in rows]}
 
 
-# ---- PEFT hooks its layers with a value for each row of the batch.
+# ---- PEFT. For adapters by row, it hooks its layers with a value for each row of the batch.
 
 
 def _hooked_values(model: nn.Module) -> Iterator[str]:
@@ -303,6 +303,13 @@ def _hooked_values(model: nn.Module) -> Iterator[str]:
 def has_adapters_by_row(model: nn.Module) -> bool:
     """PEFT takes their names only in evaluation."""
     return hasattr(model, "peft_config") and not model.training and "adapter_names" in _hooked_values(model)
+
+
+def copied_configs(model: Any) -> list[Any]:
+    """PEFT copies a text layer in `modules_to_save` together with its config."""
+    copies = (module for name, module in model.named_modules() if "modules_to_save" in name.split("."))
+    configs = (vars(module).get("config") for module in copies)
+    return [config for config in configs if type(config) is type(model.config.get_text_config())]
 
 
 def refuse_activated_adapters(model: nn.Module) -> None:

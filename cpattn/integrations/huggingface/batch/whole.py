@@ -15,6 +15,7 @@ from ....distributed.context import ContextParallel
 from ....distributed.sharding import add_to_checksum
 from ....sequence import links
 from ....sequence.mask import Mask, tree_of
+from ....sparse.groups import groups_of
 from . import masks
 from .masks import Edges, Function, LazyMask
 from .pieces import Pieces, from_first_to_last
@@ -115,6 +116,15 @@ class WholeShard(Shard):
             return self.causal()
         return self.placement.masks({None: BatchMask(self._of_batch.among_real_tokens(), None)})[None]
 
+    def has_stated_documents(self) -> bool:
+        return self._stated is not None or bool(self.structure.packed_starts.any())
+
+    def counts_in_documents(self) -> Ints:
+        """`[batch, seq]`: the number of real tokens before each in its document, and 0 for padding."""
+        batch, length = self.structure.shape
+        groups = groups_of(self._stated or self._of_batch.plain(Edges(causal=True)), length, batch, 1)
+        return np.append(groups.before, 0)[groups.of_place].reshape(batch, length)
+
     def continues(self) -> np.ndarray:
         """Whether each token has a next one in its document, and neither is padding."""
         if self._stated is None:
@@ -165,7 +175,8 @@ class WholeCall:
         has_own_positions: Whether the caller gave `position_ids`. If not, the model numbers a tree as one sequence.
         for_others: See `Shard`.
         recurrent_files: The Python modules that define the model's recurrent layers.
-        counts_padding: Whether a token's results depend on how much padding comes before it.
+        counts_padding: Whether the model's groups of tokens count the padding before them.
+        carries_padding: It tells whether the model's recurrent layers may carry something over from that padding.
         anchors: Results whose backward pass must run on every rank, even on one that does not use them.
         shard: That of the backbone's latest call.
     """
@@ -185,6 +196,7 @@ class WholeCall:
         self.for_others: frozenset[str] = frozenset()
         self.recurrent_files: list[str] = []
         self.counts_padding = False
+        self.carries_padding: Callable[[], bool] = lambda: False
         self.draws = b""
         self.may_drop_padding = False
         self.targets: Tensor | None = None
@@ -204,7 +216,8 @@ class WholeCall:
             return everything
         predicts = _predicting(structure.on_host.of(self.targets), structure.shape)
         needed = structure.real | predicts
-        needed[:, 0] |= self.counts_padding & needed.any(axis=1)
+        if not needed[:, 0].all() and (self.counts_padding or self.carries_padding()):
+            needed[:, 0] = needed.any(axis=1)
         kept = from_first_to_last(needed)
         return kept if self.passes is not None or kept.sum() >= self.cp.size else everything
 

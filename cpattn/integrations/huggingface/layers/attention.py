@@ -36,6 +36,7 @@ def _switch(config: Any, supports_sdpa: bool) -> None:
 def switching(*models: Any) -> Iterator[None]:
     """Switch the models' text attention to cpattn. An error in the block switches it back."""
     configs = [(config, model) for model in models for config in (model.config, model.config.get_text_config())]
+    configs += [(config, model) for model in models for config in quirks.copied_configs(model)]
     before = [internals.attention_name(config) for config, _ in configs]
     try:
         for config, model in configs:

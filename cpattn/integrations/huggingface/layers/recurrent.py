@@ -143,3 +143,8 @@ STAND_INS: patches.StandIns = {
 
 def files_with_recurrences(model: nn.Module) -> list[str]:
     return patches.files_with(model, _LAYERS)
+
+
+def has_biases(model: nn.Module) -> bool:
+    """A recurrent layer sets its padding to zero before its projections. After a bias, padding changes its state."""
+    return any(isinstance(module, nn.Linear) and module.bias is not None for module in model.modules())

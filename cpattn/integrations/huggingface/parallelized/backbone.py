@@ -106,8 +106,8 @@ class ShardsTokens(RunsLayers):
         real = upload(shard.structure.real, tokens.device).long()
         positions = keywords.get("position_ids")
         is_by_place = positions is None and numbering is by_place
-        if positions is None and numbering is by_count and (call.given or shard.structure.packed_starts.any()):
-            raise ValueError("the model counts positions from each document's start; pass position_ids that do")
+        if positions is None and numbering is by_count and shard.has_stated_documents():
+            positions = upload(shard.counts_in_documents(), tokens.device)
         if positions is None:
             positions = numbering(self.module, tokens, real)
         if call.given is not None and has_tree(call.given) and not call.has_own_positions:

@@ -59,6 +59,10 @@ class _Setup:
     def counts_padding(self) -> bool:
         return helpers.counts_padding(self.backbone)
 
+    def carries_padding(self) -> bool:
+        """It is asked anew, since an adapter may have been added."""
+        return bool(self.recurrent_files) and recurrent.has_biases(self.backbone)
+
     @cached_property
     def mixes_documents(self) -> bool:
         """Whether it may do so in an unsharded call."""
@@ -180,6 +184,7 @@ class _TakesWholeBatch(Forward):
             call.may_drop_padding = not has_adapters_by_row and self._may_drop(keywords)
             call.for_others = meant_for_others(self.module, keywords)
             call.recurrent_files, call.counts_padding = setup.recurrent_files, setup.counts_padding
+            call.carries_padding = setup.carries_padding
             if isinstance(given, Mask):
                 del keywords["attention_mask"]
             return call
