@@ -28,6 +28,7 @@ from ..checks.keywords import OF_HEAD
 from ..checks.trial import OwnValue, Trial
 from ..layers import recurrent
 from ..layers.indexed import helpers
+from ..layers.indexed.modules import files_with_indexers
 from ..layers.running import RunsLayers
 from ..losses import deferred
 from ..losses.source import Source
@@ -63,7 +64,7 @@ class ShardsTokens(RunsLayers):
 
     @cached_property
     def indexed_files(self) -> list[str]:
-        return helpers.files_with_indexers(self.module)
+        return files_with_indexers(self.module)
 
     @unguarded
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:

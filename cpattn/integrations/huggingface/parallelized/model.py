@@ -27,7 +27,7 @@ from ..checks.keywords import SHARES, meant_for_others
 from ..checks.trial import can_run_alone
 from ..enabled.batch import Sealed
 from ..layers import attention, noise, recurrent, towers
-from ..layers.indexed import helpers
+from ..layers.indexed import modules as indexed
 from ..losses import experts, head, trl_head
 from ..wrapping import Forward, pretrained_in, replaced
 from . import again
@@ -57,7 +57,7 @@ class _Setup:
 
     @cached_property
     def counts_padding(self) -> bool:
-        return helpers.counts_padding(self.backbone)
+        return indexed.counts_padding(self.backbone)
 
     def carries_padding(self) -> bool:
         """It is asked anew, since an adapter may have been added."""
@@ -66,7 +66,7 @@ class _Setup:
     @cached_property
     def mixes_documents(self) -> bool:
         """Whether it may do so in an unsharded call."""
-        return bool(self.recurrent_files or helpers.files_with_indexers(self.backbone))
+        return bool(self.recurrent_files or indexed.files_with_indexers(self.backbone))
 
 
 def _misses_padding(call: WholeCall) -> bool:
@@ -264,7 +264,7 @@ class _TakesWholeBatch(Forward):
 def _wrap(model: Any, setup: _Setup) -> None:
     backbone = setup.backbone
     shards = ShardsTokens(backbone)
-    wrappers = [shards, *quirks.wrap_gathering_modules(backbone), *helpers.wrap_layers(backbone)]
+    wrappers = [shards, *quirks.wrap_gathering_modules(backbone), *indexed.wrap_layers(backbone)]
     try:
         with attention.switching(model, backbone):
             if can_run_alone(backbone):
@@ -309,7 +309,7 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
         backbone = backbone_of(inner)
         files = recurrent.files_with_recurrences(backbone)
         reasons = (each for part in (inner, backbone) for each in limits.reasons(part, bool(files), backbone))
-        reason = next(reasons, None) or next(helpers.reasons_to_refuse(backbone), None)
+        reason = next(reasons, None) or next(indexed.reasons_to_refuse(backbone), None)
         if reason is not None:
             raise limits.refusal(inner, reason)
         is_causal = any(getattr(module, "is_causal", False) for module in backbone.modules())

@@ -26,7 +26,8 @@ class Compression(IndexedMask):
     """
 
     def __init__(self, of: IndexedMask, device: torch.device) -> None:
-        super().__init__(of.shard, of.steps, torch.zeros(1, 1, dtype=torch.long, device=device))
+        of_no_query = torch.zeros(1, 1, dtype=torch.long, device=device)
+        super().__init__(of.shard, of.steps, counts=of_no_query)
         self.indices: Tensor | None = None
 
 

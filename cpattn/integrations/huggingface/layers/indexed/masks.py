@@ -13,7 +13,7 @@ from .steps import Alone, Sharded
 
 
 class IndexedMask(LazyMask):
-    """In transformers, this is the count of real tokens up to each token. Only a trial has those `counts`."""
+    """In transformers, this is the count of real tokens up to each token. `counts` is what a slice of it reads."""
 
     def __init__(self, shard: Any, steps: Sharded | Alone, counts: Tensor | None = None) -> None:
         super().__init__(shard, lambda: None)
@@ -33,9 +33,8 @@ def _absorbed(q: Tensor, parts: Latent, attend: Any, scale: float | None, **opti
     plain, rotary = q.tensor_split([plain_dim], dim=3)
     folded = torch.cat([torch.einsum("bshd,hdl->bshl", plain, to_keys), rotary], dim=3)
     k = torch.cat([latent, k_rope], dim=2)[:, :, None]
-    out = attend(
-        folded, k, None, v_dim=latent.shape[2], scale=q.shape[3] ** -0.5 if scale is None else scale, **options
-    )
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    out = attend(folded, k, None, v_dim=latent.shape[2], scale=scale, **options)
     return torch.einsum("bshl,hvl->bshv", out, to_values)
 
 
