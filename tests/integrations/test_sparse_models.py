@@ -300,6 +300,7 @@ def check_on_pretend_gpu(name):
             assert_mean_is(got, want)
 
 
-@pytest.mark.parametrize("name", ["deepseek_v32", pytest.param("minimax_m3_vl_text", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["deepseek_v32", "minimax_m3_vl_text"])
 def test_on_the_pretend_gpu(on_pretend_gpu, name):
     on_pretend_gpu(2, check_on_pretend_gpu, name)
