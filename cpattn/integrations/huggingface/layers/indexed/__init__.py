@@ -3,7 +3,7 @@
 The model's own code computes the indexer's queries, keys and weights. Stand-ins for the helpers that its families
 share take over where tokens meet.
 
-    steps        where tokens meet: in a sharded call and in a trial
+    steps        what the stand-ins do, in a sharded call and in a trial
     masks        the mask that these layers get, and the keys that they have chosen
     scores       the indexer's scores, as a formula that is never evaluated for all pairs
     helpers      the stand-ins
