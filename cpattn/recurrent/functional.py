@@ -90,7 +90,7 @@ def causal_conv1d(
         x: This rank's tokens, `[batch, tokens, channels]`.
         weight: `[channels, width]`. Its gradient is this rank's share, like that of any other parameter.
         bias: `[channels]`.
-        mask: It gives the documents; its other conditions are for attention. The default is the sharding's mask.
+        mask: It gives the documents or the tree; the rest is for attention. The default is the sharding's mask.
         sharding: How the tokens are split. Without it the call is local.
         activation: `None` or `"silu"`.
 
@@ -98,7 +98,7 @@ def causal_conv1d(
         A tensor like `x`, with zeros at padding.
 
     Raises:
-        ValueError: If the shapes do not fit, the mask is a tree, or the ranks disagree on the call.
+        ValueError: If the shapes do not fit, or the ranks disagree on the call.
     """
 
     def describe() -> Layer:
@@ -134,7 +134,7 @@ def gated_delta_rule(
         v: Its values, `[batch, tokens, heads, value dim]`.
         g: The logarithm of the decay, at most 0: `[batch, tokens, heads]`, or with a last axis of `key dim`.
         beta: How strongly each token writes, `[batch, tokens, heads]`.
-        mask: It gives the documents; its other conditions are for attention. The default is the sharding's mask.
+        mask: It gives the documents or the tree; the rest is for attention. The default is the sharding's mask.
         sharding: How the tokens are split. Without it the call is local.
         scale: By default `key dim ** -0.5`.
         normalize_qk: First divide `q` and `k` by `sqrt(their squared norm + 1e-6)`.
@@ -144,7 +144,7 @@ def gated_delta_rule(
         A tensor like `v`, with zeros at padding.
 
     Raises:
-        ValueError: If the shapes do not fit, the mask is a tree, the backend cannot run, or the ranks disagree.
+        ValueError: If the shapes do not fit, the backend cannot run, or the ranks disagree.
     """
 
     def describe() -> Layer:
@@ -184,7 +184,7 @@ def mamba2_scan(
         B: `[batch, tokens, groups, state dim]`. The groups divide the heads.
         C: Like `B`.
         D: `[heads]`.
-        mask: It gives the documents; its other conditions are for attention. The default is the sharding's mask.
+        mask: It gives the documents or the tree; the rest is for attention. The default is the sharding's mask.
         sharding: How the tokens are split. Without it the call is local.
         backend: `"torch"` or `"fla"`. The default is flash-linear-attention wherever it can run.
 
@@ -192,7 +192,7 @@ def mamba2_scan(
         A tensor like `x`, with zeros at padding.
 
     Raises:
-        ValueError: If the shapes do not fit, the mask is a tree, the backend cannot run, or the ranks disagree.
+        ValueError: If the shapes do not fit, the backend cannot run, or the ranks disagree.
     """
 
     def describe() -> Layer:

@@ -17,7 +17,7 @@ from ..distributed.group_spec import INPUT_ERRORS, GroupSpec
 from ..distributed.routing import Place
 from ..sequence import geometry
 from ..sequence.layout import Layout, runs_of
-from ..sequence.mask import Mask, arrays_of, leaves
+from ..sequence.mask import Mask, arrays_of, has_tree, leaves, tree_of
 from ..utils import torch_state
 from ..utils.encoding import decode
 from ..utils.registration import host_operator
@@ -48,7 +48,10 @@ def _check(layer: Layer, mask: Mask, layout: Layout, rank: int) -> None:
     if rows != runs_of(layout).counts[rank]:
         held = runs_of(layout).counts[rank]
         raise ValueError(f"{layer.name} got {rows} tokens, but this rank's part has {held}; pass sharding.shard(x, 1)")
-    geometry.refuse_tree(mask, f"{layer.name} runs", "pass the sequences as separate rows or packed documents")
+    if has_tree(mask) and tree_of(mask) is None:
+        raise ValueError(
+            f"{layer.name} follows the paths of a plain Mask.tree, but not of a combined mask; pass the tree"
+        )
     if any(
         arrays_of(each).cu_seqlens_kv is not None or arrays_of(each).documents_kv is not None for each in leaves(mask)
     ):

@@ -5,6 +5,8 @@ A *piece* is a run of one document's tokens on one rank. The rows of a batch are
     documents   a a a a a a b b . .
     ranks       0 0 1 1 0 0 0 1 1 1
     pieces      [ ] [ ] [ ] [][]
+
+A tree's segments are cut in the same way. The first piece of a segment continues the last piece of its parent.
 """
 
 from __future__ import annotations
@@ -14,12 +16,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cpattn_kernels.indexing.ranges import Ints, expand, overlaps
+from cpattn_kernels.indexing.ranges import Ints, distinct, expand, offsets, overlaps
 from cpattn_kernels.runtime.caches import cached
 
 from ..sequence import links
 from ..sequence.layout import Layout, runs_of
-from ..sequence.mask import Mask
+from ..sequence.mask import Mask, tree_of
 
 
 class Messages(NamedTuple):
@@ -31,31 +33,80 @@ class Messages(NamedTuple):
 
 
 class Halo(NamedTuple):
-    """The tokens just before each piece, in its document."""
+    """The tokens just before each piece, in its document or on its path."""
 
     piece: Ints
     distance: Ints  # 1 for the token next to the piece
     messages: Messages  # an item is a row among its holder's real tokens
 
 
+class _Segments(NamedTuple):
+    """Documents, or the segments of a tree. None is empty."""
+
+    start: Ints
+    stop: Ints
+    batch_row: Ints
+    parent: Ints  # or -1
+    depth: Ints  # the number of tokens on the path before it
+
+
+def _segments_of(mask: Mask, length: int, batch: int) -> _Segments:
+    found, tree = links.documents(mask, length), tree_of(mask)
+    start, stop, row = found.start, found.stop, found.batch_row
+    parent, depth = np.full(len(start), -1), np.zeros_like(start)
+    if tree is not None:
+        bounds = offsets(tree.lengths)
+        start, stop, row = bounds[:-1], bounds[1:], np.zeros_like(tree.lengths)
+        parent, depth = tree.nearest_with_tokens(), tree.depths()
+    is_kept = start < stop
+    parent = np.where(parent < 0, -1, (is_kept.cumsum() - 1)[parent])
+    segments = _Segments(*(column[is_kept] for column in (start, stop, row, parent, depth)))
+    if found.batch_size is not None:
+        return segments
+    start, stop, _, parent, depth = (np.tile(column, batch) for column in segments)
+    row = np.arange(batch).repeat(len(segments.start))
+    return _Segments(start, stop, row, np.where(parent < 0, -1, parent + row * len(segments.start)), depth)
+
+
+class _Needs(NamedTuple):
+    """Each rank needs the summaries of a segment's pieces from `first` up to `stop`. By segment, and then rank."""
+
+    rank: Ints
+    first: Ints
+    stop: Ints
+
+
 class DocumentSplit:
-    """All ranks' pieces, in the order of the batch. Every attribute has an entry for each."""
+    """All ranks' pieces, in the order of the batch. Every attribute has an entry for each.
+
+    Attributes:
+        offset: The number of tokens before it in its document, or on its path.
+        previous: The piece that it continues, or -1.
+        level: The number of pieces before it in its document, or on its path.
+        is_last: Whether no piece continues it.
+    """
 
     def __init__(self, mask: Mask, layout: Layout, batch: int) -> None:
-        runs, found = runs_of(layout), links.documents(mask, layout.seq_len)
-        is_kept = found.start < found.stop
-        start, stop, row = found.start[is_kept], found.stop[is_kept], found.batch_row[is_kept]
-        if found.batch_size is None:
-            start, stop, row = np.tile(start, batch), np.tile(stop, batch), np.arange(batch).repeat(len(start))
-        document, run = overlaps(start, stop, runs.starts, runs.stops)
+        runs, segments = runs_of(layout), _segments_of(mask, layout.seq_len, batch)
+        segment, run = overlaps(segments.start, segments.stop, runs.starts, runs.stops)
         self.layout = layout
         self.owner = runs.owners[run]
-        self.start = np.maximum(start[document], runs.starts[run])
-        self.length = np.minimum(stop[document], runs.stops[run]) - self.start
-        self.batch_row = row[document]
-        self.offset = self.start - start[document]  # in its document
-        self.first = document.searchsorted(document)  # its document's first piece
-        self.is_last = document.searchsorted(document, "right") - 1 == np.arange(len(document))
+        self.start = np.maximum(segments.start[segment], runs.starts[run])
+        self.length = np.minimum(segments.stop[segment], runs.stops[run]) - self.start
+        self.batch_row = segments.batch_row[segment]
+        self.offset = self.start - segments.start[segment] + segments.depth[segment]
+        self._segment, self._parent = segment, segments.parent
+        self._bounds = bounds = segment.searchsorted(np.arange(len(segments.start) + 1))  # of each segment's pieces
+
+        piece = np.arange(len(segment))
+        self.previous = piece - 1
+        self.previous[bounds[:-1]] = bounds[segments.parent + 1] - 1
+        self.is_last = ~np.isin(piece, self.previous)
+        levels = np.zeros(len(segments.start), dtype=np.int64)
+        for child in np.flatnonzero(segments.parent >= 0).tolist():
+            parent = segments.parent[child]
+            levels[child] = levels[parent] + bounds[parent + 1] - bounds[parent]
+        self.level = piece - bounds[segment] + levels[segment]
 
     def rows_of(self, rank: int) -> Ints:
         """The rank's real tokens, among its `batch * local tokens` rows."""
@@ -67,35 +118,45 @@ class DocumentSplit:
         return self.owner.repeat(self.length)
 
     @cached_property
-    def _latest(self) -> Ints:
-        """Each rank's last piece of each document. It needs the summaries of all pieces before that."""
-        key = self.first * self.layout.ranks + self.owner
-        _, from_end = np.unique(key[::-1], return_index=True)
-        return len(key) - 1 - from_end
+    def _needs(self) -> _Needs:
+        """A rank needs all that comes before its own pieces: in their segment, and in the segments on its path."""
+        ranks = self.layout.ranks
+        keys, stops = [self._segment * ranks + self.owner], [np.arange(len(self.owner))]
+        segment, rank = np.divmod(keys[0], ranks)
+        while (has_parent := self._parent[segment] >= 0).any():
+            keys.append(distinct(self._parent[segment[has_parent]] * ranks + rank[has_parent]))
+            segment, rank = np.divmod(keys[-1], ranks)
+            stops.append(self._bounds[segment + 1])
+        key, which = np.unique(np.concatenate(keys), return_inverse=True)
+        stop = np.zeros_like(key)
+        np.maximum.at(stop, which, np.concatenate(stops))
+        return _Needs(key % ranks, self._bounds[key // ranks], stop)
 
     def summary_messages(self) -> Messages:
-        """By document, then target, then piece."""
-        wanting, piece = expand(self.first[self._latest], self._latest)
-        return Messages(piece, self.owner[piece], self.owner[self._latest][wanting])
+        """By segment, then target, then piece."""
+        need, piece = expand(self._needs.first, self._needs.stop)
+        return Messages(piece, self.owner[piece], self._needs.rank[need])
 
     def summary_bytes(self, summary: int, transition: int) -> int:
         """What all ranks send to others. A document's first piece needs no transition."""
-        latest = self._latest
-        first = self.first[latest]
-        summaries = int((latest - first).sum()) - (len(self.owner) - len(latest))
-        return summaries * (summary + transition) - int((self.owner[latest] != self.owner[first]).sum()) * transition
+        rank, first, stop = self._needs
+        count = len(self.owner)
+        by_owner = np.sort(self.owner * count + np.arange(count))
+        own = by_owner.searchsorted(rank * count + stop) - by_owner.searchsorted(rank * count + first)
+        beginnings = (stop > first) & (self.offset[first] == 0) & (self.owner[first] != rank)
+        return int((stop - first - own).sum()) * (summary + transition) - int(beginnings.sum()) * transition
 
     def halo(self, reach: int) -> Halo:
         piece, distance = expand(np.ones_like(self.offset), np.minimum(self.offset, reach) + 1)
-        # Counted over all real tokens of the batch, a document's pieces lie end to end.
-        begins = self.length.cumsum() - self.length
-        token = begins[piece] - distance
-        source = begins.searchsorted(token, "right") - 1
+        source, from_end = self.previous[piece], distance
+        while (is_earlier := from_end > self.length[source]).any():
+            from_end = np.where(is_earlier, from_end - self.length[source], from_end)
+            source = np.where(is_earlier, self.previous[source], source)
         by_owner = self.owner.argsort(kind="stable")
         before = self.length[by_owner].cumsum() - self.length[by_owner]
-        first_row = np.empty_like(begins)
+        first_row = np.empty_like(before)
         first_row[by_owner] = before - before[self.owner[by_owner].searchsorted(self.owner[by_owner])]
-        row = first_row[source] + token - begins[source]
+        row = first_row[source] + self.length[source] - from_end
         return Halo(piece, distance, Messages(row, self.owner[source], self.owner[piece]))
 
 

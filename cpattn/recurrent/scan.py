@@ -5,8 +5,8 @@
     3. Each rank chains what it has received, `S = transition @ S + summary`, up to the start of each of its pieces.
     4. It scans its pieces from those states.
 
-Backward takes the same steps in reverse. LASP-2 (https://arxiv.org/abs/2502.07563) exchanges states in one step too,
-but gathers them on all ranks.
+In a tree, the later holders are those of any branch. Backward takes the same steps in reverse.
+LASP-2 (https://arxiv.org/abs/2502.07563) exchanges states in one step too, but gathers them on all ranks.
 """
 
 from __future__ import annotations
@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cpattn_kernels.indexing.ranges import Bools, Ints
+from cpattn_kernels.indexing.ranges import Bools, Ints, ints, offsets
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.runtime.caches import cached
 from cpattn_kernels.runtime.uploads import upload
-from cpattn_kernels.scans.interface import Pieces, Scan, Selection, Tokens, Walk
+from cpattn_kernels.scans.interface import Pieces, Scan, Selection, Tokens
 from cpattn_kernels.scans.short import ShortDocuments, worth_splitting_off
 
 from ..distributed.routing import Place, Routes
@@ -50,19 +50,24 @@ class _Plan:
         self.summaries = _Post(messages, np.ones_like(is_first), own, self.pieces, place)
         self.transitions = _Post(messages, ~is_first, own, self.pieces, place)
 
-        # What arrives is a run of pieces for each document, from its first. The chain walks these side by side.
+        # The chain walks what arrives level by level. Its states follow one of zeros, on which a path begins.
         arrives = messages.target == place.rank
-        arrived, begins = messages.item[arrives], is_first[arrives]
-        starts = np.flatnonzero(begins)
-        walk = Walk(starts, np.diff(starts, append=len(arrived)))
-        self.widths = walk.widths
-        self.summary_order = upload(walk.items, place.device)
-        self.transition_order = upload((~begins).cumsum()[walk.items[len(starts) :]] - 1, place.device)
-        # Among the chain's states, after one of zeros for the pieces that begin a document.
-        state_of = np.zeros(len(own), dtype=np.int64)
-        continues = split.offset[own] > 0
-        state_of[continues] = 1 + walk.items.argsort()[arrived.searchsorted(own[continues] - 1)]
-        self.initial = upload(state_of, place.device)
+        order = split.level[messages.item[arrives]].argsort(kind="stable")
+        chained = messages.item[arrives][order]
+        self.widths: list[int] = np.bincount(split.level[chained]).tolist()
+        self.summary_order = upload(order, place.device)
+        has_transition = ~is_first[arrives]
+        self.transition_order = upload((has_transition.cumsum() - 1)[order[has_transition[order]]], place.device)
+        state_of = np.zeros(len(split.owner) + 1, dtype=np.int64)  # the last entry is that of piece -1
+        state_of[chained] = 1 + np.arange(len(chained))
+        self.initial = upload(state_of[split.previous[own]], place.device)
+
+        # For each later level, which states of the one before it continues. `None` stands for the first ones.
+        self.continued: list[Tensor | None] = []
+        bounds = offsets(ints(self.widths))
+        for level in range(1, len(self.widths)):
+            rows = state_of[split.previous[chained[bounds[level] : bounds[level + 1]]]] - 1 - bounds[level - 1]
+            self.continued.append(None if np.array_equal(rows, np.arange(len(rows))) else upload(rows, place.device))
 
 
 @cached(8)
@@ -76,8 +81,8 @@ def _initial_states(plan: _Plan, summaries: Tensor, transitions: Tensor) -> Tens
         first, *later = summaries.index_select(0, plan.summary_order).split(plan.widths)
         states.append(first)
         steps = transitions.index_select(0, plan.transition_order).split(plan.widths[1:]) if later else ()
-        for transition, summary in zip(steps, later, strict=True):
-            state = states[-1][: len(summary)]
+        for transition, summary, rows in zip(steps, later, plan.continued, strict=True):
+            state = states[-1][: len(summary)] if rows is None else states[-1].index_select(0, rows)
             states.append(summary + (transition * state if transition.shape[3] == 1 else transition @ state))
     return torch.cat(states).index_select(0, plan.initial)
 

@@ -41,6 +41,14 @@ class Tree(NamedTuple):
                 depths[segment] = depths[parent] + lengths[parent]
         return np.array(depths, dtype=np.int64)
 
+    def nearest_with_tokens(self) -> Ints:
+        """Of each segment's ancestors, or -1."""
+        nearest = self.parents.tolist()
+        for segment, parent in enumerate(nearest):
+            if parent >= 0 and not self.lengths[parent]:
+                nearest[segment] = nearest[parent]
+        return np.array(nearest, dtype=np.int64)
+
     def positions(self) -> Ints:
         depths = self.depths()
         return expand(depths, depths + self.lengths)[1]

@@ -89,6 +89,26 @@ def test_packed_documents_do_not_see_each_other(ranks, name):
     ranks(3).run(check_model, name)
 
 
+def check_tree(name):
+    from cpattn.integrations import huggingface
+
+    plain, model = pair(build(name, **HYBRIDS[name]))
+    model.gradient_checkpointing_enable()
+    sequences = [[*range(1, 12), 20, 21], [*range(1, 12), 20, 30, 31], [1, 2, 40], [9, 8, 7]]
+    rows = [torch.tensor(each) for each in sequences]
+    want = [plain(row[None]).logits[0, :-1].log_softmax(1).gather(1, row[1:, None])[:, 0] for row in rows]
+    found = []
+    for each, scores in (model, huggingface.token_log_probs(model, cpattn.PrefixTree(sequences))), (plain, want):
+        torch.cat(scores).mean().backward()
+        found.append({"scores": torch.cat(scores)} | {name: x.grad for name, x in each.named_parameters()})
+    assert_mean_is(*found)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear", "nemotron_h", "lfm2"])
+def test_a_tree_equals_its_sequences(ranks, name):
+    ranks(3).run(check_tree, name)
+
+
 def check_dense_mask():
     plain, model = pair(build("qwen3_next", **HYBRIDS["qwen3_next"]))
     packed = collate("packed")
@@ -126,8 +146,6 @@ def check_refusals():
     plain, model = pair(build("lfm2", **HYBRIDS["lfm2"]))
     with pytest.raises(ValueError, match=r"only huggingface\.parallelize splits"):
         huggingface.enable(plain)
-    with pytest.raises(ValueError, match="tree"):
-        huggingface.token_log_probs(model, cpattn.PrefixTree([[1, 2, 3, 4], [1, 2, 5, 6]]))
     with pytest.raises(ValueError, match="a token for each of the 2 ranks"):
         model(torch.ones(1, 1).long(), position_ids=torch.zeros(1, 1).long())
 

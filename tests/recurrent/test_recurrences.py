@@ -41,7 +41,10 @@ def check(kind, seed, cp, longest=40, wrap=lambda function: function, dtype=torc
     per_token = {name: x.to(dtype).double() for name, x in per_token.items()}
 
     whole = [x.requires_grad_() for x in (*per_token.values(), *weights.values())]
-    want = recurrences.by_document(loop, rows, per_token, **weights, **options)
+    if "paths" in fixed:
+        want = recurrences.by_path(loop, fixed["paths"], per_token, **weights, **options)
+    else:
+        want = recurrences.by_document(loop, rows, per_token, **weights, **options)
     dout = torch.randn(want.shape, generator=torch.Generator().manual_seed(seed)).to(dtype).double()
     wanted = [want, *gradients(want, dout, whole)]
 
@@ -76,6 +79,26 @@ def check_across_ranks(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_on_every_layout(ranks, kind):
     ranks(4).run(check_across_ranks, kind)
+
+
+def check_trees(kind):
+    for seed in range(12):
+        rng = random.Random(seed)
+        lengths = [rng.choice([0, 1, 1, 2, 5, 11]) for _ in range(rng.randint(1, 9))]
+        parents = [rng.randint(-1 if rng.random() < 0.3 else min(0, number - 1), number - 1) for number in range(9)]
+        paths, parents = [], parents[: len(lengths)]
+        for (start, stop), parent in zip(pairwise(accumulate(lengths, initial=0)), parents, strict=True):
+            paths.append([*(paths[parent] if parent >= 0 else ()), *range(start, stop)])
+        tree = {"mask": Mask.tree(lengths, parents), "paths": paths, "documents": [(0, sum(lengths))]}
+        sizes = pieces.Sizes(token=0 if seed % 3 == 0 else 10**9, summary=1, transition=1)
+        with mock.patch.object(layers.Layer, "sizes", lambda _, sizes=sizes: sizes):
+            check(kind, seed, cpattn.ContextParallel(), length=sum(lengths) + 1 + seed % 2, **tree)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_branch_starts_from_its_parents_state(ranks, kind):
+    check_trees(kind)
+    ranks(3).run(check_trees, kind)
 
 
 def check_short_documents(kind):
@@ -215,7 +238,7 @@ def test_matrix_products_are_never_tf32():
         ({"k": torch.ones(1, 4, 2, 5)}, r"k must be \[batch=1, tokens=4, key heads=2, key dim=3\]"),
         ({"q": torch.ones(1, 4, 3, 3), "k": torch.ones(1, 4, 3, 3)}, "3 key heads must divide the 2 heads"),
         ({"v": torch.ones(1, 4, 2, 3).double()}, "one dtype"),
-        ({"mask": Mask.tree([4], [-1])}, "not along a tree's paths"),
+        ({"mask": Mask.tree([4], [-1]) & Mask.tree([2, 2], [-1, 0])}, "but not of a combined mask"),
         ({"mask": Mask(cu_seqlens=[0, 4], cu_seqlens_kv=[0, 3])}, "keys have documents of their own"),
         ({"mask": Mask(cu_seqlens=[0, 5])}, "past the 4 tokens"),
         ({"backend": "fla"}, "needs CUDA"),

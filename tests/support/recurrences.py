@@ -53,6 +53,15 @@ def by_document(loop, rows, per_token, **others):
     return out
 
 
+def by_path(loop, paths, per_token, **others):
+    """Each path lists its tokens, from the root of a tree."""
+    out = torch.zeros_like(per_token.get("v", per_token.get("x")))
+    for row in range(len(out)):
+        for path in filter(None, paths):
+            out[row, path] = loop(**{name: x[row, path] for name, x in per_token.items()}, **others)
+    return out
+
+
 @contextmanager
 def fla_model(error=0.0):
     """With the keywords, shapes and dtypes of flash-linear-attention 0.6. It yields the list of its calls."""
