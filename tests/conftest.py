@@ -34,6 +34,7 @@ STACKS = {
         "test_huggingface.py": _LLAMA,
         "test_heads.py": _LLAMA,
         "test_internals.py": _LLAMA,
+        "test_token_scores.py": _LLAMA,
         "test_whole_sequence.py": _LLAMA,
         "test_parallelize.py": _LLAMA,
         "test_hybrid_models.py": [*_LLAMA, "transformers.models.qwen3_5.modeling_qwen3_5"],

@@ -50,7 +50,7 @@ def check_what_travels():
     gather = cpattn.Sharding.unshard
     with mock.patch.object(cpattn.Sharding, "unshard", lambda s, x, dim: shapes.append(x.shape) or gather(s, x, dim)):
         assert_equal(plain, model, batch)
-    assert shapes in ([(2, 9)], [(2, 10)])
+    assert shapes in ([(2, 9, 1)], [(2, 10, 1)])
     for changes in ({}, {"skip_logits": False}, {"labels": None}):
         torch.testing.assert_close(model(**batch | changes).logits, plain(**batch).logits, rtol=1e-4, atol=1e-5)
     assert model.eval()(**batch).logits.shape == (2, 19, 64) and model(**batch, skip_logits=True).logits is None

@@ -125,8 +125,8 @@ def check_keywords():
     plain, model = pair(build("llama"))
     batch = collate("plain")
     assert_equal(plain, model, batch | {"origin": ["web", "books"]})
-    with pytest.raises(TypeError, match="takes no return_entropy"):
-        huggingface.token_log_probs(model, batch["input_ids"], return_entropy=True)
+    with pytest.raises(TypeError, match="takes no return_logits"):
+        huggingface.token_log_probs(model, batch["input_ids"], return_logits=True)
     with pytest.raises(TypeError, match="takes no top_k"):
         huggingface.token_log_probs(model, batch["input_ids"], top_k=3)
     model.model.layers[0].self_attn.register_forward_pre_hook(

@@ -21,9 +21,17 @@ from .enabled.batch import shard_batch
 from .enabled.model import enable
 from .losses.counts import count_labels
 from .parallelized.model import parallelize
-from .parallelized.scores import token_log_probs
+from .parallelized.scores import token_divergence, token_log_probs
 from .trainer import with_context_parallel
 
 _released.register()
 
-__all__ = ["count_labels", "enable", "parallelize", "shard_batch", "token_log_probs", "with_context_parallel"]
+__all__ = [
+    "count_labels",
+    "enable",
+    "parallelize",
+    "shard_batch",
+    "token_divergence",
+    "token_log_probs",
+    "with_context_parallel",
+]

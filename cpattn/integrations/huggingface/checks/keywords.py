@@ -49,8 +49,8 @@ def refuse_unknown(keywords: Mapping[str, Any], receiver: str, for_others: froze
             )
 
 
-def refuse_unused_by_scores(model: nn.Module, inputs: Mapping[str, Any]) -> None:
-    """`token_log_probs` takes what describes the batch, and returns nothing but its scores."""
+def refuse_unused_by_scores(function: str, model: nn.Module, inputs: Mapping[str, Any]) -> None:
+    """Such a function takes what describes the batch, and returns nothing but its scores."""
     parts = (module for module in model.modules() if isinstance(module, PreTrainedModel))
     named = {name for part in parts for name in _parameters_of(part.forward)} | {
         *_OF_BATCH,
@@ -60,10 +60,10 @@ def refuse_unused_by_scores(model: nn.Module, inputs: Mapping[str, Any]) -> None
     }
     for name, x in inputs.items():
         if name in ("logits_to_keep", "shift_labels", "skip_logits"):
-            raise TypeError(f"token_log_probs takes no {name}; mark the tokens to leave out with -100 in labels")
+            raise TypeError(f"{function} takes no {name}; mark the tokens to leave out with -100 in labels")
         asks_for_results = name.startswith(("output_", "return_"))
         if x is not None and (x is not False if asks_for_results else name not in named):
             raise TypeError(
-                f"token_log_probs takes no {name}: it takes the model's inputs, and returns only log-probabilities; "
+                f"{function} takes no {name}: it takes the model's inputs, and returns only its scores; "
                 "for anything else, call the model"
             )

@@ -23,15 +23,18 @@ from ..batch.shard import current_shard
 from ..batch.structure import IGNORED, Structure
 from ..batch.whole import WholeCall
 from . import deferred, log_probs
+from .measures import Measure
+from .teacher import Teacher
 
 _LOSS_SIGNATURE = inspect.signature(internals.causal_lm_loss)
 
 
 class Scoring(NamedTuple):
-    """What `token_log_probs` asks of a call."""
+    """What `token_log_probs` or `token_divergence` asks of a call."""
 
     targets: Tensor  # `[batch, seq]`; for a tree, with a third axis for the several targets of a fork
-    temperature: float
+    measure: Measure | None  # without one, the result is a `Teacher`
+    teacher: Teacher | None = None
 
 
 def next_labels(labels: Tensor) -> Tensor:
@@ -62,11 +65,11 @@ def _check_vocabulary(targets: Ints, vocabulary: int) -> None:
         )
 
 
-def _gathered_scores(logits: Any, targets: Ints, temperature: float, call: WholeCall) -> Tensor:
+def _gathered_scores(logits: Any, targets: Ints, measure: Measure, teacher: Teacher | None, call: WholeCall) -> Tensor:
     _check_vocabulary(targets, logits.shape[2])
     call.shard.note_scored(targets)
     placement = call.shard.placement
-    own = log_probs.of_own_tokens(logits, placement.take_on_host(targets), temperature)
+    own = log_probs.of_own_tokens(logits, placement.take_on_host(targets), measure, teacher and teacher.at(placement))
     return placement.completed(placement.gather(own))
 
 
@@ -78,13 +81,20 @@ def _described(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @untraced
-def scores(logits: Tensor, scoring: Scoring, call: WholeCall | None, keywords: Mapping[str, Any]) -> Tensor:
-    """The log-probability of each of the whole batch's targets, or 0 where it is ignored or lies across an edge."""
-    targets, temperature = scoring
+def scores(logits: Tensor, scoring: Scoring, call: WholeCall | None, keywords: Mapping[str, Any]) -> Any:
+    """`Measure.of` for each of the whole batch's targets, or zeros where it is ignored or lies across an edge."""
+    targets, measure, teacher = scoring
     if logits.shape[:2] != targets.shape[:2]:
         raise ValueError(
             f"the model gives logits for {logits.shape[1]} tokens, and not for the {targets.shape[1]} of input_ids, "
             "as under PEFT's prompt learning; score its logits yourself"
+        )
+    if measure is None:
+        return Teacher(logits, call is not None and _is_scored_by_rank(logits, call))
+    if teacher is not None and teacher.vocabulary != logits.shape[2]:
+        raise ValueError(
+            f"the student has logits for {logits.shape[2]} tokens, and the teacher for {teacher.vocabulary}; "
+            "they need the same vocabulary, so resize one with resize_token_embeddings"
         )
     structure = (
         Structure(_described(keywords), is_whole=True, others=[targets]) if call is None else call.shard.structure
@@ -93,10 +103,11 @@ def scores(logits: Tensor, scoring: Scoring, call: WholeCall | None, keywords: M
     if kept.ndim == 2:
         kept = np.where(structure.continues() if call is None else call.shard.continues(), kept, IGNORED)
     if call is not None and _is_scored_by_rank(logits, call):
-        return _gathered_scores(logits, kept, temperature, call)
+        return _gathered_scores(logits, kept, measure, teacher, call)
     _check_vocabulary(kept, logits.shape[2])
     labels = upload(kept.reshape(*kept.shape[:2], -1), logits.device)
-    return log_probs.of_logits(logits, labels.clamp(min=0), temperature).where(labels != IGNORED, 0).view(targets.shape)
+    found = measure.of(logits, labels.clamp(min=0), teacher and teacher.whole())
+    return found.where(labels[..., None] != IGNORED, 0).view(*targets.shape, measure.count)
 
 
 @untraced
@@ -114,7 +125,7 @@ def _loss(*arguments: Any, **keywords: Any) -> Tensor:
     if shifted is None:
         targets = np.pad(targets[:, 1:], ((0, 0), (0, 1)), constant_values=ignored)
     targets = np.where(targets == ignored, IGNORED, targets)
-    total = -_gathered_scores(logits, targets, 1.0, call).sum()
+    total = -_gathered_scores(logits, targets, Measure(), None, call).sum()
     if call.passes is not None:
         call.passes.divides_by_step = count is not None
     count = int((targets != IGNORED).sum()) if count is None else count

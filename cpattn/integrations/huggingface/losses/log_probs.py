@@ -1,4 +1,4 @@
-"""The log-probabilities of labels, from deferred logits that are computed a chunk of tokens at a time."""
+"""The log-probabilities of labels, and other measures, from deferred logits that are computed a chunk of tokens at a time."""
 
 from __future__ import annotations
 
@@ -16,22 +16,19 @@ from cpattn_kernels.runtime.uploads import upload
 from ..batch.structure import IGNORED
 from .deferred import Deferred
 from .formula import Formula, Input
+from .measures import Measure
+from .teacher import OwnLogits
 
 _LOGITS_PER_CHUNK = {"cpu": 2**22, "cuda": 2**28}
 
 
-def of_logits(logits: Tensor, labels: Tensor, temperature: float) -> Tensor:
-    """`labels` has the axes of `logits`, with any number of labels in place of the vocabulary."""
-    logits = logits.to(accum_dtype(logits.dtype))
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1).gather(-1, labels)
-
-
 class _Head(NamedTuple):
     formula: Formula
-    names: list[Input]
+    teacher: Formula | None
+    names: list[Input]  # the inputs of both
     vocabulary: int
     dtype: torch.dtype
-    temperature: float
+    measure: Measure
 
     def chunks(self, rows: Tensor) -> list[slice]:
         size = max(_LOGITS_PER_CHUNK.get(rows.device.type, _LOGITS_PER_CHUNK["cuda"]) // self.vocabulary, 1)
@@ -40,9 +37,10 @@ class _Head(NamedTuple):
     def at_rows(self, inputs: list[Tensor], rows: Tensor) -> list[Tensor]:
         return [x.flatten(0, 1)[rows] if name.has_tokens else x for name, x in zip(self.names, inputs, strict=True)]
 
-    def log_probs(self, inputs: list[Tensor], labels: Tensor) -> Tensor:
+    def measured(self, inputs: list[Tensor], labels: Tensor) -> Tensor:
         values = {name: x[None] if name.has_tokens else x for name, x in zip(self.names, inputs, strict=True)}
-        return of_logits(self.formula.evaluate(values)[0], labels[:, None], self.temperature)[:, 0]
+        teacher_logits = None if self.teacher is None else self.teacher.evaluate(values)[0]
+        return self.measure.of(self.formula.evaluate(values)[0], labels[:, None], teacher_logits)[:, 0]
 
 
 class _ChunkedLogProbs(torch.autograd.Function):
@@ -53,9 +51,9 @@ class _ChunkedLogProbs(torch.autograd.Function):
         """`logits` gets no gradient. It is an input so that the hooks of FSDP on it still run."""
         ctx.head = head
         ctx.save_for_backward(rows, labels, *inputs)
-        result = rows.new_empty(len(rows), dtype=accum_dtype(head.dtype))
+        result = rows.new_empty(len(rows), head.measure.count, dtype=accum_dtype(head.dtype))
         for chunk in head.chunks(rows):
-            result[chunk] = head.log_probs(head.at_rows(list(inputs), rows[chunk]), labels[chunk])
+            result[chunk] = head.measured(head.at_rows(list(inputs), rows[chunk]), labels[chunk])
         return result
 
     @staticmethod
@@ -70,7 +68,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
             leaves = [x.detach() for x in head.at_rows(inputs, rows[chunk])]
             wanted = [leaves[index].requires_grad_() for index in totals]
             with torch.enable_grad():
-                result = head.log_probs(leaves, labels[chunk])
+                result = head.measured(leaves, labels[chunk])
             grads = torch.autograd.grad(result, wanted, grad[chunk], materialize_grads=True)
             for (index, total), each in zip(totals.items(), grads, strict=True):
                 if head.names[index].has_tokens:
@@ -81,8 +79,8 @@ class _ChunkedLogProbs(torch.autograd.Function):
         return None, None, None, None, *found
 
 
-def of_own_tokens(logits: Deferred, labels: Ints, temperature: float) -> Tensor:
-    """The log-probability of each of this rank's labels, or 0 where it is ignored.
+def of_own_tokens(logits: Deferred, labels: Ints, measure: Measure, teacher: OwnLogits | None) -> Tensor:
+    """`Measure.of` for each of this rank's labels, or zeros where it is ignored.
 
     `labels` is `[batch, own tokens]`, or has one more axis for several per token.
     """
@@ -90,6 +88,8 @@ def of_own_tokens(logits: Deferred, labels: Ints, temperature: float) -> Tensor:
     table = np.stack([counted, counted // math.prod(labels.shape[2:]), labels.flat[counted]])
     places, rows, tokens = upload(table, logits.device)
     logits.is_bypassed = True
-    head = _Head(logits.formula, list(logits.inputs), logits.shape[2], logits.dtype, temperature)
-    found = _ChunkedLogProbs.apply(head, rows, tokens, logits, *logits.inputs.values())
-    return found.new_zeros(labels.size).index_copy(0, places, found).view(labels.shape)
+    teacher_formula, teacher_inputs = teacher or (None, {})
+    inputs = logits.inputs | teacher_inputs
+    head = _Head(logits.formula, teacher_formula, list(inputs), logits.shape[2], logits.dtype, measure)
+    found = _ChunkedLogProbs.apply(head, rows, tokens, logits, *inputs.values())
+    return found.new_zeros(labels.size, measure.count).index_copy(0, places, found).view(*labels.shape, measure.count)

@@ -34,7 +34,7 @@ from . import again
 from .backbone import CACHES, ShardsTokens, backbone_of
 
 _SETUP = "_cpattn_setup"  # an attribute of the model
-SCORING = "cpattn_scoring"  # the keyword by which `token_log_probs` passes targets and a temperature through wrappers
+SCORING = "cpattn_scoring"  # the keyword by which `token_log_probs` passes its `head.Scoring` through wrappers
 
 
 @dataclass
