@@ -42,6 +42,7 @@ STACKS = {
         "test_sparse_models.py": [*_TRAINERS, "transformers.models.deepseek_v32.modeling_deepseek_v32"],
         "test_vision_models.py": [*_LLAMA, "transformers.models.qwen3_vl.modeling_qwen3_vl"],
         "test_trainers.py": _TRAINERS,
+        "test_shared_prompts.py": _TRAINERS,
         "test_trainer_settings.py": _TRAINERS,
         "test_balanced_steps.py": _TRAINERS,
         "test_balanced_models.py": [*_TRAINERS, "transformers.models.qwen3_vl.modeling_qwen3_vl"],

@@ -51,6 +51,10 @@ def follows_length(rotary: Any) -> bool:
     return any("dynamic" in kind or kind == "longrope" for kind in _rope_kinds(rotary))
 
 
+def has_rope_by_length(model: nn.Module) -> bool:
+    return any(map(follows_length, model.modules()))
+
+
 class _SeesHighestPosition(Forward):
     """Dynamic RoPE and LongRoPE choose their frequencies by the highest position. It is added as one more token.
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from cpattn_kernels.bands import Bands
-from cpattn_kernels.indexing.ranges import Ints, expand, offsets
+from cpattn_kernels.indexing.ranges import Ints, expand
 from cpattn_kernels.runtime.uploads import upload
 
 from ....distributed import exchange
@@ -47,10 +47,10 @@ class Exchanged(InPieces):
         self._exchange = exchange.Exchange(job.cp, runs.owners, runs.holders, runs.lengths, device)
 
         self.pieces, self.shape = batches[rank], batches[rank].shape
-        self.lengths = deal.table.lengths[self._row.pieces]
+        self.row, self._all_pieces = self._row.joined, deal.all_pieces
         self.are_documents = all(each.are_documents for each in batches)
         self.has_padding = not self.are_documents
-        self.drops_padding = bool(deal.table.lengths.sum() < sum(each.shape[0] * each.shape[1] for each in batches))
+        self.drops_padding = bool(deal.all_pieces.length < sum(each.shape[0] * each.shape[1] for each in batches))
         self.is_partial = job.limit is not None  # even in one pass, since another call may need more
         self.sharding = group.sharding(self._row.layout.seq_len, layout=self._row.layout)
         self.held_shape = 1, len(self.sharding.positions)
@@ -94,7 +94,14 @@ class Exchanged(InPieces):
         return self._complete(gathered, self._as_batch(torch.ones_like(self._sources, dtype=torch.bool), self._sources))
 
     def total(self, x: Tensor) -> Tensor:
-        return self.completed(self.gather(x)).sum((0, 1))
+        total, table = self.completed(self.gather(x)).sum((0, 1)), self._table
+        if not self._all_pieces.shared.any():
+            return total
+        own = slice(*table.owner_of(table.starts).searchsorted([self.cp.rank, self.cp.rank + 1]))
+        return total + self._total_of_copies(x, self._held, self._all_pieces, own)
+
+    def running(self) -> Ints:
+        return self.sources
 
     def share(self, what: str, value: T) -> list[T]:
         return exchange.share(self.cp, what, value, self.device)
@@ -118,9 +125,7 @@ class Exchanged(InPieces):
         firsts = table.firsts.repeat([len(each) for each in bands])
         shown = Bands.join(bands).shift(firsts, firsts)
         piece = table.starts.searchsorted(shown.q0, "right") - 1
-        is_here = np.isin(piece, pieces)
-        by = (offsets(self.lengths)[:-1] - table.starts[pieces])[pieces.searchsorted(piece[is_here])]
-        return shown[is_here].shift(by, by)
+        return shown[np.isin(piece, pieces)]
 
 
 def _with_axes(positions: Tensor, axes: int) -> Tensor:

@@ -17,7 +17,6 @@ from ....planning.hardware.machine import MACHINES, Cluster
 from ....planning.problem import Latent
 from ..batch.masks import Edges
 from ..batch.pieces import Pieces
-from ..batch.placement import of_documents
 from .deal import Deal, Table
 
 _KEPT_DEALS = 4  # a batch's serves all its passes, and a reference model
@@ -68,6 +67,9 @@ class Job:
     def _cluster(self, device: torch.device) -> Cluster:
         return exchange.cluster_of(self.cp, device) or Cluster((0,), MACHINES["cpu"])
 
+    def _table(self, batches: Sequence[Pieces]) -> Table:
+        return Table.of(batches, self._in_pairs, self.limit and self.limit * self.cp.size)
+
     def _key(self, table: Table, is_causal: bool) -> tuple[bytes, bool]:
         return b"".join(each.tobytes() for each in table), is_causal
 
@@ -77,11 +79,11 @@ class Job:
             del self._deals[next(iter(self._deals))]
 
     def deal(self, batches: Sequence[Pieces], is_causal: bool, device: torch.device) -> Deal:
-        table = Table.of(batches, self._in_pairs)
+        table = self._table(batches)
         key = self._key(table, is_causal)
         if key not in self._deals:
             deal: Future[Deal] = Future()
-            deal.set_result(Deal(table, self._layer, self._cluster(device), self.limit, is_causal))
+            deal.set_result(Deal(table, self._layer, self._cluster(device), self.limit, is_causal, self._in_pairs))
             self._keep(key, deal)
             if deal.result().passes > 1:
                 self._planner.submit(self._plan_attention, deal.result(), first_pass=1)
@@ -89,10 +91,10 @@ class Job:
 
     def deal_ahead(self, batches: Sequence[Pieces], is_causal: bool, device: torch.device) -> None:
         """An error waits for the call that has these batches."""
-        table, cluster = Table.of(batches, self._in_pairs), self._cluster(device)
+        table, cluster = self._table(batches), self._cluster(device)
 
         def plan() -> Deal:
-            deal = Deal(table, self._layer, cluster, self.limit, is_causal)
+            deal = Deal(table, self._layer, cluster, self.limit, is_causal, self._in_pairs)
             self._plan_attention(deal, first_pass=0)
             return deal
 
@@ -108,9 +110,8 @@ class Job:
         sizes |= {"kv_heads": layer.kv_heads} if layer.latent is None else {"latent_dims": layer.latent}
         for number in range(first_pass, deal.passes):
             rows, _ = deal.of_pass(number)
-            pieces, layout = rows[self.cp.rank // cp.size]
+            _, joined, layout = rows[self.cp.rank // cp.size]
             sharding = cp.sharding(layout.seq_len, layout=layout)
             deal.shardings.append(sharding)
             for edges in self.edges.copy() or {deal.edges}:
-                mask = of_documents(deal.table.lengths[pieces], edges)
-                cp.plan_ahead(sharding, mask, dtype=dtype, device=layer.device_type, **sizes)
+                cp.plan_ahead(sharding, joined.documents(edges), dtype=dtype, device=layer.device_type, **sizes)

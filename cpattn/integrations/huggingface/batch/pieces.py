@@ -26,12 +26,14 @@ def from_first_to_last(needed: Bools) -> Bools:
 
 
 class Pieces(NamedTuple):
-    """`starts` and `stops` count the batch's tokens row after row."""
+    """`starts` and `stops` count the batch's tokens row after row. `prompts.py` explains the last two fields."""
 
     shape: tuple[int, int]  # of the batch
     starts: Ints
     stops: Ints
     are_documents: bool  # whether none has padding
+    prompt_lengths: Ints
+    digests: np.ndarray
 
     @staticmethod
     def of(structure: Structure, kept: Bools, by_rows: bool = False) -> Pieces:
@@ -42,7 +44,9 @@ class Pieces(NamedTuple):
         is_last = kept & ~np.pad((kept & ~is_first)[:, 1:], ((0, 0), (0, 1)))
         are_documents = not by_rows and not (kept & ~structure.real).any()
         batch, length = structure.shape
-        return Pieces((batch, length), np.flatnonzero(is_first), np.flatnonzero(is_last) + 1, are_documents)
+        starts, stops = np.flatnonzero(is_first), np.flatnonzero(is_last) + 1
+        no_prompts = np.zeros_like(starts), np.zeros(len(starts), dtype="S1")
+        return Pieces((batch, length), starts, stops, are_documents, *no_prompts)
 
     @property
     def lengths(self) -> Ints:

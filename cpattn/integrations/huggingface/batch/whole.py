@@ -19,7 +19,8 @@ from ....sparse.groups import groups_of
 from . import masks
 from .masks import Edges, Function, LazyMask
 from .pieces import Pieces, from_first_to_last
-from .placement import BatchMask, InOneRow, InPieces, InRows, Placement, of_documents
+from .placement import BatchMask, InOneRow, InPieces, InRows, Placement
+from .prompts import Prompts
 from .shard import Shard
 from .structure import IGNORED, Structure
 from .whole_masks import WholeMasks, is_dense
@@ -68,10 +69,13 @@ class WholeShard(Shard):
         structure = self.structure
         if call.passes is not None:
             by_rows = any(map(is_dense, made.values() if isinstance(made, dict) else [made]))
-            pieces = Pieces.of(structure, self.kept, by_rows)
+            pieces = call.pieces_of(structure, self.kept, by_rows)
             return call.passes.place(pieces, structure.device, call.is_causal, call.targets is not None)
-        if not self.kept.all():
-            return InOneRow(call.cp, structure.device, Pieces.of(structure, self.kept), call.layout, call.is_causal)
+        if call.targets is not None:
+            pieces = call.pieces_of(structure, self.kept)
+            digests = pieces.digests[pieces.prompt_lengths > 0]
+            if not self.kept.all() or len(set(digests)) < len(digests) or call.last_columns:
+                return InOneRow(call.cp, structure.device, pieces, call.layout, call.is_causal)
         heaviest = handed.get(None) or handed.get("full_attention")
         mask = self._of_batch.plain(Edges(causal=call.is_causal)) if heaviest is None else heaviest.mask
         return InRows(call.cp, structure.device, structure.real, call.layout, mask)
@@ -84,7 +88,7 @@ class WholeShard(Shard):
         if self._stated is not None:  # the user's own mask tells the documents
             return self.given or self._handed[None]
         if isinstance(self.placement, InPieces):
-            return of_documents(self.placement.lengths, Edges(causal=True))
+            return self.placement.row.documents(Edges(causal=True))
         return self._of_batch.with_padding()
 
     def hand_over(self, made: Any) -> None:
@@ -163,7 +167,9 @@ class WholeCall:
     Attributes:
         passes: Under `cp_size="auto"`, where each rank has a batch of its own, its `balanced.passes.Passes`.
         inputs: The tensors that all ranks must otherwise have alike.
-        results: What the backbone makes of its last hidden states: "gathered", "deferred" or "sharded".
+        results: What the backbone makes of its last hidden states: "gathered" or "deferred".
+        own_rows: If it is set, the backbone returns only these held tokens, counted row after row, as one row.
+        last_columns: If it is not 0, the backbone gathers only so many columns.
         returns_only_scores: Whether the caller gets nothing but a loss or log-probabilities.
         copies_weights: See `deferred.Source`.
         deferred: The backbone's results that are deferred.
@@ -172,6 +178,7 @@ class WholeCall:
         may_drop_padding: Whether the model and the keywords allow it.
         targets: `[batch, seq, ...]`, the labels that each token is expected to predict. If set, padding that predicts
             none is dropped.
+        prompts: If it is set, and `targets` too, rows with the same prompt share it.
         has_own_positions: Whether the caller gave `position_ids`. If not, the model numbers a tree as one sequence.
         for_others: See `Shard`.
         recurrent_files: The Python modules that define the model's recurrent layers.
@@ -200,7 +207,10 @@ class WholeCall:
         self.draws = b""
         self.may_drop_padding = False
         self.targets: Tensor | None = None
+        self.prompts: Prompts | None = None
         self.results = "gathered"
+        self.own_rows: Tensor | None = None
+        self.last_columns = 0
         self.returns_only_scores = False
         self.copies_weights = False
         self.deferred: list[Any] = []
@@ -221,6 +231,15 @@ class WholeCall:
         kept = from_first_to_last(needed)
         return kept if self.passes is not None or kept.sum() >= self.cp.size else everything
 
+    def pieces_of(self, structure: Structure, kept: Bools, by_rows: bool = False) -> Pieces:
+        pieces = Pieces.of(structure, kept, by_rows)
+        if self.prompts is None or self.targets is None:
+            return pieces
+        return self.prompts.marked(pieces, structure, _predicting(structure.on_host.of(self.targets), structure.shape))
+
+    def _new_shard(self, structure: Structure, made: Any) -> WholeShard:
+        return WholeShard(structure, self, made)
+
     def lay_out(self, keywords: Mapping[str, Any], *, for_good: bool = False) -> WholeShard:
         """`keywords` are the backbone's; or with `for_good` the model's own, which settles the layout early."""
         made = keywords.get("attention_mask")
@@ -230,10 +249,15 @@ class WholeCall:
         first = made.get("full_attention", next(iter(made.values()))) if isinstance(made, dict) else made
         padding = first.padding if isinstance(first, LazyMask) else first
         described = {"attention_mask": padding if isinstance(padding, Tensor) and padding.ndim == 2 else None}
-        read_later = self.targets, *self._labels, *masks.blocks_in(made)
+        read_later = (
+            self.targets,
+            *self._labels,
+            *masks.blocks_in(made),
+            *(self.prompts.per_token if self.prompts else ()),
+        )
         others = [x for x in read_later if isinstance(x, Tensor) and not x.is_floating_point()]
         structure = Structure({**keywords, **described}, is_whole=True, others=others)
-        self.shard = WholeShard(structure, self, made)
+        self.shard = self._new_shard(structure, made)
         self.is_laid_out = for_good
         return self.shard
 

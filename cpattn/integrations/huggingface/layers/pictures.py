@@ -6,6 +6,7 @@ stacked         `[pictures, ...]`, maybe with the position of each patch, where 
 
 from __future__ import annotations
 
+import hashlib
 import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ MODEL_TYPES = (
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
     *("gemma3", "gemma4", "paligemma"),
 )
+_WITH_PREFIX = ("paligemma",)  # their token types may let a prompt see its completion
 FEATURES = "mm_encoder_outputs"
 EMBEDDED_FIELDS = "pooler_output", "deepstack_features"  # of the tower's results, those that reach the text layers
 
@@ -99,13 +101,40 @@ def of_batch(model: Any, keywords: Mapping[str, Any]) -> dict[Kind, Pictures] | 
     return found  # type: ignore[return-value]
 
 
+def _token_bounds(own: Pictures, placeholders: int) -> Ints | None:
+    """Where each picture's tokens lie among the batch's placeholders, if they can be told apart."""
+    bounds, rest = np.divmod(offsets(own.patches) * placeholders, own.patches.sum())
+    return None if rest.any() or not placeholders else bounds
+
+
 def with_needed(own: Pictures, is_placeholder: Bools, is_running: Bools) -> Pictures:
     """A picture is needed if one of its tokens runs. Both arrays have an entry for each token of the batch."""
     running = is_running[is_placeholder].astype(np.int64)
-    bounds, rest = np.divmod(offsets(own.patches) * len(running), own.patches.sum())
-    if rest.any() or not len(running):
-        return own
-    return own._replace(is_needed=np.diff(offsets(running)[bounds]) > 0)
+    bounds = _token_bounds(own, len(running))
+    return own if bounds is None else own._replace(is_needed=np.diff(offsets(running)[bounds]) > 0)
+
+
+def digests_by_row(model: Any, keywords: Mapping[str, Any]) -> list[bytes] | None:
+    """Of the pictures in each row of the batch. `None` unless equal pictures are known to give equal prompts."""
+    is_known = takes_features(model) and model.config.model_type not in _WITH_PREFIX
+    found = of_batch(model, keywords) if is_known else None
+    if found is None:
+        return None
+    tokens = keywords["input_ids"].cpu().numpy()
+    digests = [hashlib.blake2b() for _ in tokens]
+    for kind, own in found.items():
+        placeholders = np.flatnonzero(tokens == getattr(model.config, kind.placeholder))
+        bounds = _token_bounds(own, len(placeholders))
+        if bounds is None:
+            return None
+        rows, frames = placeholders[bounds[:-1]] // tokens.shape[1], own.frames.repeat(own.frames)
+        parts = [keywords[name].cpu().contiguous().view(torch.uint8).split(own.rows.tolist()) for name in own.tensors]
+        for picture, row in enumerate(rows.tolist()):
+            grid = None if own.grids is None else own.grids[picture]
+            digests[row].update(f"{kind.name} {frames[picture]} {grid} {own.tensors}".encode())
+            for each in parts:
+                digests[row].update(each[picture].numpy().data)
+    return [each.digest() for each in digests]
 
 
 def run_tower(model: Any, kind: Kind, tensors: Mapping[str, Tensor], grids: Ints | None) -> Any:

@@ -102,13 +102,16 @@ class _Dealt:
     def _for_own_batch(self, x: Tensor, counts: Ints) -> Tensor:
         cp, needed = self._call.cp, self._needed
         if self._call.passes is None:
-            return cp.sharding(int(counts.sum()), layout=of_runs(counts, self._workers, cp.size)).unshard(x, 0)
-        owners = self._owners[needed]
-        x = Exchange(cp, owners, self._workers, counts[needed], self._device).move(x, back=True)
-        own_counts = counts[self._owners == cp.rank]
+            layout = of_runs(counts[needed], self._workers, cp.size)
+            x = cp.sharding(layout.seq_len, layout=layout).unshard(x, 0)
+            own_counts, own_needed = counts, needed
+        else:
+            owners = self._owners[needed]
+            x = Exchange(cp, owners, self._workers, counts[needed], self._device).move(x, back=True)
+            own_counts, own_needed = counts[self._owners == cp.rank], needed[owners == cp.rank] - self._first_own
         if len(x) == own_counts.sum():
             return x
-        places = _rows_of(needed[owners == cp.rank] - self._first_own, own_counts, x.device)
+        places = _rows_of(own_needed, own_counts, x.device)
         return x.new_zeros(int(own_counts.sum()), *x.shape[1:]).index_copy_(0, places, x)
 
     def _returned(self, field: Any) -> Any:
@@ -142,13 +145,13 @@ class _Dealt:
 
 
 def _for_this_pass(model: Any, call: WholeCall, keywords: dict[str, Any], own: Any) -> dict[Kind, Pictures] | None:
-    """A pass leaves out the pictures of samples that it does not run."""
+    """A pass leaves out the pictures of samples that it does not run, and those in copies of a prompt."""
     shard = call.shard if call.is_laid_out else call.lay_out(keywords, for_good=True)
-    if own is None or not shard.placement.is_partial or keywords.get("input_ids") is None:
+    if own is None or keywords.get("input_ids") is None:
         return own
     tokens = shard.structure.on_host.of(keywords["input_ids"]).ravel()
     is_running = np.zeros(len(tokens), dtype=bool)
-    is_running[shard.placement.sources] = True
+    is_running[shard.placement.running()] = True
     placeholders = {kind: tokens == getattr(model.config, kind.placeholder) for kind in own}
     return {kind: pictures.with_needed(each, placeholders[kind], is_running) for kind, each in own.items()}
 
@@ -169,7 +172,7 @@ class DealsPictures(Forward):
         if call.passes is None and call.cp.size == 1:
             return keywords
         own = pictures.of_batch(model, keywords)
-        if call.passes is not None and call.passes.may_split:
+        if (call.passes is not None and call.passes.may_split) or (call.is_laid_out and call.prompts is not None):
             own = _for_this_pass(model, call, keywords, own)
         batches: Any = [own] if call.passes is None else share(call.cp, "their pictures", own, call.device)
         if any(each is None for each in batches):

@@ -165,13 +165,15 @@ def _gathered(results: Any, call: WholeCall, shard: WholeShard) -> Any:
         return call.deferred[-1]
 
     if not isinstance(results, Mapping):
-        if call.results == "sharded":
+        if call.own_rows is not None or call.last_columns:
             raise NotImplementedError("the backbone must return a ModelOutput; drop return_dict=False")
         return _whole(results, "a tuple", shard)
     kept: dict[str, Any] = {}
-    last = results.get("last_hidden_state")
-    if call.results == "sharded":
-        kept["last_hidden_state"] = last
+    last: Any = results.get("last_hidden_state")
+    if call.own_rows is not None:
+        kept["last_hidden_state"] = last.flatten(0, 1).index_select(0, call.own_rows.to(last.device))[None]
+    elif call.last_columns:
+        kept["last_hidden_state"] = shard.placement.gather_last(last, call.last_columns)
     elif call.results == "deferred" and last is not None and last.ndim == 3 and last.shape[:2] == held_shape:
         kept["last_hidden_state"] = later(last)
         call.hidden_states = kept["last_hidden_state"].source

@@ -30,7 +30,7 @@ from ..layers import attention, noise, recurrent, towers
 from ..layers.indexed import modules as indexed
 from ..losses import experts, head, trl_head
 from ..wrapping import Forward, pretrained_in, replaced
-from . import again
+from . import again, prompts
 from .backbone import CACHES, ShardsTokens, backbone_of
 
 _SETUP = "_cpattn_setup"  # an attribute of the model
@@ -47,6 +47,7 @@ class _Setup:
     is_causal: bool
     recurrent_files: list[str]
     has_own_batches: bool = False  # under `cp_size="auto"`
+    shares_prompts: bool = False  # in the calls of TRL's fused head
     uses_padding: bool = False  # whether the head has used the results of padding that predicts no label
     is_read_later: bool = False  # whether deferred results have been read after a call
     has_warned: bool = False
@@ -64,9 +65,17 @@ class _Setup:
         return bool(self.recurrent_files) and recurrent.has_biases(self.backbone)
 
     @cached_property
+    def has_indexers(self) -> bool:
+        return bool(indexed.files_with_indexers(self.backbone))
+
+    @property
+    def takes_trees(self) -> bool:
+        return self.is_causal and not (self.has_indexers or self.needs_rows or self.uses_padding)
+
+    @property
     def mixes_documents(self) -> bool:
         """Whether it may do so in an unsharded call."""
-        return bool(self.recurrent_files or indexed.files_with_indexers(self.backbone))
+        return bool(self.recurrent_files) or self.has_indexers
 
 
 def _misses_padding(call: WholeCall) -> bool:
@@ -133,6 +142,8 @@ class _TakesWholeBatch(Forward):
             is_for_trainer = bool(skip_logits) and call.passes is not None
             call.returns_only_scores = is_for_trainer or scoring is not None or bool(keywords.get(internals.FUSED_HEAD))
         if call is not None and keywords.get(internals.FUSED_HEAD):
+            if self.setup.shares_prompts and self.setup.takes_trees and call.may_drop_padding:
+                call.prompts = prompts.of_call(self.module, keywords, prompts.beyond_tokens(self.module, keywords))
             with running(call):
                 return trl_head.run(self.module, self.__wrapped__, call, keywords), call
         with ExitStack() as stack:
@@ -330,6 +341,15 @@ def take_own_batches(model: nn.Module) -> None:
     if setup.needs_rows:
         raise limits.refusal(inner, 'its bias follows the rows of one batch; give cp_size a number, and not "auto"')
     setup.has_own_batches = True
+
+
+def share_prompts(model: nn.Module) -> None:
+    """After `parallelize`. Under TRL's fused head, rows with the same prompt then compute it once."""
+    setup_of(model).shares_prompts = True
+
+
+def setup_of(model: nn.Module) -> _Setup:
+    return vars(pretrained_in(model))[_SETUP]
 
 
 def is_parallelized(model: Any) -> bool:

@@ -131,7 +131,7 @@ class BalancedSteps:
     def _may_merge(self, count: Any) -> bool:
         """Whether the loss of the joined batches is the sum, or the mean, of theirs."""
         trainer, model = self._trainer, pretrained_in(self._trainer.model)
-        if trainer.neftune_noise_alpha or any(map(quirks.follows_length, model.modules())):
+        if trainer.neftune_noise_alpha or quirks.has_rope_by_length(model):
             return False  # these depend on a batch's longest row
         if self._in_pairs:
             return "sft" not in getattr(trainer, "loss_types", ()) and merging.have_equally_many_rows(self._batches)
