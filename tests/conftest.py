@@ -34,6 +34,7 @@ STACKS = {
         "test_huggingface.py": _LLAMA,
         "test_heads.py": _LLAMA,
         "test_internals.py": _LLAMA,
+        "test_generate.py": [*_LLAMA, "peft"],
         "test_token_scores.py": _LLAMA,
         "test_whole_sequence.py": _LLAMA,
         "test_parallelize.py": _LLAMA,

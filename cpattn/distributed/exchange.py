@@ -48,6 +48,12 @@ def share(cp: ContextParallel, what: str, value: T, device: torch.device) -> lis
     return list(values)
 
 
+def of_first_rank(cp: ContextParallel, what: str, value: T, device: torch.device) -> T:
+    """As `share`, but only rank 0's value counts."""
+    shared: list[Any] = share(cp, what, value if cp.rank == 0 else None, device)
+    return value if cp.rank == 0 else shared[0]
+
+
 def cluster_of(cp: ContextParallel, device: torch.device) -> Cluster | None:
     """Where the ranks of one process group run, once they have shared something. `None` for a lone rank."""
     return None if cp.size == 1 else group_spec_of(cp).groups()[-1].known_cluster(device.type)

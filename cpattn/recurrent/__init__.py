@@ -1,5 +1,6 @@
 """The recurrent layers of hybrid models. A call goes down through these modules:
 
+decoding.py                 a prompt's last states, and one token more
 functional.py               the public functions and their checks
 operators.py                the `torch.library` operators
 layers.py                   one rank's forward and backward

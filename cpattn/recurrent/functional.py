@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,21 +53,61 @@ def _alike(**named: Tensor) -> list[Tensor]:
     return tensors
 
 
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None) -> Layer:
+    _check_shapes(x=(x, "batch, tokens, channels"), weight=(weight, "channels, width"), bias=(bias, "channels"))
+    if activation not in (None, "silu"):
+        raise ValueError(f"activation must be None or 'silu', got {activation!r}; apply any other to the result")
+    return Layer(CONVOLUTION, _alike(x=x), [weight] if bias is None else [weight, bias], activation is not None)
+
+
+def _delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    normalize_qk: bool = False,
+    backend: str | None = None,
+) -> Layer:
+    keys, gates = "batch, tokens, key heads, key dim", "batch, tokens, heads"
+    decays = f"{gates}, key dim" if getattr(g, "ndim", 3) == 4 else gates
+    _check_shapes(q=(q, keys), k=(k, keys), v=(v, f"{gates}, value dim"), g=(g, decays), beta=(beta, gates))
+    if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
+        raise ValueError(f"scale must be a finite number or None, got {scale!r}")
+    factor = q.shape[3] ** -0.5 if scale is None else float(scale)
+    per_token = [*_alike(v=v, q=q, k=k), g, beta]
+    return Layer(DELTA_RULE, per_token, [], checks.flag("normalize_qk", normalize_qk), factor, backend)
+
+
+def _mamba2(
+    x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None = None, backend: str | None = None
+) -> Layer:
+    steps, states = "batch, tokens, heads", "batch, tokens, groups, state dim"
+    _check_shapes(x=(x, f"{steps}, dim"), dt=(dt, steps), A=(A, "heads"), B=(B, states), C=(C, states), D=(D, "heads"))
+    return Layer(MAMBA2, [*_alike(x=x, C=C, B=B), dt], [A] if D is None else [A, D], backend=backend)
+
+
+def where_of(mask: Mask | None, sharding: Sharding | None) -> Where:
+    where = Where(None, None, None, None)
+    if sharding is not None:
+        checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
+        state = state_of(sharding)
+        mask = state.mask if mask is None else mask
+        where = Where(None, encode(sharding.layout), state.group_spec.encoded, state.checksum)
+    if mask is not None:
+        checks.instance("mask", mask, Mask, "Describe the documents with cpattn.Mask(cu_seqlens=...).")
+        where = where._replace(mask=encode(mask))
+    return where
+
+
 def _run(describe: Callable[[], Layer], mask: Mask | None, sharding: Sharding | None) -> Tensor:
     try:
-        layer, where = describe(), Where(None, None, None, None)
+        layer = describe()
         if layer.backend is not None:
             checks.one_of("backend", layer.backend, BACKENDS)
         checks.plain_autograd(layer.name, [*layer.per_token, *layer.weights])
-        if sharding is not None:
-            checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
-            mask = state_of(sharding).mask if mask is None else mask
-            where = Where(
-                None, encode(sharding.layout), state_of(sharding).group_spec.encoded, state_of(sharding).checksum
-            )
-        if mask is not None:
-            checks.instance("mask", mask, Mask, "Describe the documents with cpattn.Mask(cu_seqlens=...).")
-            where = where._replace(mask=encode(mask))
+        where = where_of(mask, sharding)
     except INPUT_ERRORS as error:
         note_refusal(sharding, error)
         raise
@@ -100,14 +141,7 @@ def causal_conv1d(
     Raises:
         ValueError: If the shapes do not fit, or the ranks disagree on the call.
     """
-
-    def describe() -> Layer:
-        _check_shapes(x=(x, "batch, tokens, channels"), weight=(weight, "channels, width"), bias=(bias, "channels"))
-        if activation not in (None, "silu"):
-            raise ValueError(f"activation must be None or 'silu', got {activation!r}; apply any other to the result")
-        return Layer(CONVOLUTION, _alike(x=x), [weight] if bias is None else [weight, bias], activation is not None)
-
-    return _run(describe, mask, sharding)
+    return _run(lambda: _convolution(x, weight, bias, activation), mask, sharding)
 
 
 def gated_delta_rule(
@@ -146,18 +180,7 @@ def gated_delta_rule(
     Raises:
         ValueError: If the shapes do not fit, the backend cannot run, or the ranks disagree.
     """
-
-    def describe() -> Layer:
-        keys, gates = "batch, tokens, key heads, key dim", "batch, tokens, heads"
-        decays = f"{gates}, key dim" if getattr(g, "ndim", 3) == 4 else gates
-        _check_shapes(q=(q, keys), k=(k, keys), v=(v, f"{gates}, value dim"), g=(g, decays), beta=(beta, gates))
-        if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
-            raise ValueError(f"scale must be a finite number or None, got {scale!r}")
-        factor = q.shape[3] ** -0.5 if scale is None else float(scale)
-        per_token = [*_alike(v=v, q=q, k=k), g, beta]
-        return Layer(DELTA_RULE, per_token, [], checks.flag("normalize_qk", normalize_qk), factor, backend)
-
-    return _run(describe, mask, sharding)
+    return _run(lambda: _delta_rule(q, k, v, g, beta, scale, normalize_qk, backend), mask, sharding)
 
 
 def mamba2_scan(
@@ -194,12 +217,11 @@ def mamba2_scan(
     Raises:
         ValueError: If the shapes do not fit, the backend cannot run, or the ranks disagree.
     """
+    return _run(lambda: _mamba2(x, dt, A, B, C, D, backend), mask, sharding)
 
-    def describe() -> Layer:
-        steps, states = "batch, tokens, heads", "batch, tokens, groups, state dim"
-        _check_shapes(
-            x=(x, f"{steps}, dim"), dt=(dt, steps), A=(A, "heads"), B=(B, states), C=(C, states), D=(D, "heads")
-        )
-        return Layer(MAMBA2, [*_alike(x=x, C=C, B=B), dt], [A] if D is None else [A, D], backend=backend)
 
-    return _run(describe, mask, sharding)
+def layer_of(function: Callable[..., Tensor], arguments: Mapping[str, Any]) -> Layer:
+    """The checked arguments of a call of one of the three functions, without its mask and sharding."""
+    if function is causal_conv1d:
+        return _convolution(**arguments)
+    return _delta_rule(**arguments) if function is gated_delta_rule else _mamba2(**arguments)

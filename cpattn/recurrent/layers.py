@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from cpattn_kernels.indexing.ranges import Ints
 from cpattn_kernels.merge import accum_dtype
 from cpattn_kernels.runtime.caches import cached
 from cpattn_kernels.runtime.uploads import keep_if_capturing, upload
@@ -26,7 +27,7 @@ from ..sequence.mask import Mask
 from .convolution import convolve
 from .exchange import Exchange
 from .pieces import DocumentSplit, Sizes, cheapest_split, split_of
-from .scan import scan
+from .scan import scan, scan_with_last_states
 
 CONVOLUTION, DELTA_RULE, MAMBA2 = "causal_conv1d", "gated_delta_rule", "mamba2_scan"
 _NORM_EPSILON = 1e-6
@@ -61,7 +62,7 @@ def _normalized(x: Tensor) -> Tensor:
     return x * (x.square().sum(-1, keepdim=True) + _NORM_EPSILON).rsqrt()
 
 
-def _scan_tokens(layer: Layer, real: Sequence[Tensor], weights: Sequence[Tensor]) -> Tokens:
+def scan_tokens(layer: Layer, real: Sequence[Tensor], weights: Sequence[Tensor]) -> Tokens:
     v, q, k = real[:3]
     precise = accum_dtype(v.dtype)
     if layer.name == MAMBA2:
@@ -71,6 +72,11 @@ def _scan_tokens(layer: Layer, real: Sequence[Tensor], weights: Sequence[Tensor]
     if layer.flag:
         q, k = _normalized(q), _normalized(k)
     return Tokens((q * layer.scale).to(v.dtype), k.to(v.dtype), v, real[3].to(precise), real[4])
+
+
+def with_skip(out: Tensor, x: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """Mamba-2's `D * x`."""
+    return (out + x * weights[1][:, None]).to(x.dtype) if weights[1:] else out
 
 
 @cached(8)
@@ -98,7 +104,7 @@ class Run:
         if layer.name != CONVOLUTION:
             self._split = cheapest_split(mask, layout, batch, layer.sizes())
             no_tokens = [x.detach().flatten(0, 1)[:0] for x in layer.per_token]
-            self._scan_class = choice.choose(_scan_tokens(layer, no_tokens, layer.weights), layer.backend)
+            self._scan_class = choice.choose(scan_tokens(layer, no_tokens, layer.weights), layer.backend)
         self._routes = None if self._split.layout == layout else _reshard(given, self._split, place)
 
     def _inward(self, x: Tensor, groups: Sequence[Group]) -> Tensor:
@@ -118,13 +124,23 @@ class Run:
         if self._scan_class is None:
             out = convolve(x, weights[0], weights[1] if weights[1:] else None, self._split, self._place, exchange)
             return silu(out) if layer.flag else out
-        out = scan(_scan_tokens(layer, real, weights), self._scan_class, self._split, self._place, exchange)
-        return (out + x * weights[1][:, None]).to(x.dtype) if weights[1:] else out
+        out = scan(scan_tokens(layer, real, weights), self._scan_class, self._split, self._place, exchange)
+        return with_skip(out, x, weights)
 
     def forward(self, groups: Sequence[Group]) -> Tensor:
         with torch.no_grad():
             real = [self._inward(x, groups) for x in self._layer.per_token]
             return self._outward(self._compute(real, self._layer.weights, Exchange(groups)), groups)
+
+    def forward_with_last_states(self, groups: Sequence[Group]) -> tuple[Tensor, Tensor, Ints]:
+        """For a scan. With the result come this rank's states at the ends of documents or paths, and who has each."""
+        layer, split = self._layer, self._split
+        assert self._scan_class is not None
+        with torch.no_grad():
+            real = [self._inward(x, groups) for x in layer.per_token]
+            tokens = scan_tokens(layer, real, layer.weights)
+            out, states = scan_with_last_states(tokens, self._scan_class, split, self._place, Exchange(groups))
+            return self._outward(with_skip(out, real[0], layer.weights), groups), states, split.owner[split.is_last]
 
     def backward(self, groups: Sequence[Group], dout: Tensor) -> list[Tensor]:
         real = [self._inward(x, groups).requires_grad_() for x in self._layer.per_token]

@@ -72,7 +72,7 @@ def _fields(layer: Layer, mask: Mask, layout: Layout, number: Tensor | None) -> 
 
 
 @contextmanager
-def _running(layer: Layer, where: Where, number: Tensor | None) -> Iterator[tuple[Run, list[comm.Group]]]:
+def running(layer: Layer, where: Where, number: Tensor | None) -> Iterator[tuple[Run, list[comm.Group]]]:
     """`number` is forward's, in backward."""
     x = layer.per_token[0]
     mask = Mask() if where.mask is None else decode(Mask, where.mask)
@@ -104,7 +104,7 @@ def _apart_from(x: Tensor, given: Sequence[Tensor]) -> Tensor:
 def forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     """The result, and which of its group's calls this was."""
     layer, where = _split(arguments)
-    with _running(layer, where, None) as (run, groups):
+    with running(layer, where, None) as (run, groups):
         number = torch.tensor([comm.calls_on(groups).opened if groups else 0], device="cpu")
         return _apart_from(run.forward(groups), layer.per_token), number
 
@@ -117,7 +117,7 @@ def _(name: str, per_token: list[Tensor], *others: Any) -> tuple[Tensor, Tensor]
 
 @host_operator("recurrent_backward", schema=f"(Tensor dout, Tensor number, {_SCHEMA}) -> Tensor[]")
 def backward(dout: Tensor, number: Tensor, *arguments: Any) -> list[Tensor]:
-    with _running(*_split(arguments), number) as (run, groups):
+    with running(*_split(arguments), number) as (run, groups):
         return [_apart_from(grad, [dout]) for grad in run.backward(groups, dout)]
 
 

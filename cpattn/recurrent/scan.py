@@ -39,12 +39,14 @@ class _Post:
 
 
 class _Plan:
-    def __init__(self, split: DocumentSplit, place: Place) -> None:
+    def __init__(self, split: DocumentSplit, place: Place, needs_all_states: bool) -> None:
         own = np.flatnonzero(split.owner == place.rank)
-        is_short = worth_splitting_off(split.length[own], (split.offset[own] == 0) & split.is_last[own])
+        needs_no_state = (split.offset[own] == 0) & split.is_last[own] & (not needs_all_states)
+        is_short = worth_splitting_off(split.length[own], needs_no_state)
         self.short = ShortDocuments(Pieces(split.length[own], place.device), is_short) if is_short.any() else None
         own = own[~is_short]
         self.pieces = Pieces(split.length[own], place.device)
+        self.last = Selection(self.pieces, np.flatnonzero(split.is_last[own]))
         messages = split.summary_messages()
         is_first = split.offset[messages.item] == 0
         self.summaries = _Post(messages, np.ones_like(is_first), own, self.pieces, place)
@@ -71,8 +73,12 @@ class _Plan:
 
 
 @cached(8)
-def _plan(split: DocumentSplit, place: Place) -> _Plan:
-    return _Plan(split, place)
+def _plan(split: DocumentSplit, place: Place, needs_all_states: bool) -> _Plan:
+    return _Plan(split, place, needs_all_states)
+
+
+def _after(state: Tensor, transition: Tensor, summary: Tensor) -> Tensor:
+    return summary + (transition * state if transition.shape[3] == 1 else transition @ state)
 
 
 def _initial_states(plan: _Plan, summaries: Tensor, transitions: Tensor) -> Tensor:
@@ -83,18 +89,38 @@ def _initial_states(plan: _Plan, summaries: Tensor, transitions: Tensor) -> Tens
         steps = transitions.index_select(0, plan.transition_order).split(plan.widths[1:]) if later else ()
         for transition, summary, rows in zip(steps, later, plan.continued, strict=True):
             state = states[-1][: len(summary)] if rows is None else states[-1].index_select(0, rows)
-            states.append(summary + (transition * state if transition.shape[3] == 1 else transition @ state))
+            states.append(_after(state, transition, summary))
     return torch.cat(states).index_select(0, plan.initial)
 
 
 def scan(tokens: Tokens, scan_class: type[Scan], split: DocumentSplit, place: Place, exchange: Exchange) -> Tensor:
-    plan = _plan(split, place)
+    plan = _plan(split, place, False)
     if plan.short is None:
         return _with_states(tokens, scan_class, plan, exchange)
     return plan.short.outputs(tokens, _with_states(plan.short.others.take(tokens), scan_class, plan, exchange))
 
 
+def scan_with_last_states(
+    tokens: Tokens, scan_class: type[Scan], split: DocumentSplit, place: Place, exchange: Exchange
+) -> tuple[Tensor, Tensor]:
+    """The states are those after each of this rank's pieces that no other continues."""
+    plan = _plan(split, place, True)
+    local, initial = _started(tokens, scan_class, plan, exchange)
+    states = initial.index_select(0, upload(plan.last.which, place.device))
+    if local is None:
+        return tokens.v, states
+    if len(states):
+        states = _after(states, local.transitions(plan.last), local.summaries(plan.last))
+    return local.outputs(initial), states
+
+
 def _with_states(tokens: Tokens, scan_class: type[Scan], plan: _Plan, exchange: Exchange) -> Tensor:
+    local, initial = _started(tokens, scan_class, plan, exchange)
+    return tokens.v if local is None else local.outputs(initial)
+
+
+def _started(tokens: Tokens, scan_class: type[Scan], plan: _Plan, exchange: Exchange) -> tuple[Scan | None, Tensor]:
+    """The scan of this rank's tokens, if it has any, and the state from which each piece starts."""
     (rows, heads, value_dim), key_dim = tokens.v.shape, tokens.k.shape[2]
     local = scan_class(tokens, plan.pieces) if rows else None
 
@@ -107,4 +133,4 @@ def _with_states(tokens: Tokens, scan_class: type[Scan], plan: _Plan, exchange: 
     side = 1 if tokens.beta is None else key_dim
     summaries = exchanged(plan.summaries, "summaries", key_dim, value_dim)
     transitions = exchanged(plan.transitions, "transitions", side, side)
-    return tokens.v if local is None else local.outputs(_initial_states(plan, summaries, transitions))
+    return local, _initial_states(plan, summaries, transitions)

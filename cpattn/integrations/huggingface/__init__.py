@@ -4,7 +4,8 @@ Each line imports only those below it:
 
     released.py                 the names in pickled models of earlier releases
     trainer/                    `with_context_parallel`
-    parallelized/               the route `parallelize`, with `token_log_probs`
+    generation/                 `generate`
+    parallelized/               the route `parallelize`, with `token_log_probs` and `token_divergence`
     enabled/                    the route `enable`, with `shard_batch`
     losses/                     losses that never build the whole logits
     layers/                     attention, indexers, recurrences, vision towers and random numbers on a shard
@@ -19,6 +20,7 @@ Each line imports only those below it:
 from . import released as _released
 from .enabled.batch import shard_batch
 from .enabled.model import enable
+from .generation.call import generate
 from .losses.counts import count_labels
 from .parallelized.model import parallelize
 from .parallelized.scores import token_divergence, token_log_probs
@@ -29,6 +31,7 @@ _released.register()
 __all__ = [
     "count_labels",
     "enable",
+    "generate",
     "parallelize",
     "shard_batch",
     "token_divergence",

@@ -19,6 +19,8 @@ from torch.overrides import TorchFunctionMode
 
 from cpattn_kernels.runtime.uploads import upload
 
+from ....distributed import exchange
+from ....distributed.context import ContextParallel
 from ....distributed.sharding import Sharding
 from ..batch.shard import Shard
 
@@ -44,6 +46,27 @@ def own_draws(sharding: Sharding, device: torch.device) -> Iterator[None]:
         generator.set_state(shared)
         if has_drawn:
             torch.rand(1, device=device)
+
+
+def follow_first_rank(cp: ContextParallel, device: torch.device) -> list[tuple[torch.Generator, Tensor]]:
+    """Give torch's generators the states that they have on rank 0. The result lists those that had another one."""
+    generators = [torch.default_generator] + [_generator_of(device)] * (device.type != "cpu")
+    own = [each.get_state() for each in generators]
+    firsts = exchange.of_first_rank(cp, "their random states", [x.numpy() for x in own], device)
+    for generator, state in zip(generators, firsts, strict=True):
+        generator.set_state(torch.from_numpy(state))
+    return [(each, x) for each, x in zip(generators, own, strict=True) if not torch.equal(x, each.get_state())]
+
+
+@contextmanager
+def draws_of_first_rank(cp: ContextParallel, device: torch.device) -> Iterator[None]:
+    """A generator that was unlike rank 0's is afterwards as it was."""
+    changed = follow_first_rank(cp, device)
+    try:
+        yield
+    finally:
+        for generator, state in changed:
+            generator.set_state(state)
 
 
 def state_of_draws(device: torch.device) -> bytes:

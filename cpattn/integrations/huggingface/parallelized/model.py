@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -59,6 +60,9 @@ class _Setup:
     @cached_property
     def counts_padding(self) -> bool:
         return indexed.counts_padding(self.backbone)
+
+    def backbone_wrapper(self) -> ShardsTokens:
+        return inspect.unwrap(self.backbone.forward, stop=lambda each: isinstance(each, ShardsTokens))
 
     def carries_padding(self) -> bool:
         """It is asked anew, since an adapter may have been added."""
