@@ -18,6 +18,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATHS))
 # No test may see what `cpattn tune` has stored on this machine.
 _EMPTY_CACHE = tempfile.TemporaryDirectory()
 os.environ["CPATTN_CACHE_DIR"] = _EMPTY_CACHE.name
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
 torch.set_num_threads(1)
 # With more ranks than cores, a thread of gloo that wakes up displaces the one whose lock it needs, and then spins.
 # Under this policy, which all ranks inherit, a thread that wakes up waits for its turn.
@@ -28,6 +29,7 @@ for _name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"):
     os.environ.setdefault(_name, str(2**26))
 _LLAMA = ["transformers.models.llama.modeling_llama", "cpattn.integrations.huggingface"]
 _TRAINERS = [*_LLAMA, "trl.trainer.sft_trainer", "trl.trainer.dpo_trainer", "trl.trainer.reward_trainer"]
+_ONLINE = [*_LLAMA, *(f"trl.trainer.{name}_trainer" for name in ("grpo", "rloo", "kto", "distillation"))]
 # What the ranks of a file import: by the server that they are forked from, and then by the file.
 STACKS = {
     "compiled": {
@@ -43,6 +45,7 @@ STACKS = {
         "test_sparse_models.py": [*_TRAINERS, "transformers.models.deepseek_v32.modeling_deepseek_v32"],
         "test_vision_models.py": [*_LLAMA, "transformers.models.qwen3_vl.modeling_qwen3_vl"],
         "test_trainers.py": _TRAINERS,
+        "test_online_trainers.py": _ONLINE,
         "test_shared_prompts.py": _TRAINERS,
         "test_trainer_settings.py": _TRAINERS,
         "test_balanced_steps.py": _TRAINERS,

@@ -90,7 +90,7 @@ def test_a_fused_head_with_other_keywords_is_refused():
 
     with (
         mock.patch("trl.trainer.utils.add_fused_lm_head", lambda model: lambda fused_head=False: None),
-        pytest.raises(NotImplementedError, match=r"add_fused_lm_head of trl.*install trl 1\.20"),
+        pytest.raises(NotImplementedError, match=r"add_fused_lm_head of trl.*install trl 1\.21"),
     ):
         with_context_parallel(SFTTrainer)(cp_size=2)
 

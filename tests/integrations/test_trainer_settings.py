@@ -182,7 +182,8 @@ def test_the_table_has_every_field():
 
     from cpattn.integrations.huggingface.trainer import settings
 
-    for each in (transformers.Seq2SeqTrainingArguments, trl.SFTConfig, trl.DPOConfig, trl.RewardConfig):
+    of_trl = [getattr(trl, f"{name}Config") for name in ("SFT", "DPO", "Reward", "KTO", "GRPO", "RLOO", "Distillation")]
+    for each in transformers.Seq2SeqTrainingArguments, *of_trl:
         assert [field.name for field in settings.unknown_fields(each)] == []
 
 

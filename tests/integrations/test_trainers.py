@@ -104,8 +104,8 @@ def check_scoring_and_refusals(folder):
         own = mock.patch.object(trl.SFTTrainer, "create_accelerator_and_postprocess")  # which refuses it on CPUs
         with pytest.raises(ValueError, match="accelerate's own parallelism; set cp_size=1"), own:
             trainer.create_accelerator_and_postprocess()
-    with pytest.raises(NotImplementedError, match="not GRPOTrainer"):
-        with_context_parallel(trl.GRPOTrainer)
+    with pytest.raises(NotImplementedError, match="not LaterTrainer"):
+        with_context_parallel(type("LaterTrainer", (trl.SFTTrainer,), {"__module__": "trl.experimental"}))
 
 
 def test_no_rank_scores_anothers_tokens_and_clashes_are_refused(ranks, tmp_path):

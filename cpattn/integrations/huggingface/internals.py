@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedConfig, PreTrainedModel
 
-TESTED_WITH = {"transformers": "5.27", "trl": "1.20", "accelerate": "1.16"}
+TESTED_WITH = {"transformers": "5.27", "trl": "1.21", "accelerate": "1.16"}
 
 
 def cure(package: str) -> str:
@@ -255,9 +255,24 @@ FUSED_HEAD_BALANCING_LOSS_FILE = "transformers.models.mixtral.modeling_mixtral" 
 
 COUNT_LABELS = "_get_num_items_in_batch"
 COUNT_INPUT_TOKENS = "_track_num_input_tokens"
-PRECOMPUTE_REFERENCE = "_precompute_ref_logps"  # of `DPOTrainer`
+PRECOMPUTE_REFERENCE = "_precompute_ref_logps"  # of `DPOTrainer` and `KTOTrainer`
 # A subclass that overrides one of these sees a batch on its way to the loss.
-WAY_TO_THE_LOSS = "training_step", "_prepare_inputs", "_prepare_input", "compute_loss"
+WAY_TO_THE_LOSS = "training_step", "_prepare_inputs", "_prepare_input", "compute_loss", "_compute_loss"
+
+PREPARE_INPUTS = "_prepare_inputs"  # in the trainers that sample, it may do so
+SAMPLE_AND_SCORE = "_generate_and_score_completions"
+SAMPLE = "_generate_single_turn"
+SCORE = "_get_per_token_logps_and_entropies"
+CALCULATE_REWARDS = "_calculate_rewards"
+HIDDEN_STATES = "_get_last_hidden_state"
+_WITH_REWARDS = PREPARE_INPUTS, SAMPLE_AND_SCORE, SAMPLE, SCORE, CALCULATE_REWARDS
+_OVERRIDDEN_IN_TRL = {
+    "DPOTrainer": (PRECOMPUTE_REFERENCE,),
+    "KTOTrainer": (PRECOMPUTE_REFERENCE,),
+    "GRPOTrainer": _WITH_REWARDS,
+    "RLOOTrainer": _WITH_REWARDS,
+    "DistillationTrainer": (PREPARE_INPUTS, SAMPLE_AND_SCORE, SAMPLE, HIDDEN_STATES),
+}
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -289,7 +304,7 @@ def is_from_trainers(cls: type) -> bool:
 
 
 def override_is_unused(trainer_class: type, name: str) -> NotImplementedError:
-    package = "trl" if name == PRECOMPUTE_REFERENCE else "transformers"
+    package = "trl" if any(name in names for names in _OVERRIDDEN_IN_TRL.values()) else "transformers"
     return NotImplementedError(
         f"cpattn overrides {name}, which this {trainer_class.__name__} does not have or does not call, so the loss "
         f"would come out wrong; {cure(package)}"
@@ -301,8 +316,7 @@ def check_trainer(trainer: Any, mixin: type, public_overrides: Iterable[str]) ->
     classes = type(trainer).__mro__
     bases = classes[classes.index(mixin) + 1 :]
     names = [*public_overrides, COUNT_LABELS, COUNT_INPUT_TOKENS]
-    if "DPOTrainer" in trl_names(type(trainer)):
-        names.append(PRECOMPUTE_REFERENCE)
+    names += [name for each in trl_names(type(trainer)) for name in _OVERRIDDEN_IN_TRL.get(each, ())]
     for name in names:
         if not hasattr(super(mixin, trainer), name) or not _is_called(bases, name):
             raise override_is_unused(bases[0], name)
@@ -311,6 +325,34 @@ def check_trainer(trainer: Any, mixin: type, public_overrides: Iterable[str]) ->
         keywords = set() if make_head is None else set(_names_in(inspect.unwrap(make_head).__code__))
         if not {FUSED_HEAD, *FUSED_HEAD_PER_LABEL} <= keywords:
             raise _missing("trl", "add_fused_lm_head")
+
+
+# ---- The state and the functions of TRL's trainers that sample. If one is gone, its first use raises.
+
+GATHERS = "gather", "gather_object"  # accelerate's, which TRL's files import by name
+DIVERGENCE_FILE, DIVERGENCE = "trl.trainer.distillation_trainer", "_chunked_divergence_loss"
+DIVERGENCE_PER_TOKEN = "student_hidden_states", "teacher_hidden_states", "completion_mask"
+
+
+def trl_files(trainer_class: type) -> list[str]:
+    return [each.__module__ for each in trainer_class.__mro__ if _is_from_trl(each)]
+
+
+def check_divergence() -> None:
+    function = getattr(resolve_name(DIVERGENCE_FILE), DIVERGENCE, None)
+    if function is None or not {*DIVERGENCE_PER_TOKEN, "num_items_in_batch"} <= set(
+        inspect.signature(function).parameters
+    ):
+        raise _missing("trl", DIVERGENCE)
+
+
+def buffered_batches(trainer: Any) -> list[Any]:
+    """The micro-batches into which the latest generation batch was split."""
+    return trainer._buffered_inputs
+
+
+def logged_samples(trainer: Any) -> dict[str, Any]:
+    return trainer._logs
 
 
 # ---- What TRL's trainers add up in `compute_loss`. Without these names, a step's earlier passes would count too.

@@ -28,6 +28,7 @@ from torch import Tensor
 from ....distributed import exchange
 from ....utils import torch_state
 from ..batch.pieces import Pieces, from_first_to_last
+from ..batch.prompts import Prompts
 from ..batch.structure import Structure
 from .exchanged import Exchanged
 from .job import Job
@@ -94,22 +95,28 @@ class Passes:
         self.outputs.clear()
         self._ends.clear()
 
-    def _following_pieces(self, drops_padding: bool) -> Pieces | None:
+    def _following_pieces(self, drops_padding: bool, shares_prompts: bool) -> Pieces | None:
         """As far as its batch tells, before the trainer has made a call of it."""
         batch, self.following = self.following, None
         try:
-            structure = Structure(batch, is_whole=True) if isinstance(batch, Mapping) else None
+            names = ("input_ids", "completion_mask") * shares_prompts
+            others = [batch[name] for name in names if name in batch] if isinstance(batch, Mapping) else None
+            structure = None if others is None else Structure(batch, is_whole=True, others=others)
         except ValueError:
             return None
         if structure is None:
             return None
-        return Pieces.of(
-            structure, from_first_to_last(structure.real) if drops_padding else np.ones_like(structure.real)
-        )
+        kept = from_first_to_last(structure.real) if drops_padding else np.ones_like(structure.real)
+        pieces = Pieces.of(structure, kept)
+        if not shares_prompts or batch.get("completion_mask") is None:
+            return pieces
+        predicts = np.pad(structure.on_host.of(batch["completion_mask"])[:, 1:] > 0, ((0, 0), (0, 1)))
+        return Prompts([batch["input_ids"]], [b""] * len(kept), False).marked(pieces, structure, predicts)
 
     def place(self, pieces: Pieces, device: torch.device, is_causal: bool, drops_padding: bool) -> Exchanged:
         job = self._job
-        shared = exchange.share(job.cp, "their samples", (pieces, self._following_pieces(drops_padding)), device)
+        following_pieces = self._following_pieces(drops_padding, bool(pieces.prompt_lengths.any()))
+        shared = exchange.share(job.cp, "their samples", (pieces, following_pieces), device)
         batches, following = map(list, zip(*shared, strict=True))
         deal = job.deal(batches, is_causal, device)
         if deal.passes > 1 and not self.can_repeat:

@@ -68,6 +68,12 @@ class Shard:
             )
         return self.plain(edges._replace(blocks=None))
 
+    def hand_over(self, made: Any) -> None:
+        """The model around the backbone has made this mask for its layers."""
+        raise NotImplementedError(
+            "the model makes its masks outside its text layers; use huggingface.parallelize alone"
+        )
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         return attention(q, k, v, mask, self.sharding, **options)
 

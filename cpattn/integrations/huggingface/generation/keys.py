@@ -23,7 +23,7 @@ def _as_attention_takes_it(x: Tensor) -> Tensor:
 
 
 class Keys:
-    """`held` has the keys and the values, `[1, tokens, heads, dim]`; or only keys, whose first numbers are the values."""
+    """`held` has the keys and the values, `[1, tokens, heads, dim]`; or only keys, which begin with the values."""
 
     def __init__(self, held: Sequence[Tensor], value_dim: int) -> None:
         self._prompts = [_as_attention_takes_it(x[0]).contiguous() for x in held]

@@ -58,7 +58,10 @@ class PromptShard(WholeShard):
 
     def __init__(self, structure: Structure, call: WholeCall, made: Any) -> None:
         if structure.has_holes or not structure.real[:, -1].all():
-            raise ValueError("huggingface.generate takes prompts that are padded on the left; set padding_side='left'")
+            raise ValueError(
+                "huggingface.generate takes prompts that are padded on the left; set padding_side='left', "
+                "and pass attention_mask if a prompt has the padding token in it"
+            )
         if (structure.starts.sum(axis=1) > 1).any():
             raise ValueError("the position_ids of a prompt restart; give each prompt a row of its own")
         super().__init__(structure, call, made)
@@ -109,17 +112,21 @@ class TokenShard(Shard):
         self._placement = prompts.placement
         self._visible: dict[Edges, VisibleKeys] = {}
         self._waiting: Iterator[Keys | State] = iter(())
+        self._handed: Edges | None = None
 
     def advance(self) -> None:
         self.column += 1
-        self._waiting = iter(self.kept_by_layers)
+        self._waiting, self._handed = iter(self.kept_by_layers), None
+
+    def hand_over(self, made: Any) -> None:
+        self._handed = made.resolve()
 
     def own_places(self) -> Ints:
         return np.array([self.column])
 
     def mask(self, function: Function) -> Any:
         """An image's tokens see each other, but a new token is in none."""
-        return edges_of(function)._replace(blocks=None)
+        return self._handed or edges_of(function)._replace(blocks=None)
 
     def _next(self, kind: type) -> Any:
         kept = next(self._waiting, None)

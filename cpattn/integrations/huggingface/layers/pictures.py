@@ -114,10 +114,14 @@ def with_needed(own: Pictures, is_placeholder: Bools, is_running: Bools) -> Pict
     return own if bounds is None else own._replace(is_needed=np.diff(offsets(running)[bounds]) > 0)
 
 
+def can_share_prompts(model: Any) -> bool:
+    """Whether equal pictures are known to give equal prompts."""
+    return takes_features(model) and model.config.model_type not in _WITH_PREFIX
+
+
 def digests_by_row(model: Any, keywords: Mapping[str, Any]) -> list[bytes] | None:
-    """Of the pictures in each row of the batch. `None` unless equal pictures are known to give equal prompts."""
-    is_known = takes_features(model) and model.config.model_type not in _WITH_PREFIX
-    found = of_batch(model, keywords) if is_known else None
+    """Of the pictures in each row of the batch. `None` if they cannot be told."""
+    found = of_batch(model, keywords) if can_share_prompts(model) else None
     if found is None:
         return None
     tokens = keywords["input_ids"].cpu().numpy()

@@ -69,7 +69,9 @@ def _gathered_scores(logits: Any, targets: Ints, measure: Measure, teacher: Teac
     _check_vocabulary(targets, logits.shape[2])
     call.shard.note_scored(targets)
     placement = call.shard.placement
-    own = log_probs.of_own_tokens(logits, placement.take_on_host(targets), measure, teacher and teacher.at(placement))
+    own = log_probs.of_own_tokens(
+        logits, placement.take_on_host(targets), measure, None if teacher is None else teacher.at(placement)
+    )
     return placement.completed(placement.gather(own))
 
 
@@ -106,8 +108,8 @@ def scores(logits: Tensor, scoring: Scoring, call: WholeCall | None, keywords: M
         return _gathered_scores(logits, kept, measure, teacher, call)
     _check_vocabulary(kept, logits.shape[2])
     labels = upload(kept.reshape(*kept.shape[:2], -1), logits.device)
-    found = measure.of(logits, labels.clamp(min=0), teacher and teacher.whole())
-    return found.where(labels[..., None] != IGNORED, 0).view(*targets.shape, measure.count)
+    found = measure.of(logits, labels.clamp(min=0), None if teacher is None else teacher.whole())
+    return found.where(labels[..., None] != IGNORED, 0).view(*targets.shape, measure.width)
 
 
 @untraced

@@ -1,4 +1,4 @@
-"""The log-probabilities of labels, and other measures, from deferred logits that are computed a chunk of tokens at a time."""
+"""A measure of each label, such as its log-probability, from deferred logits, a chunk of tokens at a time."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class _ChunkedLogProbs(torch.autograd.Function):
         """`logits` gets no gradient. It is an input so that the hooks of FSDP on it still run."""
         ctx.head = head
         ctx.save_for_backward(rows, labels, *inputs)
-        result = rows.new_empty(len(rows), head.measure.count, dtype=accum_dtype(head.dtype))
+        result = rows.new_empty(len(rows), head.measure.width, dtype=accum_dtype(head.dtype))
         for chunk in head.chunks(rows):
             result[chunk] = head.measured(head.at_rows(list(inputs), rows[chunk]), labels[chunk])
         return result
@@ -92,4 +92,4 @@ def of_own_tokens(logits: Deferred, labels: Ints, measure: Measure, teacher: Own
     inputs = logits.inputs | teacher_inputs
     head = _Head(logits.formula, teacher_formula, list(inputs), logits.shape[2], logits.dtype, measure)
     found = _ChunkedLogProbs.apply(head, rows, tokens, logits, *inputs.values())
-    return found.new_zeros(labels.size, measure.count).index_copy(0, places, found).view(*labels.shape, measure.count)
+    return found.new_zeros(labels.size, measure.width).index_copy(0, places, found).view(*labels.shape, measure.width)

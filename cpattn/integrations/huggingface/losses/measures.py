@@ -43,7 +43,7 @@ class Measure(NamedTuple):
     beta: float = 1.0
 
     @property
-    def count(self) -> int:
+    def width(self) -> int:
         return 1 + self.with_entropy
 
     def _log_probs(self, logits: Tensor) -> Tensor:
@@ -53,7 +53,7 @@ class Measure(NamedTuple):
     def of(self, logits: Tensor, labels: Tensor, teacher_logits: Tensor | None = None) -> Tensor:
         """`labels` has the axes of `logits`, with any number of labels in place of the vocabulary.
 
-        The result has one more axis, of `count` numbers: the label's log-probability, or with a teacher the divergence;
+        The result has one more axis, of `width` numbers: the label's log-probability, or with a teacher the divergence;
         and then the entropy.
         """
         own = self._log_probs(logits)

@@ -20,7 +20,7 @@ from .. import patches, quirks
 from ..batch import trees
 from ..batch.masks import LazyMask
 from ..batch.placement import InPieces
-from ..batch.shard import KEYWORD, current_shard
+from ..batch.shard import KEYWORD, Shard, current_shard
 from ..batch.structure import BOUNDARY_KEYS, tokens_in
 from ..batch.whole import WholeCall, WholeShard
 from ..checks import limits
@@ -71,6 +71,8 @@ class ShardsTokens(RunsLayers):
         call = current_shard()
         if isinstance(call, OwnValue) and isinstance(keywords.get("attention_mask"), LazyMask):
             keywords["attention_mask"] = None  # in a trial of the model around it, which has made the mask already
+        if isinstance(call, Shard) and isinstance(keywords.get("attention_mask"), LazyMask):
+            call.hand_over(keywords.pop("attention_mask"))
         if not isinstance(call, WholeCall):
             return self.__wrapped__(*arguments, **keywords)
         shard, own = self._shard(call, self.by_name(arguments, keywords))

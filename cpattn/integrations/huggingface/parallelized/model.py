@@ -37,6 +37,8 @@ from .backbone import CACHES, ShardsTokens, backbone_of
 _SETUP = "_cpattn_setup"  # an attribute of the model
 SCORING = "cpattn_scoring"  # the keyword by which `token_log_probs` passes its `head.Scoring` through wrappers
 
+LAST_COLUMNS = "cpattn_last_columns"  # the keyword by which a caller of the base model asks for only so many
+
 
 @dataclass
 class _Setup:
@@ -48,7 +50,7 @@ class _Setup:
     is_causal: bool
     recurrent_files: list[str]
     has_own_batches: bool = False  # under `cp_size="auto"`
-    shares_prompts: bool = False  # in the calls of TRL's fused head
+    shares_prompts: bool = False  # in the calls of TRL's trainers
     uses_padding: bool = False  # whether the head has used the results of padding that predicts no label
     is_read_later: bool = False  # whether deferred results have been read after a call
     has_warned: bool = False
@@ -141,13 +143,17 @@ class _TakesWholeBatch(Forward):
 
     @unguarded
     def _run(self, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> tuple[Any, WholeCall | None]:
+        last_columns = keywords.pop(LAST_COLUMNS, 0)
         call = self._open(keywords)
+        if call is not None and last_columns:
+            self._ask_for_last(call, keywords, last_columns)
+            with running(call):
+                return self.__wrapped__(**keywords), call
         if call is not None:
             is_for_trainer = bool(skip_logits) and call.passes is not None
             call.returns_only_scores = is_for_trainer or scoring is not None or bool(keywords.get(internals.FUSED_HEAD))
         if call is not None and keywords.get(internals.FUSED_HEAD):
-            if self.setup.shares_prompts and self.setup.takes_trees and call.may_drop_padding:
-                call.prompts = prompts.of_call(self.module, keywords, prompts.beyond_tokens(self.module, keywords))
+            self._find_prompts(call, keywords)
             with running(call):
                 return trl_head.run(self.module, self.__wrapped__, call, keywords), call
         with ExitStack() as stack:
@@ -163,6 +169,20 @@ class _TakesWholeBatch(Forward):
         if call is not None and is_scored:
             self._note_if_gathered(call)
         return results, call
+
+    @untraced
+    def _find_prompts(self, call: WholeCall, keywords: dict[str, Any]) -> None:
+        if self.setup.shares_prompts and self.setup.takes_trees and call.may_drop_padding:
+            call.prompts = prompts.of_call(self.module, keywords, prompts.beyond_tokens(self.module, keywords))
+
+    @untraced
+    def _ask_for_last(self, call: WholeCall, keywords: dict[str, Any], columns: int) -> None:
+        call.last_columns, call.returns_only_scores = columns, True
+        if call.may_drop_padding:
+            real = keywords["attention_mask"]
+            call.targets = torch.full_like(real, IGNORED, dtype=torch.int64)
+            call.targets[:, -columns:].masked_fill_(real[:, -columns:] != 0, 0)
+            self._find_prompts(call, keywords)
 
     @unguarded
     def _run_with_padding(self, keywords: dict[str, Any]) -> WholeCall:

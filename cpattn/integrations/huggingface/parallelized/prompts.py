@@ -16,7 +16,7 @@ _OF_HEAD = "labels", "shift_labels", "num_items_in_batch", *internals.FUSED_HEAD
 
 
 def beyond_tokens(model: Any, keywords: Mapping[str, Any]) -> list[bytes] | None:
-    """For each row, a digest of what the call gives it besides its tokens. `None` if some input's meaning is unknown."""
+    """For each row, a digest of what the call gives it besides its tokens. `None` if an input is unknown."""
     given = {name for name, x in keywords.items() if not isinstance(x, bool | int | float | None)} - set(_OF_HEAD)
     others = given - set(_PER_TOKEN)
     if "input_ids" not in given or others - pictures.INPUTS:

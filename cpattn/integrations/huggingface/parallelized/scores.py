@@ -99,10 +99,10 @@ def _measured(
     results: list[Any]
     if isinstance(input_ids, PrefixTree):
         rows = _of_tree(score, input_ids, labels, pretrained_in(model).device, inputs)
-        results = [[row[:, number] for row in rows] for number in range(measure.count)]
+        results = [[row[:, number] for row in rows] for number in range(measure.width)]
     else:
         scores = _of_rows(score, input_ids, labels, inputs)
-        results = [scores[:, :, number] for number in range(measure.count)]
+        results = [scores[:, :, number] for number in range(measure.width)]
     return tuple(results) if measure.with_entropy else results[0]
 
 

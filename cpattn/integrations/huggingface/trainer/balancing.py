@@ -6,7 +6,7 @@ that is known to leave the loss as it is, and then run in as many passes as they
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from copy import copy
 from typing import Any
@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from ....distributed import exchange
+from ....distributed.context import ContextParallel
 from .. import internals, quirks
 from ..balanced.job import Job, layer_of
 from ..balanced.passes import Passes, current_passes, opened
@@ -24,14 +25,26 @@ from ..wrapping import pretrained_in
 from . import merging
 
 _TRAINERS_OF_PAIRS = {"DPOTrainer", "RewardTrainer"}
+_MOST_RANKS_IN_GENERATION = 8  # each rank runs the new tokens of its whole group
 
 
-def _has_known_loss(trainer: Any) -> bool:
+def has_known_loss(trainer: Any) -> bool:
     """Whether only the code of transformers and TRL makes it."""
     users = (each for each in type(trainer).__mro__ if not internals.is_from_trainers(each))
     overridden = {name for each in users if not each.__module__.startswith(f"{__package__}.") for name in vars(each)}
     is_overridden = not overridden.isdisjoint(internals.WAY_TO_THE_LOSS) or "compute_loss" in vars(trainer)
     return not is_overridden and trainer.label_smoother is None and trainer.compute_loss_func is None
+
+
+def _losses_for_one_pass(trainer: Any) -> Iterator[str]:
+    if getattr(trainer, "calculate_KL", False):
+        yield "KTO's own loss, whose reference point is a mean over the batch"
+    if getattr(trainer, "top_entropy_quantile", 1.0) < 1:
+        yield "top_entropy_quantile, which compares the batch's tokens"
+    if getattr(trainer, "use_adaptive_entropy", False):
+        yield "use_adaptive_entropy, which every pass would update"
+    if hasattr(trainer, "teacher_models"):
+        yield "distillation, which runs the output layer on the whole batch"
 
 
 class BalancedSteps:
@@ -54,6 +67,16 @@ class BalancedSteps:
         if limit is not None:
             trainer.accelerator.backward = self._checked_backward
 
+    @property
+    def is_limited(self) -> bool:
+        return self._job.limit is not None
+
+    def group_for_generation(self) -> ContextParallel:
+        """All ranks must call it."""
+        ranks = self._job.cp.size
+        size = max(size for size in range(1, _MOST_RANKS_IN_GENERATION + 1) if ranks % size == 0)
+        return self._job.group(ranks // size)
+
     def check_loss(self) -> None:
         """Refuse now what the first step in several passes would refuse."""
         trainer = self._trainer
@@ -69,6 +92,8 @@ class BalancedSteps:
             raise ValueError(
                 "max_tokens_per_rank does not work with the aot losses, which sort a batch's samples; drop the limit"
             )
+        if (reason := next(_losses_for_one_pass(trainer), None)) is not None:
+            raise ValueError(f"max_tokens_per_rank does not work with {reason}; drop the limit")
 
     def open_step(self, batches: list[Any], following: Any) -> None:
         self._batches, self._following, self._merged = list(batches), following, None
@@ -105,10 +130,14 @@ class BalancedSteps:
             with torch.no_grad():
                 trainer.compute_loss(trainer.model, copy(batch))
 
+    def note_tallies(self) -> None:
+        """What TRL has added up so far stays. What the running pass adds from here on counts only if it is the last."""
+        self._tallies = internals.tallies_of(self._trainer) if self.is_limited else {}
+
     def _run(self, passes: Passes, step: Callable[[], Any], model: Any = None) -> Any:
         """The last pass has the results of all samples, so its loss and its metrics are the batch's."""
         while True:
-            self._tallies = internals.tallies_of(self._trainer) if passes.may_split else {}
+            self.note_tallies()
             with opened(passes), ExitStack() as stack:
                 if isinstance(model, DistributedDataParallel) and not passes.is_last:  # unknown before the first
                     stack.enter_context(model.no_sync())
@@ -141,7 +170,7 @@ class BalancedSteps:
 
     def _merge(self, count: Any) -> Any:
         """All ranks do so, or none."""
-        if self._job.limit is None or len(self._batches) < 2 or not _has_known_loss(self._trainer):
+        if self._job.limit is None or len(self._batches) < 2 or not has_known_loss(self._trainer):
             return None
         config = pretrained_in(self._trainer.model).config.get_text_config()
         pad_token = getattr(config, "pad_token_id", None) or 0

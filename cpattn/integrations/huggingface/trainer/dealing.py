@@ -139,9 +139,11 @@ class Dealer:
     Attributes:
         marks_short_batches: Whether the trainer's own loop will read the loader. Others would not know `SHARES`,
             so their batches are dealt, and filled up, as accelerate deals them to replicas.
+        keeps_generators: Whether each group must keep its own random state, as it does for sampling.
     """
 
     marks_short_batches = False
+    keeps_generators = False
 
     def __init__(self, accelerator: Any, cp_size: int) -> None:
         self._accelerator = accelerator
@@ -159,7 +161,7 @@ class Dealer:
             deal = _Deal(self._groups, self._group, self.per_group(loader.batch_size or 1))
             loader = _for_all_groups(loader, deal, accelerator.split_batches)
             # A sampler may draw from the global generator, which the groups' collators have moved apart.
-            dealing = {"num_processes": 1, "process_index": 0, "rng_types": ["torch"]}
+            dealing = {"num_processes": 1, "process_index": 0, "rng_types": [] if self.keeps_generators else ["torch"]}
         else:
             loader.worker_init_fn = _seeding_by_group(loader.worker_init_fn, self._group)
             dealing = {"num_processes": self._groups, "process_index": self._group}

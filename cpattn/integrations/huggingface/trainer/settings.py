@@ -7,8 +7,8 @@ from typing import Any
 
 from ...fields import HONOURED, IRRELEVANT, REFUSED, Row, refuse_changed, unlisted
 
-# The fields of `TrainingArguments` and its subclass for Seq2Seq in transformers 5.27, and of `SFTConfig`, `DPOConfig`
-# and `RewardConfig` in TRL 1.20.
+# The fields of `TrainingArguments` and its subclass for Seq2Seq in transformers 5.27, and of the configs of
+# the trainers that we take in TRL 1.21.
 TABLE = (
     Row(
         HONOURED,
@@ -37,14 +37,42 @@ TABLE = (
         "eval_do_concat_batches eval_use_gather_object eval_accumulation_steps",
     ),
     Row(HONOURED, "the model's call", "padding_free packing eval_packing use_cache"),
-    Row(HONOURED, "`generate` runs unsharded", "predict_with_generate generation_*"),
+    Row(
+        HONOURED,
+        "`generate` runs unsharded",
+        "predict_with_generate generation_num_beams generation_max_length generation_config",
+    ),
+    Row(
+        HONOURED,
+        "a group counts as one process, and its first rank calls the reward functions",
+        "generation_batch_size steps_per_generation num_generations* num_iterations reward_* scale_rewards "
+        "multi_objective_aggregation normalize_advantages mask_truncated_completions num_completions_to_print",
+    ),
+    Row(
+        HONOURED,
+        "a group's ranks get the same rollouts",
+        "max_completion_length temperature top_p top_k min_p repetition_penalty generation_kwargs cache_implementation",
+    ),
+    Row(HONOURED, "likewise, but for the mode that `check` refuses", "use_vllm vllm_*"),
+    Row(
+        HONOURED,
+        "TRL's own loss runs on each of its micro-batches",
+        "epsilon* delta sapo_* vespo_* importance_sampling_level top_entropy_quantile entropy_* use_adaptive_entropy "
+        "off_policy_mask_threshold use_bias_correction_kl cast_lm_head_to_fp32 *desirable_weight",
+    ),
+    Row(REFUSED, "which has an attention of its own", "use_transformers_continuous_batching"),
     Row(REFUSED, "which changes the batch only on the ranks that run out of memory", "auto_find_batch_size"),
     Row(REFUSED, "which replaces the model's forward; cpattn's loss builds no logits either", "use_liger_kernel"),
-    Row(IRRELEVANT, "details of a refused setting", "liger_kernel_config"),
+    Row(
+        IRRELEVANT,
+        "details of a refused setting",
+        "liger_kernel_config transformers_continuous_batching_config use_transformers_paged "
+        "max_tool_calling_iterations ds3_*",
+    ),
     Row(
         IRRELEVANT,
         "how samples are made, which is alike on all ranks",
-        "dataset_* shuffle_dataset chat_template_path eos_token pad_token max_length truncation_mode packing_strategy "
+        "dataset_* shuffle_dataset chat_template_* eos_token pad_token max_length truncation_mode packing_strategy "
         "pad_to_multiple_of completion_only_loss assistant_only_loss remove_unused_columns dataloader_pin_memory "
         "dataloader_prefetch_factor dataloader_multiprocessing_context",
     ),
@@ -56,8 +84,8 @@ TABLE = (
     Row(
         IRRELEVANT,
         "how a model is loaded and run",
-        "model_init_kwargs trust_remote_code use_cpu local_rank bf16* fp16* tf32 full_determinism activation_* "
-        "gradient_checkpointing* torch_* debug skip_memory_metrics",
+        "teacher_model_* model_init_kwargs trust_remote_code use_cpu local_rank bf16* fp16* tf32 full_determinism "
+        "activation_* gradient_checkpointing* torch_* debug skip_memory_metrics",
     ),
     Row(
         IRRELEVANT,
@@ -88,6 +116,10 @@ def _clash(trainer: Any) -> str | None:
             return "DeepSpeed's ZeRO stage 3; use FSDP2, or a lower stage"
     if trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
         return "FSDP1; set fsdp_version to 2"
+    if getattr(arguments, "use_vllm", False) and arguments.vllm_mode != "server":
+        return "vLLM inside the training processes; set vllm_mode='server'"
+    if getattr(trainer, "tools", None) or getattr(trainer, "environment_factories", None):
+        return "tools or environment_factory, which every rank would run; run them in GRPO's rollout_func"
     refused = (row for row in TABLE if row.verdict == REFUSED and getattr(arguments, row.names, False))
     return next((f"{row.names}, {row.reason}; unset it" for row in refused), None)
 

@@ -6,7 +6,8 @@ each has the whole loss. With `"auto"`, the trainer runs as under data paralleli
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -21,24 +22,31 @@ from ....utils.torch_state import has_forward_hooks
 from .. import internals
 from ..batch.structure import IGNORED
 from ..checks.keywords import SHARES
-from ..parallelized.model import parallelize, take_own_batches
+from ..parallelized.model import parallelize, share_prompts, take_own_batches
 from ..wrapping import pretrained_in
-from . import settings
+from . import online, settings
 from .balancing import BalancedSteps
 from .dealing import Dealer, Shares
 from .gathers import OncePerGroup
+from .one_process import count_groups_as_processes
 
 T = TypeVar("T")
-_TRL_TRAINERS = ("SFTTrainer", "DPOTrainer", "RewardTrainer")
+_WITH_PROMPTS = ("DPOTrainer", "KTOTrainer", *online.TRAINERS)
+_TRL_TRAINERS = ("SFTTrainer", "RewardTrainer", *_WITH_PROMPTS)
 _LOADERS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader")
 
 
 def _without_repeats(batch: Any) -> Any:
     """A repeated sample has no labels."""
-    shares = Shares.of(batch.get(SHARES))
+    shares = Shares.of(batch.get(SHARES)) if isinstance(batch, Mapping) else None
     if shares is None or shares.own:
         return batch
     return {name: torch.full_like(x, IGNORED) if name in ("labels", "shift_labels") else x for name, x in batch.items()}
+
+
+def _taken_shares(batch: Any) -> Shares | None:
+    """A trainer that samples gets a list of prompts."""
+    return Shares.of(batch.pop(SHARES, None)) if isinstance(batch, MutableMapping) else None
 
 
 def _count_for(shares: Shares | None, count: Any) -> Any:
@@ -76,6 +84,7 @@ class _ContextParallelTrainer:
     _dealer: Dealer | None = None
     _gathers: OncePerGroup | None = None
     _balanced: BalancedSteps | None = None
+    _online: online.Online | None = None
     _is_counting = False
     _has_counted = False
 
@@ -103,6 +112,11 @@ class _ContextParallelTrainer:
         super().__init__(*arguments, **keywords)
         self._check_that_steps_are_counted()
         self._parallelize_models()
+        if self._is_one_of(online.TRAINERS):
+            self._online = online.Online(self, self._balanced)
+
+    def _is_one_of(self, trl_trainers: tuple[str, ...]) -> bool:
+        return not set(trl_trainers).isdisjoint(internals.trl_names(type(self)))
 
     @property
     def _trainer(self) -> Any:
@@ -128,8 +142,14 @@ class _ContextParallelTrainer:
             raise internals.override_is_unused(Trainer, internals.COUNT_LABELS)
 
     def _parallelize_models(self) -> None:
-        for name in ("model", "ref_model"):
-            if (model := getattr(self, name, None)) is not None:
+        teachers = list(getattr(self, "teacher_models", {}).values())
+        if self._is_auto and len(teachers) > 1:
+            raise ValueError(
+                'cp_size="auto" does not work with several teachers, since a rank skips those that its own batch does '
+                "not name; give cp_size a number"
+            )
+        for model in self.model, getattr(self, "ref_model", None), *teachers:
+            if model is not None:
                 self._parallelize(model)
         if self._is_auto:
             self._balanced = self._balanced or BalancedSteps(self, self._max_tokens_per_rank)
@@ -137,6 +157,8 @@ class _ContextParallelTrainer:
 
     def _parallelize(self, model: Any) -> None:
         parallelize(model, self.cp)
+        if self._is_one_of(_WITH_PROMPTS):
+            share_prompts(model)
         if self._is_auto:
             take_own_batches(model)
 
@@ -156,6 +178,9 @@ class _ContextParallelTrainer:
         if size > 1:
             self._dealer, self._gathers = Dealer(accelerator, size), OncePerGroup(accelerator, self.cp)
             self.gather_function = accelerator.gather_for_metrics  # as in one process, tensors stay tensors
+            if self._is_one_of(online.TRAINERS):
+                count_groups_as_processes(self.args, accelerator.num_processes // size)
+                self._dealer.keeps_generators = True
 
     def _new_group(self) -> Any:
         if self._is_auto:  # not the default group, where attention's transfers would queue behind those of the weights
@@ -171,22 +196,25 @@ class _ContextParallelTrainer:
 
     @_overrides(internals.PRECOMPUTE_REFERENCE)
     def _precompute_reference(self, *arguments: Any, **keywords: Any) -> Any:
-        """`DPOTrainer` calls it before its constructor ends."""
+        """`DPOTrainer` and `KTOTrainer` call it before their constructor ends."""
         self._parallelize_models()
         return getattr(self._trainer, internals.PRECOMPUTE_REFERENCE)(*arguments, **keywords)
 
     def _stand_outermost(self) -> None:
         """As attributes of the instance, these come before the methods of a subclass of this class too."""
-        fronts: dict[str, Any] = dict.fromkeys(_LOADERS, self._dealt)
+        fronts: dict[str, Any] = {name: partial(self._dealt, name) for name in _LOADERS}
         fronts |= {"training_step": self._training_step, "prediction_step": self._prediction_step}
-        if self._is_auto and hasattr(self, "compute_ref_log_probs"):  # of `DPOTrainer`
+        if self._is_auto and hasattr(self, "compute_ref_log_probs"):
             fronts["compute_ref_log_probs"] = self._in_passes
         vars(self).update({name: partial(front, getattr(self, name)) for name, front in fronts.items()})
 
-    def _dealt(self, get_loader: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def _dealt(self, name: str, get_loader: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """TRL's trainers that sample need equally many prompts in each process. In training they always have them."""
         if self._dealer is None:
             return get_loader(*arguments, **keywords)
-        self._dealer.marks_short_batches = True
+        if self._online is not None:
+            get_loader = partial(self._online.by_group, get_loader)
+        self._dealer.marks_short_batches = self._online is None or name == "get_train_dataloader"
         try:
             return get_loader(*arguments, **keywords)
         finally:
@@ -215,7 +243,7 @@ class _ContextParallelTrainer:
     def _training_step(self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         if self._balanced is not None:
             return self._balanced.training_step(step, model, inputs, num_items_in_batch)
-        self._open(shares := Shares.of(inputs.pop(SHARES, None)))
+        self._open(shares := _taken_shares(inputs))
         if shares is None or self._gathers is None:
             return step(model, inputs, num_items_in_batch)
         self._gathers.has_weighted = False
@@ -235,6 +263,8 @@ class _ContextParallelTrainer:
         batches, count = self._trainer.get_batch_samples(epoch_iterator, *arguments, **keywords)
         if self._balanced is not None:
             self._balanced.open_step(batches, internals.batch_fetched_ahead(epoch_iterator))
+        if self._online is not None:
+            self._online.open_step(len(batches))
         return batches, count
 
     @_overrides(internals.COUNT_INPUT_TOKENS)
@@ -260,12 +290,13 @@ class _ContextParallelTrainer:
         self, step: Callable[..., Any], model: Any, inputs: Any, prediction_loss_only: bool, *rest: Any, **keywords: Any
     ) -> Any:
         """Where only the model's own loss is wanted, evaluation builds no logits either."""
-        self._open(Shares.of(inputs.pop(SHARES, None)))
+        self._open(_taken_shares(inputs))
         is_overridden = type(self).compute_loss is not _ContextParallelTrainer.compute_loss
         is_overridden |= step.__module__ != "transformers.trainer"
         if prediction_loss_only and not is_overridden and self._reads_only_the_loss(inputs):
             inputs = {**inputs, "skip_logits": True}
-        return self._in_passes(step, model, inputs, prediction_loss_only, *rest, **keywords)
+        with nullcontext() if self._online is None else self._online.preparing_once():
+            return self._in_passes(step, model, inputs, prediction_loss_only, *rest, **keywords)
 
     def evaluation_loop(self, *arguments: Any, **keywords: Any) -> Any:
         """The loop repeats each batch's loss for as many samples as it takes a device to have."""
@@ -283,19 +314,25 @@ class _InnermostStep:
     """It comes just before `Trainer` among the bases. So a subclass's `training_step` sees a whole step's gradients."""
 
     _balanced: BalancedSteps | None
+    _online: online.Online | None
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
-        step = super().training_step  # type: ignore[misc]
-        if self._balanced is None:
-            return step(model, inputs, *arguments, **keywords)
-        return self._balanced.with_update(lambda batch: step(model, batch, *arguments, **keywords), model, inputs)
+        own_step = super().training_step  # type: ignore[misc]
+
+        def of_batch(batch: Any) -> Any:
+            return own_step(model, batch, *arguments, **keywords)
+
+        def step() -> Any:
+            return of_batch(inputs) if self._balanced is None else self._balanced.with_update(of_batch, model, inputs)
+
+        return step() if self._online is None else self._online.training_step(step)
 
 
 def with_context_parallel(trainer_class: type[T]) -> type[T]:
     """A subclass of a trainer that splits each sequence over a group of ranks.
 
     The subclass takes `cp_size`, and optionally `cp_strategy`. It applies `parallelize` to the model and to any
-    reference model, and has the `ContextParallel` as its attribute `cp`.
+    reference model or teacher, and has the `ContextParallel` as its attribute `cp`.
 
     With `cp_size="auto"`, each rank loads its own batches as under data parallelism, and a step gives the same update.
     All ranks' samples then run as one balanced row without padding. `max_tokens_per_rank` repacks a step into the
@@ -304,7 +341,8 @@ def with_context_parallel(trainer_class: type[T]) -> type[T]:
     With a number, each group of so many consecutive ranks gets its own batches of `per_device_train_batch_size`.
 
     Args:
-        trainer_class: `Trainer`, TRL's `SFTTrainer`, `DPOTrainer` or `RewardTrainer`, or a subclass of one of them.
+        trainer_class: `Trainer`; TRL's `SFTTrainer`, `RewardTrainer`, `DPOTrainer`, `KTOTrainer`, `GRPOTrainer`,
+            `RLOOTrainer` or `DistillationTrainer`; or a subclass of one of them.
 
     Returns:
         The subclass. Its constructor raises `ValueError` for a setting that clashes with context parallelism.
@@ -324,8 +362,8 @@ def with_context_parallel(trainer_class: type[T]) -> type[T]:
     if from_trl and from_trl[0] not in _TRL_TRAINERS:
         raise NotImplementedError(
             f"with_context_parallel takes TRL's {', '.join(_TRL_TRAINERS)}, but not {from_trl[0]}: that one "
-            "samples or compares sequences by rank, so a group's ranks would not share a batch. Write the loop with "
-            "huggingface.parallelize and huggingface.token_log_probs."
+            "is not known to give the same results. Write the loop with huggingface.parallelize, "
+            "huggingface.generate and huggingface.token_log_probs."
         )
     innermost = type("Trainer", (_InnermostStep, Trainer), {})
     bases = (innermost,) if trainer_class is Trainer else (trainer_class, innermost)

@@ -1,0 +1,63 @@
+"""`DistillationTrainer` takes both models' hidden states, and computes their divergence in chunks itself."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+
+from ....distributed.context import ContextParallel
+from .. import internals, patches
+from ..parallelized.model import LAST_COLUMNS
+from ..wrapping import Forward, pretrained_in
+from .one_process import in_this_thread
+
+
+class _AsksForLastColumns(Forward):
+    def __init__(self, module: Any, columns: int) -> None:
+        super().__init__(module)
+        self._columns = columns
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.__wrapped__(*arguments, **keywords, **{LAST_COLUMNS: self._columns})
+
+
+def hidden_states(
+    method: Callable[..., Any],
+    model: Any,
+    input_ids: Any,
+    attention_mask: Any,
+    completion_width: int,
+    *rest: Any,
+    **keywords: Any,
+) -> Any:
+    """TRL keeps those that predict the completions. So the padding is dropped, and the prompts are not gathered."""
+    asking = _AsksForLastColumns(pretrained_in(model).base_model, completion_width + 1)
+    try:
+        return method(model, input_ids, attention_mask, completion_width, *rest, **keywords)
+    finally:
+        asking.remove()
+
+
+def _divergence(cp: ContextParallel, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    given = inspect.signature(own).bind(*arguments, **keywords).arguments
+    is_counted = given[internals.DIVERGENCE_PER_TOKEN[-1]].flatten() != 0
+    if given.get("num_items_in_batch") is None:
+        given["num_items_in_batch"] = is_counted.sum().clamp(min=1)
+    rows = is_counted.nonzero()[:, 0].tensor_split(cp.size)[cp.rank]
+    has_rows = len(rows) > 0
+    for name in internals.DIVERGENCE_PER_TOKEN:  # a rank without any runs one that does not count
+        flat = given[name].flatten(0, 1)
+        given[name] = (flat[rows] if has_rows else flat[:1] * 0)[None]
+    loss, entropy, _ = own(**given)
+    loss, entropy = cp.sharding(cp.size).unshard(torch.stack([loss, entropy.detach()])[None], 0).sum(0)
+    return loss, entropy, is_counted.sum()
+
+
+def splitting_the_divergence(cp: ContextParallel) -> AbstractContextManager[None]:
+    """Each rank of a group computes that of an equal share of the tokens."""
+    return patches.patched(internals.DIVERGENCE_FILE, internals.DIVERGENCE, in_this_thread(partial(_divergence, cp)))

@@ -1,0 +1,196 @@
+"""How `GRPOTrainer` and `RLOOTrainer` score their rollouts, in the calls that `regrouping.py` chooses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cpattn_kernels.indexing.ranges import Ints
+
+from .. import internals, quirks
+from ..layers import pictures
+from ..parallelized.model import setup_of
+from ..wrapping import pretrained_in
+from . import regrouping
+from .balancing import has_known_loss
+from .regrouping import Grouping, Sizes, rows_of
+
+_ROWS = "cpattn_rows"  # TRL shuffles and splits it with the rest of its batch
+# Under these, a row's share of a step's loss is the same in any of its micro-batches.
+_WEIGH_ROWS_ALONE = "grpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo", "luspo"
+
+
+class Joined(NamedTuple):
+    """It takes the place of a micro-batch."""
+
+    batches: Ints  # `[micro-batches, rows]`
+
+
+class LeftForLater(Exception):
+    """The rows of this micro-batch run with those of a later one."""
+
+
+class _Scored(Exception):
+    """It ends a call of TRL's loss whose only purpose was to run the model."""
+
+
+def _takes_trees(model: Any, has_images: bool) -> bool:
+    inner = pretrained_in(model)
+    is_known = not has_images or pictures.can_share_prompts(inner.base_model)
+    return setup_of(inner).takes_trees and is_known and not quirks.has_rope_by_length(inner)
+
+
+class Scorer:
+    """With `is_limited`, a call of any size is split by `max_tokens_per_rank`."""
+
+    def __init__(self, trainer: Any, is_limited: bool) -> None:
+        self._trainer, self._accelerator, self._is_limited = trainer, trainer.accelerator, is_limited
+        self._may_join = has_known_loss(trainer) and not trainer.aux_loss_enabled and not trainer.neftune_noise_alpha
+        self._whole: dict[str, Any] | None = None  # the latest generation batch
+        self._sizes: Sizes | None = None
+        self._to_come = 0  # micro-batches of the optimizer step
+        self._trls: list[Any] = []  # the micro-batches that are regrouped
+        self._grouping = Grouping(np.zeros((0, 0), dtype=np.int64), 1)
+        self._done = 0
+        self._scores: list[tuple[Ints, Tensor, Tensor]] = []  # of the calls since sorting
+        self._answer: tuple[Tensor, Tensor] | None = None
+        self._only_scores = False
+
+    def _sizes_of(self, prompt_ids: Tensor, prompt_mask: Tensor, completion_mask: Tensor) -> Sizes:
+        trainer = self._trainer
+        per_prompt = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
+        return Sizes.of(
+            prompt_ids, prompt_mask, completion_mask, trainer.accelerator.process_index * len(prompt_ids), per_prompt
+        )
+
+    def note_generation_batch(self, batch: dict[str, Any]) -> None:
+        """In training, before TRL shuffles it."""
+        if not self._may_join:
+            return
+        self._whole, self._sizes = dict(batch), None
+        has_rows = pictures.INPUTS.isdisjoint(batch)  # TRL 1.20 keeps the pixels, whose rows are not the batch's
+        if has_rows and _takes_trees(self._trainer.model, batch.get("images") is not None):
+            self._sizes = self._sizes_of(batch["prompt_ids"], batch["prompt_mask"], batch["completion_mask"])
+        batch[_ROWS] = torch.arange(len(batch["prompt_ids"]), device="cpu")
+
+    def open_step(self, micro_batches: int) -> None:
+        self._to_come, self._trls, self._done = micro_batches, [], 0
+
+    def _may_sort(self) -> bool:
+        arguments = self._trainer.args
+        if not hasattr(arguments, "loss_type"):  # RLOO takes the mean over the rows
+            return True
+        has_bonus = arguments.entropy_coef != 0 or arguments.use_adaptive_entropy
+        return arguments.loss_type in _WEIGH_ROWS_ALONE and not has_bonus and arguments.top_entropy_quantile == 1
+
+    def _regroup(self, first: Any) -> None:
+        """As far as the optimizer step and the generation batch both reach."""
+        buffered = internals.buffered_batches(self._trainer)
+        number = next(number for number, batch in enumerate(buffered) if batch is first)
+        self._trls, self._done, self._scores = buffered[number : number + max(self._to_come, 1)], 0, []
+        batches = np.stack([batch[_ROWS].numpy() for batch in self._trls])
+        self._grouping = Grouping(batches, 1)
+        if len(batches) > 1:
+            self._grouping = regrouping.cheapest(
+                batches, self._sizes, self._may_sort(), self._accelerator, self._is_limited
+            )
+
+    def in_place_of(self, batch: Any) -> Any:
+        """What runs when TRL would run this micro-batch of a training step."""
+        if not self._may_join:
+            return batch
+        if self._done == len(self._trls):
+            self._regroup(batch)
+        if batch is not self._trls[self._done]:
+            raise NotImplementedError(f"TRL runs its micro-batches in an unknown order; {internals.cure('trl')}")
+        self._done, self._to_come = self._done + 1, self._to_come - 1
+        batches, per_call, is_sorted = self._grouping
+        if per_call == 1 and not is_sorted:
+            return batch
+        if self._done % per_call and self._done < len(batches):
+            raise LeftForLater
+        return Joined(batches[(self._done - 1) // per_call * per_call : self._done])
+
+    def score(
+        self,
+        method: Callable[..., Any],
+        model: Any,
+        input_ids: Tensor,
+        real: Tensor,
+        width: int,
+        *rest: Any,
+        **keywords: Any,
+    ) -> Any:
+        """The old policy and the reference score a generation batch in its order, `batch_size` rows at a time."""
+        if self._answer is not None:
+            return *self._answer, None
+        size = keywords.get("batch_size")
+        if size and len(input_ids) > size and len(input_ids) % size == 0:
+            has_images = any(keywords.get(name) is not None for name in ("images", *pictures.INPUTS))
+            sizes = self._sizes_of(input_ids[:, :-width], real[:, :-width], real[:, -width:])
+            batches = np.arange(len(input_ids)).reshape(-1, size)
+            known = sizes if _takes_trees(model, has_images) else None
+            keywords["batch_size"] = (
+                size * regrouping.cheapest(batches, known, False, self._accelerator, False).per_call
+            )
+        scores = method(model, input_ids, real, width, *rest, **keywords)
+        if self._only_scores:
+            raise _Scored(*scores[:2])
+        return scores
+
+    def _scores_of(self, compute_loss: Callable[[Any], Tensor], batch: dict[str, Any]) -> tuple[Tensor, Tensor]:
+        self._only_scores = True
+        try:
+            compute_loss(batch)
+        except _Scored as scored:
+            return scored.args
+        finally:
+            self._only_scores = False
+        raise internals.override_is_unused(type(self._trainer), internals.SCORE)
+
+    @contextmanager
+    def _answering(self, log_probs: Tensor, entropies: Tensor, is_last: bool) -> Iterator[None]:
+        """TRL's adaptive entropy reads `sync_gradients`, to act once in a step."""
+        ends_step = self._accelerator.sync_gradients
+        self._answer, self._accelerator.sync_gradients = (log_probs, entropies), ends_step and is_last
+        try:
+            yield
+        finally:
+            self._answer, self._accelerator.sync_gradients = None, ends_step
+
+    def _summed(
+        self, compute_loss: Callable[[Any], Tensor], batches: Ints, log_probs: Tensor, entropies: Tensor
+    ) -> Tensor:
+        assert self._whole is not None
+        losses = []
+        for number, scores in enumerate(zip(log_probs.chunk(len(batches)), entropies.chunk(len(batches)), strict=True)):
+            with self._answering(*scores, is_last=number + 1 == len(batches)):
+                losses.append(compute_loss(rows_of(self._whole, batches[number])))
+        return torch.stack(losses).sum()
+
+    def loss(self, compute_loss: Callable[[Any], Tensor], joined: Joined) -> Tensor:
+        assert self._whole is not None
+        rows = joined.batches.ravel()
+        log_probs, entropies = self._scores_of(compute_loss, rows_of(self._whole, rows))
+        if not self._grouping.is_sorted:
+            return self._summed(compute_loss, joined.batches, log_probs, entropies)
+
+        tallies = internals.tallies_of(self._trainer)
+        loss = self._summed(compute_loss, joined.batches, log_probs, entropies)
+        vars(self._trainer).update(tallies)
+        self._scores.append((rows, log_probs.detach(), entropies.detach()))
+        if self._done == len(self._trls):
+            self._take_metrics(compute_loss)
+        return loss
+
+    @torch.no_grad()
+    def _take_metrics(self, compute_loss: Callable[[Any], Tensor]) -> None:
+        rows, log_probs, entropies = zip(*self._scores, strict=True)
+        ran, batches = np.concatenate(rows), np.stack([batch[_ROWS].numpy() for batch in self._trls])
+        order = torch.from_numpy(ran.argsort()[np.sort(ran).searchsorted(batches.ravel())])
+        self._summed(compute_loss, batches, torch.cat(log_probs)[order], torch.cat(entropies)[order])
