@@ -16,7 +16,12 @@ from support.manual import run_examples
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 PAGES = [page for page in PAGES if page.name != "gpu-report.md"]
-NEEDS = {"megatron.md": "megatron", "huggingface.md": "trl", "tutorial.md": "cpattn"}  # and a process group
+NEEDS = {
+    "megatron.md": "megatron",
+    "huggingface.md": "trl",
+    "reinforcement-learning.md": "trl",
+    "tutorial.md": "cpattn",
+}  # and a process group
 TESTED_ELSEWHERE = ("diffusers.md",)
 
 

@@ -324,7 +324,7 @@ def parallelize(model: nn.Module, cp: ContextParallel, *, layout: str = "auto") 
     ranks must then do. The model takes the keyword `skip_logits` to compute them at once (`False`), or to leave them
     out, in evaluation too (`True`). Padding is dropped where nothing reads its results.
 
-    `generate`, and any call with a cache, runs unsharded.
+    `model.generate`, and any call with a cache, runs unsharded. `huggingface.generate` shards that.
 
     Args:
         model: A `PreTrainedModel`, or a wrapper around one, such as PEFT's.
