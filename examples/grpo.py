@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node 2 examples/grpo.py
 
-A prompt lists lockers and their codes, and asks for one code. The reward is 1 for an answer that is this code alone.
+A prompt hides a pass key among other sentences, and asks for it. The reward is 1 if a short answer has the key.
 The script takes every flag of `GRPOConfig`. The only lines that are cpattn's are those that make the trainer.
 """
 
@@ -22,6 +22,7 @@ from trl import GRPOConfig, GRPOTrainer
 from cpattn.integrations import huggingface
 
 _SAMPLES = 1000
+_FILLERS = "The sky is blue.", "The grass is green.", "The sun is yellow.", "The river runs to the sea."
 
 
 @dataclass
@@ -29,24 +30,21 @@ class Options:
     model: str = field(
         default="HuggingFaceTB/SmolLM2-135M-Instruct", metadata={"help": "a name on the hub, or a folder"}
     )
-    lockers: int = field(default=4, metadata={"help": "in each prompt; each takes about 12 tokens"})
+    sentences: int = field(default=4, metadata={"help": "around the key; each has about 5 tokens"})
     cp_size: str | None = field(default=None, metadata={"help": 'ranks in a group, or "auto"; by default all ranks'})
 
 
-def sample(rng: random.Random, lockers: int) -> dict[str, Any]:
-    codes = [rng.randint(10, 99) for _ in range(lockers)]
-    facts = " ".join(f"Locker {number} has the code {code}." for number, code in enumerate(codes, start=1))
-    asked = rng.randrange(lockers)
-    question = f"What is the code of locker {asked + 1}? Answer with the code alone."
-    return {"prompt": [{"role": "user", "content": f"{facts}\n{question}"}], "code": str(codes[asked])}
+def sample(rng: random.Random, sentences: int) -> dict[str, Any]:
+    key = str(rng.randint(100, 999))
+    text = rng.choices(_FILLERS, k=sentences)
+    text.insert(rng.randint(0, sentences), f"The pass key is {key}.")
+    question = "What is the pass key? Answer with the number alone."
+    return {"prompt": [{"role": "user", "content": f"{' '.join(text)}\n{question}"}], "key": key}
 
 
-def repeats_the_code(completions: list[Any], code: list[str], **keywords: Any) -> list[float]:
-    """An answer that has the code among other words gets half."""
-    answers = [completion[0]["content"].strip(" .\n") for completion in completions]
-    return [
-        (float(wanted in answer) + float(wanted == answer)) / 2 for answer, wanted in zip(answers, code, strict=True)
-    ]
+def repeats_the_key(completions: list[Any], key: list[str], **keywords: Any) -> list[float]:
+    answers = [completion[0]["content"] for completion in completions]
+    return [float(wanted in answer) for answer, wanted in zip(answers, key, strict=True)]
 
 
 def main() -> None:
@@ -56,27 +54,27 @@ def main() -> None:
         use_cpu=not has_gpu,
         bf16=has_gpu,
         output_dir="grpo",
-        max_steps=30,
+        max_steps=20,
         learning_rate=1e-5,
         num_generations=8,
         per_device_train_batch_size=16,
-        max_completion_length=12,
+        max_completion_length=10,
         gradient_checkpointing=False,
         logging_steps=5,
         save_strategy="no",
         report_to="none",
     )
     options, config = parser.parse_args_into_dataclasses()
-    if options.lockers < 1:
-        parser.error("--lockers must be at least 1")
+    if options.sentences < 0:
+        parser.error("--sentences must not be negative")
     cp_size = options.cp_size or os.environ.get("WORLD_SIZE", "1")
     rng = random.Random(config.seed)
 
     trainer = huggingface.with_context_parallel(GRPOTrainer)(
         options.model,
-        repeats_the_code,
+        repeats_the_key,
         config,
-        train_dataset=Dataset.from_list([sample(rng, options.lockers) for _ in range(_SAMPLES)]),
+        train_dataset=Dataset.from_list([sample(rng, options.sentences) for _ in range(_SAMPLES)]),
         cp_size=int(cp_size) if cp_size.isdecimal() else cp_size,
     )
     trainer.train()

@@ -25,6 +25,10 @@ def with_lora():
     return {"peft_config": peft.LoraConfig(target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")}
 
 
+def with_rollouts_and_lora():
+    return with_rollouts() | with_lora()
+
+
 def with_experts():
     return {"model": build("mixtral", attention="sdpa", router_aux_loss_coef=1.0, **EXPERTS)} | with_rollouts()
 
@@ -152,8 +156,14 @@ def test_a_step_computes_each_prompt_once(ranks, tmp_path, cp_size, rows):
     per_rank = max(rows // (2 if cp_size == "auto" else 1), 2)
     steps = 8 // per_rank // (2 if cp_size == "auto" else 1)
     settings = {"per_device_train_batch_size": per_rank, "gradient_accumulation_steps": steps, "max_steps": 1}
-    found = ranks(2).run(train, "grpo", tmp_path, cp_size, with_rollouts, evaluates=False, **settings)
+    found = ranks(2).run(train, "grpo", tmp_path, cp_size, with_rollouts_and_lora, evaluates=False, **settings)
     assert sum(sum(counts) for _, counts, _ in found) <= 2 * (50 + 4 * 6)
+
+
+def test_a_batch_size_that_leaves_no_room_gets_a_warning(tmp_path):
+    settings = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "evaluates": False}
+    with pytest.warns(UserWarning, match="times the tokens that it needs"):
+        train("grpo", tmp_path, 1, with_rollouts, **settings)
 
 
 def test_long_prompts_are_generated_from_a_sharded_cache(ranks, tmp_path):

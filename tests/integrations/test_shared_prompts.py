@@ -85,6 +85,8 @@ def compare(plain, model, batch, has_own_batches=False):
 def check_text(name, has_own_batches):
     first, second, rank = [*range(1, 15)], [*range(20, 29)], dist.get_rank() * has_own_batches
     batch = rollouts([first, second, first, [*first[:-1], 40], second, first], seed=rank)
+    if name == "llama":  # the tokens among which vLLM has sampled
+        batch["support_ids"] = (batch["input_ids"][..., None] + torch.tensor([0, 1, 3])) % 64
     plain, model = fused_pair(
         build(name, attention="eager" if name == "gemma2" else "sdpa", **MODELS[name]), has_own_batches
     )

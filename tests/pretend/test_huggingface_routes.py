@@ -2,6 +2,7 @@
 
 from functools import partial
 from importlib.util import find_spec
+from unittest import mock
 
 import pytest
 import torch
@@ -116,3 +117,60 @@ def check_images(name):
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_vl"])
 def test_a_step_with_images(on_pretend_gpu, name):
     on_pretend_gpu(2, check_images, name)
+
+
+def check_generate(name, changes):
+    from cpattn.integrations import huggingface
+
+    plain, cp = build(name, attention="sdpa", **changes).eval(), cases.context("p2p")
+    tokens = collate("plain")["input_ids"]
+    batch = {"input_ids": tokens, "attention_mask": (torch.arange(19) >= torch.tensor([[0], [6]])).long()}
+    settings = {
+        "max_new_tokens": 4,
+        "num_beams": 2,
+        "use_cache": True,
+        "return_dict_in_generate": True,
+        "output_logits": True,
+    }
+    want = plain.generate(**batch, **settings)
+    with pretend_gpu(), cases.unchecked():
+        huggingface.parallelize(model := on_gpu(plain), cp)
+        got = huggingface.generate(model, **moved(batch, CUDA), **settings)
+        got = moved({"sequences": got.sequences, "logits": torch.stack(got.logits)}, "cpu")
+    torch.testing.assert_close(
+        got, {"sequences": want.sequences, "logits": torch.stack(want.logits)}, rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name, changes", [("mistral", ONE_LAYER), ("qwen3_5_text", HYBRID)])
+def test_generate(on_pretend_gpu, name, changes):
+    on_pretend_gpu(2, check_generate, name, changes)
+
+
+def check_shared_prompts():
+    from trl.trainer.utils import add_fused_lm_head
+
+    from cpattn.integrations.huggingface.parallelized.model import share_prompts
+
+    def sharing(model, cp):
+        add_fused_lm_head(model)
+        step = parallelized(model, cp)
+        share_prompts(model)
+        return lambda batch: step(batch | {"fused_lm_head": True})
+
+    tokens = collate("plain")["input_ids"]
+    tokens[1, :14] = tokens[0, :14]
+    batch = {"input_ids": tokens, "labels": tokens.where(torch.arange(19) >= 14, -100)}
+    in_torch = {"_use_triton": lambda device: False}  # TRL's own kernel fails in Triton's interpreter
+    with (
+        mock.patch.multiple("trl.trainer.utils", **in_torch),
+        mock.patch.multiple("trl.kernels.chunked_logprob", **in_torch),
+    ):
+        check_steps(build("llama", **ONE_LAYER), sharing, [batch], model_syncs=True)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")
+def test_rows_that_share_their_prompt(on_pretend_gpu):
+    on_pretend_gpu(2, check_shared_prompts)

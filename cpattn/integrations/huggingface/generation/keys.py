@@ -11,7 +11,6 @@ from torch import Tensor
 from cpattn_kernels import sinks as sink_scores
 from cpattn_kernels.merge import accum_dtype, merge_all
 
-from ....distributed.context import ContextParallel
 from ....functional import attention
 from .visible import VisibleKeys
 
@@ -54,12 +53,12 @@ class Keys:
     def _keys_and_values(self, kept: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         return kept[0], kept[-1][..., : self._value_dim]
 
-    def attend(
-        self, q: Tensor, visible: VisibleKeys, cp: ContextParallel, sinks: Tensor | None = None, **options: Any
-    ) -> Tensor:
+    def attend(self, q: Tensor, visible: VisibleKeys, sinks: Tensor | None = None, **options: Any) -> Tensor:
         """`q` is `[batch, 1, heads, dim]`. All ranks must call it."""
         q = _as_attention_takes_it(q)
-        seed = int(torch.randint(2**62, ())) + 2 * cp.rank if options.get("dropout_p") else 0  # every rank draws once
+        seed = (
+            int(torch.randint(2**62, ())) + 2 * visible.rank if options.get("dropout_p") else 0
+        )  # every rank draws once
         parts = []
         if visible.prompt_mask is not None:
             k, v = self._keys_and_values(self._prompts)
@@ -74,7 +73,7 @@ class Keys:
         own[..., -1] = -torch.inf
         if parts:
             own = torch.cat(merge_all(*(torch.stack(each).to(own.dtype) for each in zip(*parts, strict=True))), dim=2)
-        gathered = cp.sharding(cp.size).unshard(own[None], 0)
+        gathered = visible.by_rank.unshard(own[None], 0)
         out, lse = merge_all(gathered[..., :-1], gathered[..., -1:])
         if sinks is not None:
             sink_scores.add_(out, lse, sinks)

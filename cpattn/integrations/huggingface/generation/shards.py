@@ -16,6 +16,7 @@ from cpattn_kernels.indexing.ranges import Ints
 from ....recurrent import decoding
 from ....recurrent.functional import causal_conv1d, layer_of
 from ....sequence.mask import Mask
+from ....utils.torch_state import untraced
 from ..batch.masks import Edges, Function, edges_of
 from ..batch.placement import InOneRow
 from ..batch.shard import Shard
@@ -68,6 +69,7 @@ class PromptShard(WholeShard):
         self.kept_by_layers: list[Keys | State] = []
         self._by_memory: dict[Any, Keys] = {}
 
+    @untraced
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask, **options: Any) -> Tensor:
         memory = tuple((StorageWeakRef(x.untyped_storage()), x.storage_offset(), x.shape) for x in (k, v))
         if memory not in self._by_memory:  # as in Gemma 4, a layer may take an earlier one's keys
@@ -75,11 +77,13 @@ class PromptShard(WholeShard):
         self.kept_by_layers.append(self._by_memory[memory])
         return super().attend(q, k, v, mask, **options)
 
+    @untraced
     def attend_to_latent(self, q: Tensor, parts: tuple[Tensor, Tensor, Tensor], mask: Mask, **options: Any) -> Tensor:
         latent, k_rope, _ = parts
         self.kept_by_layers.append(Keys([_as_key(latent, k_rope)], latent.shape[2]))
         return super().attend_to_latent(q, parts, mask, **options)
 
+    @untraced
     def recur(self, layer: Callable[..., Tensor], per_token: Mapping[str, Tensor], **others: Any) -> Tensor:
         described = layer_of(layer, {**per_token, **others})
         if layer is causal_conv1d:
@@ -143,11 +147,13 @@ class TokenShard(Shard):
         if visible.column < self.column:
             visible.advance(self.column)
         keys.add(arriving, visible)
-        return keys.attend(q, visible, self._placement.cp, **options)
+        return keys.attend(q, visible, **options)
 
+    @untraced
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
         return self._attend(q, _distinct(k, v), mask, options)
 
+    @untraced
     def attend_to_latent(self, q: Tensor, parts: tuple[Tensor, Tensor, Tensor], mask: Any, **options: Any) -> Tensor:
         """In the absorbed form, so that no key is expanded."""
         latent, k_rope, up_proj = parts
@@ -158,6 +164,7 @@ class TokenShard(Shard):
         out = self._attend(absorbed, [_as_key(latent, k_rope)], mask, options)
         return torch.einsum("bthl,hdl->bthd", out, to_values).contiguous()
 
+    @untraced
     def recur(self, layer: Callable[..., Tensor], per_token: Mapping[str, Tensor], **others: Any) -> Tensor:
         state, step = self._next(State), decoding.convolve_token if layer is causal_conv1d else decoding.scan_token
         out, state.x = step(layer_of(layer, {**per_token, **others}), state.x)

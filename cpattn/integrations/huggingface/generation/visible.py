@@ -24,6 +24,7 @@ class VisibleKeys:
     """`first_real` is the column of each row's first real token.
 
     Attributes:
+        by_rank: A sharding with one entry for each rank.
         column: That of the running token.
         prompt_mask: From the batch's rows, as queries, to this rank's keys of the prompts; `None` if it has none.
         stores_token: Whether this rank keeps the running token's keys.
@@ -38,6 +39,7 @@ class VisibleKeys:
         self._new_columns = np.zeros(0, dtype=np.int64)
         self._kept: Tensor | None = None  # of the keys that this rank had before the running token
         self._dealing: Exchange | None = None
+        self.rank, self.by_rank = placement.cp.rank, placement.cp.sharding(placement.cp.size)
         self.column = placement.shape[1] - 1
         self.prompt_mask: Mask | None = None
         self.stores_token = False

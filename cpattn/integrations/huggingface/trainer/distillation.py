@@ -28,17 +28,17 @@ class _AsksForLastColumns(Forward):
 
 def hidden_states(
     method: Callable[..., Any],
-    model: Any,
+    unwrapped_model: Any,
     input_ids: Any,
     attention_mask: Any,
-    completion_width: int,
+    logits_to_keep: int,
     *rest: Any,
     **keywords: Any,
 ) -> Any:
     """TRL keeps those that predict the completions. So the padding is dropped, and the prompts are not gathered."""
-    asking = _AsksForLastColumns(pretrained_in(model).base_model, completion_width + 1)
+    asking = _AsksForLastColumns(pretrained_in(unwrapped_model).base_model, logits_to_keep + 1)
     try:
-        return method(model, input_ids, attention_mask, completion_width, *rest, **keywords)
+        return method(unwrapped_model, input_ids, attention_mask, logits_to_keep, *rest, **keywords)
     finally:
         asking.remove()
 

@@ -52,11 +52,14 @@ class Grouping(NamedTuple):
     per_call: int
     is_sorted: bool = False
 
+    def tokens_by_call(self, sizes: Sizes) -> list[int]:
+        calls = np.split(self.batches, range(self.per_call, len(self.batches), self.per_call))
+        return [sizes.tokens(each.ravel()) for each in calls]
+
     def tokens(self, sizes: Sizes) -> float:
         """Infinite if a call would have more than TRL's largest micro-batch, with its padding."""
         most = self.batches.shape[1] * (sizes.prompt_width + sizes.completion_length[self.batches].max())
-        calls = np.split(self.batches, range(self.per_call, len(self.batches), self.per_call))
-        tokens = [sizes.tokens(each.ravel()) for each in calls]
+        tokens = self.tokens_by_call(sizes)
         return sum(tokens) if max(tokens) <= most else math.inf
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from .regrouping import Grouping, Sizes, rows_of
 _ROWS = "cpattn_rows"  # TRL shuffles and splits it with the rest of its batch
 # Under these, a row's share of a step's loss is the same in any of its micro-batches.
 _WEIGH_ROWS_ALONE = "grpo", "dr_grpo", "dapo", "cispo", "sapo", "vespo", "luspo"
+_WASTE_WORTH_A_WARNING = 1.5
 
 
 class Joined(NamedTuple):
@@ -60,6 +62,7 @@ class Scorer:
         self._scores: list[tuple[Ints, Tensor, Tensor]] = []  # of the calls since sorting
         self._answer: tuple[Tensor, Tensor] | None = None
         self._only_scores = False
+        self._has_warned = False
 
     def _sizes_of(self, prompt_ids: Tensor, prompt_mask: Tensor, completion_mask: Tensor) -> Sizes:
         trainer = self._trainer
@@ -99,6 +102,20 @@ class Scorer:
             self._grouping = regrouping.cheapest(
                 batches, self._sizes, self._may_sort(), self._accelerator, self._is_limited
             )
+            self._warn_if_bounded()
+
+    def _warn_if_bounded(self) -> None:
+        if self._has_warned or self._sizes is None or self._is_limited or not self._may_sort():
+            return
+        waste = sum(self._grouping.tokens_by_call(self._sizes)) / self._sizes.tokens(self._grouping.batches.ravel())
+        if waste > _WASTE_WORTH_A_WARNING:
+            self._has_warned = True
+            warnings.warn(
+                f"this step runs {waste:.1f} times the tokens that it needs, since per_device_train_batch_size "
+                "leaves no room for a prompt with all its rollouts. Raise it, and lower gradient_accumulation_steps; "
+                "the rows of one prompt hold it only once.",
+                stacklevel=2,
+            )
 
     def in_place_of(self, batch: Any) -> Any:
         """What runs when TRL would run this micro-batch of a training step."""
@@ -121,8 +138,8 @@ class Scorer:
         method: Callable[..., Any],
         model: Any,
         input_ids: Tensor,
-        real: Tensor,
-        width: int,
+        attention_mask: Tensor,
+        logits_to_keep: int,
         *rest: Any,
         **keywords: Any,
     ) -> Any:
@@ -132,13 +149,14 @@ class Scorer:
         size = keywords.get("batch_size")
         if size and len(input_ids) > size and len(input_ids) % size == 0:
             has_images = any(keywords.get(name) is not None for name in ("images", *pictures.INPUTS))
-            sizes = self._sizes_of(input_ids[:, :-width], real[:, :-width], real[:, -width:])
+            prompt_mask, completion_mask = attention_mask.tensor_split([-logits_to_keep], dim=1)
+            sizes = self._sizes_of(input_ids[:, :-logits_to_keep], prompt_mask, completion_mask)
             batches = np.arange(len(input_ids)).reshape(-1, size)
             known = sizes if _takes_trees(model, has_images) else None
             keywords["batch_size"] = (
                 size * regrouping.cheapest(batches, known, False, self._accelerator, False).per_call
             )
-        scores = method(model, input_ids, real, width, *rest, **keywords)
+        scores = method(model, input_ids, attention_mask, logits_to_keep, *rest, **keywords)
         if self._only_scores:
             raise _Scored(*scores[:2])
         return scores
