@@ -22,6 +22,7 @@ MODELS = HYBRIDS | {
     "deepseek_v3": LATENT | {"first_k_dense_replace": 2},
     "phi3": {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 22, "eos_token_id": None},
     "gpt2": {},
+    "granite": {"sliding_window": 5},  # which only its cache heeds
     "gemma4_text": {
         "num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2,
         "sliding_window": 5, "vocab_size_per_layer_input": 64, "global_head_dim": 16, "hidden_size_per_layer_input": 4,

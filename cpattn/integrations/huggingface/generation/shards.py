@@ -104,16 +104,18 @@ class PromptCall(WholeCall):
 class TokenShard(Shard):
     """One new token in each row, which every rank has. Its masks are `Edges`.
 
+    `cache_size` is the most keys that transformers' own cache would show a layer. In Moshi only that makes the window.
+
     Attributes:
         column: That of the running token, in the padded batch.
     """
 
-    def __init__(self, prompts: PromptShard) -> None:
+    def __init__(self, prompts: PromptShard, cache_size: int | None) -> None:
         self.for_others = prompts.for_others
         self.kept_by_layers = prompts.kept_by_layers
         self.first_real: Ints = prompts.structure.real.argmax(axis=1)
         self.column = prompts.structure.shape[1] - 1
-        self._placement = prompts.placement
+        self._placement, self._cache_size = prompts.placement, cache_size
         self._visible: dict[Edges, VisibleKeys] = {}
         self._waiting: Iterator[Keys | State] = iter(())
         self._handed: Edges | None = None
@@ -141,6 +143,8 @@ class TokenShard(Shard):
         return kept
 
     def _attend(self, q: Tensor, arriving: Sequence[Tensor], edges: Edges, options: Mapping[str, Any]) -> Tensor:
+        if edges.window is None and self._cache_size is not None:
+            edges = edges._replace(window=(self._cache_size - 1, -1))
         if edges not in self._visible:
             self._visible[edges] = VisibleKeys(self._placement, self.first_real, edges)
         keys, visible = self._next(Keys), self._visible[edges]

@@ -96,7 +96,10 @@ class Steps(Forward):
             call.prompts = prompts.of_call(self.module, keywords, [x for x in self._digests for _ in range(copies)])
         with running(call):
             results = self.__wrapped__(**keywords)
-        self.cache = ShardedCache(TokenShard(call.shard))
+        own = DynamicCache(config=self.module.config)
+        self.cache = ShardedCache(
+            TokenShard(call.shard, own.get_max_length() if all(own.is_sliding or [False]) else None)
+        )
         return results
 
     def _positions(self, shard: TokenShard, device: torch.device) -> Tensor:
