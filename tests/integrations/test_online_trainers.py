@@ -1,13 +1,16 @@
 """GRPO, RLOO, KTO and distillation under `with_context_parallel`, against TRL alone on as many processes as groups."""
 
+import re
 from importlib.util import find_spec
 from unittest import mock
 
 import pytest
 from test_hybrid_models import HYBRIDS
 
+from conftest import ROOT
 from support import trainers, vision_models, vllm_server
 from support.accelerated import launched
+from support.commands import run
 from support.hf_models import EXPERTS, build, count_tokens
 from support.rollouts import assert_same, fixed_rollouts, make_trainer, prompts, train, with_images
 
@@ -59,7 +62,7 @@ ITERATIONS = {"beta": 0.1, "num_iterations": 2, "max_steps": 3, "epsilon": 0.01}
 SMALL_BATCHES = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
 CASES = {
     "grpo": ("grpo", ITERATIONS | SMALL_BATCHES),
-    "rloo": ("rloo", ITERATIONS),
+    "rloo": ("rloo", ITERATIONS | {"learning_rate": 0.01}),
     "kto": ("kto", {}),
     "distillation": ("distillation", {"beta": 0.5, "log_completions": True}),
     "grpo, images": ("grpo", SMALL_BATCHES | {"given": with_images}),
@@ -242,3 +245,14 @@ def check_refusals(folder):
 
 def test_settings_that_would_differ_are_refused(ranks, tmp_path):
     ranks(2).run(check_refusals, tmp_path)
+
+
+@long
+def test_the_example_runs_under_torchrun(tmp_path):
+    words = trainers.tokenizer()
+    words.chat_template = "{{ messages[0].content }}"
+    words.save_pretrained(tmp_path / "model")
+    build("llama").save_pretrained(tmp_path / "model")
+    flags = "--model", "model", "--max_steps", 1, "--logging_steps", 1, "--use_cpu", "--bf16", "false"
+    printed = run("-m", "cpattn.cli.launch", 2, "--", ROOT / "examples" / "grpo.py", *flags, cwd=tmp_path)
+    assert float(re.search(r"'entropy': '([\d.]+)'", printed)[1]) > 0
