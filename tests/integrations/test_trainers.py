@@ -48,6 +48,19 @@ def test_a_step_equals_one_processs(ranks, tmp_path, kind):
         torch.testing.assert_close(without_flops(got_logs), without_flops(logs), rtol=1e-4, atol=1e-5)
 
 
+def evaluate_and_train(folder, ranks_per_group=None):
+    with launched():
+        trainer = make_trainer("sft, padding-free", folder, ranks_per_group)
+        trainer.evaluate()
+        trainer.train()
+        return outcome(trainer)[0]
+
+
+def test_gradients_are_averaged_after_an_evaluation_before_training(ranks, tmp_path):
+    want = evaluate_and_train(tmp_path)
+    torch.testing.assert_close(ranks(4).run(evaluate_and_train, tmp_path, 2), [want] * 4, rtol=1e-4, atol=1e-5)
+
+
 def train_under_fsdp(folder):
     with launched(), with_fsdp():
         trainer = make_trainer("sft, padding-free", folder, 2, fsdp=True)

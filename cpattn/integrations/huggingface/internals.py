@@ -373,11 +373,15 @@ def batch_fetched_ahead(iterator: Any) -> Any:
     return inspect.getgeneratorlocals(iterator).get("next_batch") if inspect.isgenerator(iterator) else None
 
 
-# ---- accelerate's record of its data loaders. `register_loader` refuses a release without it.
+# ---- accelerate's record of its data loaders and models. `register_loader` refuses a release without it.
 
 
 def is_prepared(loader: Any) -> bool:
     return getattr(loader, "_is_accelerate_prepared", False)
+
+
+def forget_preparation(model: Any) -> None:
+    vars(model).pop("_is_accelerate_prepared", None)
 
 
 def register_loader(accelerator: Any, loader: Any) -> None:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from ....distributed.context import ContextParallel
 from ....planning.problem import STRATEGIES
@@ -79,6 +80,7 @@ class _ContextParallelTrainer:
     compute_loss_func: Any
     label_smoother: Any
     model: Any
+    model_wrapped: Any
     model_accepts_loss_kwargs: bool
     # With `cp_size=1` the trainer stays as it is.
     _dealer: Dealer | None = None
@@ -187,6 +189,14 @@ class _ContextParallelTrainer:
             return dist.new_group(timeout=timedelta(seconds=self.args.ddp_timeout))
         shape = self.accelerator.num_processes // self._cp_size, self._cp_size
         return dist.init_device_mesh(self.accelerator.device.type, shape, mesh_dim_names=("dp", "cp"))["cp"]
+
+    def train(self, *arguments: Any, **keywords: Any) -> Any:
+        """An evaluation marks the model as prepared. accelerate would then leave out DDP, and no one would average."""
+        needs_ddp = self.accelerator.distributed_type.value.startswith("MULTI_")
+        if needs_ddp and not any(isinstance(each, DistributedDataParallel) for each in self.model_wrapped.modules()):
+            internals.forget_preparation(self.model)
+            self.model_wrapped = self.model
+        return self._trainer.train(*arguments, **keywords)
 
     def call_model_init(self, *arguments: Any, **keywords: Any) -> Any:
         model = self._trainer.call_model_init(*arguments, **keywords)
