@@ -120,6 +120,19 @@ def test_wrappers_and_other_inputs(ranks):
     ranks(2).run(check_wrappers_and_other_inputs)
 
 
+def check_compiled_layers():
+    plain, model = pair(build("qwen3_5_text", attention="sdpa", **HYBRIDS["qwen3_5_text"]))
+    torch._dynamo.reset()
+    for layer in model.model.layers:
+        layer.compile(backend="eager")
+    compare(plain, model, prompts())
+
+
+@pytest.mark.long
+def test_layers_may_be_compiled(ranks):
+    ranks(2).run(check_compiled_layers)
+
+
 def check_refusals():
     from cpattn.integrations import huggingface
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from cpattn_kernels.runtime.uploads import upload
 
+from ....utils.torch_state import unguarded, untraced
 from .. import internals
 from ..batch.structure import IGNORED, Structure
 from ..batch.whole import WholeCall
@@ -20,25 +22,23 @@ from . import experts
 from .head import next_labels
 
 
+def _is_shifted(keywords: dict[str, Any]) -> bool:
+    return keywords.get("shift_labels") is not None
+
+
 def _on_host(structure: Structure, keywords: dict[str, Any]) -> np.ndarray:
     """Each token's target. The structure has read the labels already."""
-    if keywords.get("shift_labels") is not None:
+    if _is_shifted(keywords):
         return structure.on_host.of(keywords["shift_labels"])
     return np.pad(structure.on_host.of(keywords["labels"])[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORED)
 
 
-def run(model: Any, forward: Callable[..., Any], call: WholeCall, keywords: dict[str, Any]) -> Any:
-    is_shifted = keywords.get("shift_labels") is not None
-    targets = keywords["shift_labels"] if is_shifted else next_labels(keywords["labels"])
+@untraced
+def _own_labels(call: WholeCall, targets: Tensor, keywords: dict[str, Any]) -> dict[str, Any]:
+    """The head's keywords for this rank's tokens that predict a label. It settles the call's layout."""
     call.targets = targets if call.may_drop_padding else None
-    config = model.config.get_text_config()
-    files = []
-    if keywords.get("output_router_logits", getattr(config, "output_router_logits", False)):
-        files.append(importlib.import_module(internals.FUSED_HEAD_BALANCING_LOSS_FILE).__name__)
     shard = call.lay_out(keywords, for_good=True)
-    placement = shard.placement
-
-    held_targets = placement.take_on_host(_on_host(shard.structure, keywords)).ravel()
+    held_targets = shard.placement.take_on_host(_on_host(shard.structure, keywords)).ravel()
     predicting = np.flatnonzero(held_targets != IGNORED)
     predicting = predicting if len(predicting) else np.zeros(1, dtype=np.int64)  # every rank runs the output layer
     rows, labels = upload(np.stack([predicting, held_targets[predicting]]), targets.device)
@@ -47,20 +47,39 @@ def run(model: Any, forward: Callable[..., Any], call: WholeCall, keywords: dict
     own = {"labels": None, "shift_labels": labels[None]}
     for name in internals.FUSED_HEAD_PER_LABEL:
         if keywords.get(name) is not None:
-            held = placement.take(keywords[name] if is_shifted else keywords[name].roll(-1, 1))
+            held = shard.placement.take(keywords[name] if _is_shifted(keywords) else keywords[name].roll(-1, 1))
             own[name] = held.flatten(0, 1).index_select(0, rows)[None]
-    with experts.standing_in(files):
-        results = forward(**keywords | own)
+    return own
+
+
+@untraced
+def _gathered(results: Any, call: WholeCall, targets: Tensor, is_shifted: bool) -> dict[str, Tensor]:
+    """The head's results for each token, for the whole batch."""
+    placement, rows = call.shard.placement, call.own_rows
+    assert rows is not None
 
     def whole(name: str, x: Tensor) -> Tensor:
         if name == internals.FUSED_HEAD_LABEL_MASK:
-            found = targets != IGNORED
-        else:
-            held = x.new_zeros(len(held_targets), *x.shape[2:]).index_copy(0, rows.to(x.device), x[0])
-            found = placement.completed(placement.gather(held.unflatten(0, placement.held_shape)))
-        return found[:, : None if is_shifted else -1]
+            return targets != IGNORED
+        held = x.new_zeros(math.prod(placement.held_shape), *x.shape[2:])
+        held = held.index_copy(0, rows.to(x.device), x[0]).unflatten(0, placement.held_shape)
+        return placement.completed(placement.gather(held))
 
-    fields = {name: whole(name, x) for name, x in results.items() if x.ndim}
+    return {name: whole(name, x)[:, : None if is_shifted else -1] for name, x in results.items() if x.ndim}
+
+
+@unguarded
+def run(model: Any, forward: Callable[..., Any], call: WholeCall, keywords: dict[str, Any]) -> Any:
+    config = model.config.get_text_config()
+    files = []
+    if keywords.get("output_router_logits", getattr(config, "output_router_logits", False)):
+        files.append(importlib.import_module(internals.FUSED_HEAD_BALANCING_LOSS_FILE).__name__)
+    targets = keywords["shift_labels"] if _is_shifted(keywords) else next_labels(keywords["labels"])
+    own = _own_labels(call, targets, keywords)
+    with experts.standing_in(files):
+        results = forward(**keywords | own)
+
+    fields = _gathered(results, call, targets, _is_shifted(keywords))
     count = keywords.get("num_items_in_batch")
     loss = -fields["log_probs"].sum() / (torch.clamp((targets != IGNORED).sum(), min=1) if count is None else count)
     if results.get("aux_loss") is not None:

@@ -116,6 +116,8 @@ def _clash(trainer: Any) -> str | None:
             return "DeepSpeed's ZeRO stage 3; use FSDP2, or a lower stage"
     if trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
         return "FSDP1; set fsdp_version to 2"
+    if arguments.torch_compile and hasattr(arguments, "teacher_model_init_kwargs"):
+        return "torch_compile in distillation, whose forward pass then goes past DDP; compile the layers instead"
     if getattr(arguments, "use_vllm", False) and arguments.vllm_mode != "server":
         return "vLLM inside the training processes; set vllm_mode='server'"
     if getattr(trainer, "tools", None) or getattr(trainer, "environment_factories", None):
