@@ -145,8 +145,10 @@ def check_refusals():
         huggingface.generate(model, **batch | {"attention_mask": batch["attention_mask"].flip(1)})
     with pytest.raises(ValueError, match="parallelize has prepared"):
         huggingface.generate(plain, **batch)
+    with pytest.raises(ValueError, match="different values of eos_token_id"):
+        huggingface.generate(model, **batch, eos_token_id=dist.get_rank())
     with pytest.raises(ValueError, match="different tokens"):
-        huggingface.generate(model, **batch, suppress_tokens=list(range(dist.get_rank(), 64, 2)))
+        huggingface.generate(model, **batch, logits_processor=[lambda tokens, scores: scores.roll(dist.get_rank(), 1)])
     compare(plain, model, prompts())
 
 

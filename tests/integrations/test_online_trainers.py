@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from unittest import mock
 
 import pytest
+import torch
 from test_hybrid_models import HYBRIDS
 
 from conftest import ROOT
@@ -226,6 +227,51 @@ def test_resuming(ranks, tmp_path, cp_size):
     assert_same(got["weights"], want["weights"])
 
 
+def with_a_reward_that_calls_the_policy():
+    from cpattn.integrations import huggingface
+
+    model = build("llama", attention="sdpa")
+
+    def likelihood(completion_ids, **keywords):
+        rows = [torch.tensor([[5, *each]]) for each in completion_ids]
+        torch.rand(1)
+        with torch.no_grad():
+            if hasattr(model, "_cpattn_setup"):
+                return [huggingface.token_log_probs(model, row).mean().item() for row in rows]
+            return [-model(row, labels=row).loss.item() for row in rows]
+
+    return {"model": model, "reward_funcs": likelihood}
+
+
+def with_noisy_advantages(cls):
+    class Noisy(cls):
+        def _generate_and_score_completions(self, inputs):
+            batch = super()._generate_and_score_completions(inputs)
+            return batch | {"advantages": batch["advantages"] + torch.randn_like(batch["advantages"])}
+
+    return Noisy
+
+
+def test_a_reward_may_call_the_model_and_a_subclass_may_draw(ranks, tmp_path):
+    settings = {"given": with_a_reward_that_calls_the_policy, "subclass": with_noisy_advantages, "max_steps": 1}
+    want, _, _ = train("grpo", tmp_path, evaluates=False, **settings)
+    assert_same(ranks(2).run(train, "grpo", tmp_path, 2, evaluates=False, **settings)[1][0], want)
+
+
+def check_reward_with_side_effects(folder):
+    def reward(completion_ids, **keywords):
+        trainer.beta = 5.0
+        return [float(each[0]) for each in completion_ids]
+
+    with launched(), pytest.raises(RuntimeError, match="must not change the trainer"):
+        trainer = make_trainer("grpo", folder, 2, {"reward_funcs": reward}, beta=0.1)
+        trainer.train()
+
+
+def test_a_reward_that_changes_one_ranks_loss_is_refused(ranks, tmp_path):
+    ranks(2).run(check_reward_with_side_effects, tmp_path)
+
+
 def check_refusals(folder):
     refused = [
         ("grpo", 2, {"per_device_train_batch_size": 1}, "generation batch has 2 rollouts"),
@@ -241,7 +287,7 @@ def check_refusals(folder):
     for kind, cp_size, settings, words in refused:
         with launched(), pytest.raises(ValueError, match=words):
             make_trainer(kind, folder, cp_size, **settings)
-    with launched(), pytest.warns(UserWarning, match="For 32, set steps_per_generation=8"):
+    with launched(), pytest.warns(UserWarning, match="=32, set steps_per_generation=8"):
         assert make_trainer("grpo", folder, 2, generation_batch_size=32).args.generation_batch_size == 16
 
 

@@ -97,6 +97,10 @@ def check_unlike_models():
         huggingface.token_divergence(student, pair(build("llama", vocab_size=70))[1], tokens)
     with pytest.raises(ValueError, match=r"a teacher that huggingface\.parallelize"):
         huggingface.token_divergence(student, build("llama"), tokens)
+    with pytest.raises(TypeError, match="leave attention_mask out"):
+        huggingface.token_log_probs(student, cpattn.PrefixTree(SEQUENCES), attention_mask=torch.ones(1, 9))
+    with pytest.raises(ValueError, match="ranks"):
+        huggingface.token_log_probs(student, tokens, temperature=1 + torch.distributed.get_rank())
     with pytest.raises(ValueError, match="beta must be"):
         huggingface.token_divergence(student, student, tokens, beta=2)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ....distributed.context import ContextParallel
 from ....utils import checks
 from ....utils.torch_state import map_tensors
 from .. import patches, quirks
+from ..batch.shard import is_suspended
 from ..batch.structure import tokens_in
 from ..layers import attention, noise, recurrent
 from ..parallelized import prompts
@@ -64,6 +66,18 @@ def _with_cache(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return {**keywords, "generation_config": config}
 
 
+def _check_settings_agree(cp: ContextParallel, keywords: Mapping[str, Any], device: torch.device) -> None:
+    def is_plain(x: Any) -> bool:
+        return all(map(is_plain, x)) if isinstance(x, list | tuple) else isinstance(x, int | float | str)
+
+    given = {**vars(keywords.get("generation_config") or SimpleNamespace()), **keywords}
+    own = {name: repr(x) for name, x in given.items() if is_plain(x) and x not in ([], ())}
+    shared = exchange.share(cp, "their settings", own, device)
+    for name in sorted(set().union(*shared)):
+        if len({each.get(name) for each in shared}) > 1:
+            raise DisagreementError(f"the ranks pass different values of {name} to generate; pass the same on all")
+
+
 def _without_cache(results: Any) -> Any:
     return results if isinstance(results, Tensor) else replaced(results, cache=None)
 
@@ -81,6 +95,7 @@ def sharded(model: Any, own_generate: Callable[..., Any], cp: ContextParallel, k
     tokens, keywords = tokens_in(keywords), _with_cache(keywords)
     if tokens.shape[:2].numel() < cp.size:
         return unsharded(own_generate, cp, keywords)
+    _check_settings_agree(cp, keywords, tokens.device)
     inputs = {name: x for name, x in keywords.items() if isinstance(x, Tensor | Mapping)}
     steps = Steps(model, cp, prompts.beyond_tokens(model, inputs))
     try:
@@ -96,8 +111,8 @@ def sharded(model: Any, own_generate: Callable[..., Any], cp: ContextParallel, k
     checksum = zlib.crc32(sequences.cpu().numpy().tobytes())
     if len(set(exchange.share(cp, "their tokens", checksum, tokens.device))) > 1:
         raise DisagreementError(
-            "the ranks have chosen different tokens; pass the same settings on all, "
-            "and let logits processors draw only from torch's generator"
+            "the ranks have chosen different tokens; give all the same logits processors, "
+            "and let those draw only from torch's generator"
         )
     return results
 
@@ -136,4 +151,6 @@ def generate(model: nn.Module, input_ids: Tensor | None = None, **keywords: Any)
         raise NotImplementedError(f"huggingface.generate {reason}; model.generate runs that unsharded")
     quirks.refuse_activated_adapters(inner)
     outermost: Any = next(each for each in model.modules() if hasattr(each, "generate"))
+    if is_suspended():  # as in a reward function, which one rank runs alone
+        return _without_cache(outermost.generate(**_with_cache(keywords)))
     return sharded(inner, outermost.generate, setup_of(inner).cp, keywords)

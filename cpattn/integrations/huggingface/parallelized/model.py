@@ -110,7 +110,8 @@ class _TakesWholeBatch(Forward):
         if arguments and arguments[0] is self.module:  # accelerate's `unwrap_model` binds what it finds as a method
             arguments = arguments[1:]
         keywords.pop(SHARES, None)
-        if is_suspended() or current_shard() is not None or isinstance(keywords.get("attention_mask"), Sealed):
+        is_passed_on = is_suspended() and SCORING not in keywords and "skip_logits" not in keywords
+        if is_passed_on or current_shard() is not None or isinstance(keywords.get("attention_mask"), Sealed):
             return self.__wrapped__(*arguments, **keywords)
         if (passes := current_passes()) is not None and passes.answers:
             return passes.answers.pop(0)
@@ -150,6 +151,8 @@ class _TakesWholeBatch(Forward):
             with running(call):
                 return self.__wrapped__(**keywords), call
         if call is not None:
+            if scoring is not None and scoring.measure is not None:
+                call.inputs.append(torch.tensor([hash(scoring.measure)], device="cpu"))  # the ranks' must agree
             is_for_trainer = bool(skip_logits) and call.passes is not None
             call.returns_only_scores = is_for_trainer or scoring is not None or bool(keywords.get(internals.FUSED_HEAD))
         if call is not None and keywords.get(internals.FUSED_HEAD):
@@ -200,6 +203,12 @@ class _TakesWholeBatch(Forward):
         setup, given = self.setup, keywords.get("attention_mask")
         if not attention.is_switched(setup.backbone.config):
             raise ValueError("the model's attention was changed after huggingface.parallelize; call that again")
+        if is_suspended() and not isinstance(given, Mask):
+            return None
+        if is_suspended():
+            raise ValueError(
+                "here one rank runs the model alone, which takes no Mask or PrefixTree; pass separate rows"
+            )
         tokens = tokens_in(keywords)
         uses_cache = keywords.get("use_cache") or any(keywords.get(name) is not None for name in CACHES)
         passes = current_passes() if setup.has_own_batches else None
@@ -229,7 +238,7 @@ class _TakesWholeBatch(Forward):
                 raise NotImplementedError(f"{reason}, so it cannot keep max_tokens_per_rank; drop one of the two")
             warnings.warn(f'{reason}, so cp_size="auto" does not balance it.', stacklevel=2)
         if isinstance(given, Mask):
-            raise ValueError("a Mask as attention_mask needs a call without a cache, and a token for every rank")
+            raise ValueError("a PrefixTree, or a Mask as attention_mask, needs a token for every rank, and no cache")
         may_be_packed = any(keywords.get(name) is not None for name in ("position_ids", *BOUNDARY_KEYS))
         if setup.mixes_documents and may_be_packed and not uses_cache:
             raise ValueError(

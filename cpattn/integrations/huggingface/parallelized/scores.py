@@ -60,6 +60,8 @@ def _of_tree(
     score: _Score, tree: PrefixTree, labels: Any, device: torch.device, inputs: dict[str, Any]
 ) -> list[Tensor]:
     """A token at a fork has several targets, which lie along a third axis."""
+    if "attention_mask" in inputs:
+        raise TypeError("a PrefixTree has no padding and brings its own mask; leave attention_mask out")
     predicting, predicted, lengths = next_labels_of(tree, labels)
     is_counted = predicted != IGNORED
     pairs, pair_of = np.unique(np.stack([predicting, predicted])[:, is_counted], axis=1, return_inverse=True)

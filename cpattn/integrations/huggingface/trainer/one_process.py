@@ -20,7 +20,10 @@ from torch import Tensor
 from ....distributed import exchange
 from ....distributed.context import ContextParallel
 from .. import internals, patches
-from ..layers import noise
+from ..batch.shard import suspended
+from ..layers import noise, pictures
+
+_OF_PROMPTS = "prompt_ids", "prompt_mask", *pictures.INPUTS
 
 
 def count_groups_as_processes(arguments: Any, groups: int) -> None:
@@ -43,8 +46,9 @@ def count_groups_as_processes(arguments: Any, groups: int) -> None:
     stated, arguments.generation_batch_size = arguments.generation_batch_size, per_step * steps
     if steps != arguments.gradient_accumulation_steps and stated != per_step * steps:
         warnings.warn(
-            f"a group counts as one process, so generation_batch_size is {per_step * steps} and not {stated}. "
-            f"For {stated}, set steps_per_generation={stated // per_step} in its place.",
+            f"a group counts as one process, so steps_per_generation={steps} makes a generation batch of "
+            f"{per_step * steps}. If you have set that, all is well. If you have set generation_batch_size={stated}, "
+            f"set steps_per_generation={stated // per_step} in its place.",
             stacklevel=2,
         )
 
@@ -152,10 +156,30 @@ class GroupAsProcess:
                 stack.enter_context(_replaced(trainer, "rollout_func", shared))
             batch = self.run(method, inputs)
         noise.follow_first_rank(self._cp, self._view.device)  # a reward function may have drawn; TRL shuffles next
-        return batch
+        return batch | self._of_first_rank(batch)
+
+    def _of_first_rank(self, batch: dict[str, Any]) -> dict[str, Tensor]:
+        """A subclass may have drawn for these in between. The model's call checks that the prompts are the same."""
+        tensors = {name: x for name, x in batch.items() if isinstance(x, Tensor)}
+        own = {name: x.cpu() for name, x in tensors.items() if name not in _OF_PROMPTS}
+        firsts = exchange.of_first_rank(self._cp, "their advantages", own, self._view.device)
+        return {name: x.to(tensors[name].device) for name, x in firsts.items()}
+
+    def check_loss(self, loss: Tensor) -> None:
+        """Each rank has the gradient of its own tokens, so the sum is right only if all have the same loss."""
+        losses = self._cp.sharding(self._cp.size).unshard(loss.detach().float().reshape(1), 0).cpu()
+        if not torch.allclose(losses, losses[:1], rtol=1e-3, atol=1e-6, equal_nan=True):
+            raise RuntimeError(
+                f"a group's ranks have different losses, {losses.tolist()}. A reward function runs on one of them, so it "
+                "must not change the trainer or the model; do that in a callback"
+            )
 
     def calculate_rewards(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """The gather takes those of a group's first rank, so only that one calls the reward functions."""
+        """The gather takes those of a group's first rank, so only that one calls the reward functions.
+
+        If they call a model, it runs unsharded.
+        """
         functions = self._trainer.reward_funcs
-        with _replaced(self._trainer, "reward_funcs", [_no_reward] * len(functions) if self._cp.rank else functions):
+        own = [_no_reward] * len(functions) if self._cp.rank else functions
+        with _replaced(self._trainer, "reward_funcs", own), suspended():
             return self.run(method, *arguments, **keywords)

@@ -108,7 +108,10 @@ class Online:
         def of_batch(batch: Any) -> Any:
             return self.by_group(method, model, batch, *rest, **keywords)
 
-        if self._scorer is not None:
-            return self._scorer.loss(of_batch, inputs) if isinstance(inputs, Joined) else of_batch(inputs)
-        with nullcontext() if self._group is None else distillation.splitting_the_divergence(self._trainer.cp):
-            return of_batch(inputs)
+        if self._scorer is None:
+            with nullcontext() if self._group is None else distillation.splitting_the_divergence(self._trainer.cp):
+                return of_batch(inputs)
+        loss = self._scorer.loss(of_batch, inputs) if isinstance(inputs, Joined) else of_batch(inputs)
+        if self._group is not None and isinstance(loss, torch.Tensor) and loss.requires_grad:
+            self._group.check_loss(loss)
+        return loss
