@@ -23,6 +23,11 @@ def with_rollouts():
     return {"rollout_func": fixed_rollouts}
 
 
+def in_fp64():
+    """RLOO's ratio is that of whole completions, which magnifies rounding from step to step."""
+    return {"model": build("llama", attention="sdpa").double()}
+
+
 def with_lora():
     import peft
 
@@ -63,7 +68,7 @@ ITERATIONS = {"beta": 0.1, "num_iterations": 2, "max_steps": 3, "epsilon": 0.01}
 SMALL_BATCHES = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
 CASES = {
     "grpo": ("grpo", ITERATIONS | SMALL_BATCHES),
-    "rloo": ("rloo", ITERATIONS | {"learning_rate": 0.01}),
+    "rloo": ("rloo", ITERATIONS | {"given": in_fp64, "learning_rate": 0.01}),
     "kto": ("kto", {}),
     "distillation": ("distillation", {"beta": 0.5, "log_completions": True}),
     "grpo, images": ("grpo", SMALL_BATCHES | {"given": with_images}),
@@ -177,7 +182,11 @@ def test_long_prompts_are_generated_from_a_sharded_cache(ranks, tmp_path):
     assert_same(got, want)
     assert max(counts) < 80
 
-    greedy = {"generation_kwargs": {"do_sample": False}, "context": any_prompt_is_long, "max_steps": 1}
+    greedy = {
+        "generation_kwargs": {"do_sample": False, "eos_token_id": list(range(2, 45))},
+        "context": any_prompt_is_long,
+        "max_steps": 1,
+    }
     for counts in ranks(2).run(against_data_parallelism, "distillation", tmp_path, **greedy):
         assert counts[0] < 8 * 50 and counts[1] == 16
 

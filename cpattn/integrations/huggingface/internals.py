@@ -256,15 +256,14 @@ FUSED_HEAD_BALANCING_LOSS_FILE = "transformers.models.mixtral.modeling_mixtral" 
 COUNT_LABELS = "_get_num_items_in_batch"
 COUNT_INPUT_TOKENS = "_track_num_input_tokens"
 PRECOMPUTE_REFERENCE = "_precompute_ref_logps"  # of `DPOTrainer` and `KTOTrainer`
-# A subclass that overrides one of these sees a batch on its way to the loss.
-WAY_TO_THE_LOSS = "training_step", "_prepare_inputs", "_prepare_input", "compute_loss", "_compute_loss"
-
 PREPARE_INPUTS = "_prepare_inputs"  # in the trainers that sample, it may do so
 SAMPLE_AND_SCORE = "_generate_and_score_completions"
 SAMPLE = "_generate_single_turn"
 SCORE = "_get_per_token_logps_and_entropies"
 CALCULATE_REWARDS = "_calculate_rewards"
 HIDDEN_STATES = "_get_last_hidden_state"
+# A subclass that overrides one of these sees a batch on its way to the loss.
+WAY_TO_THE_LOSS = "training_step", PREPARE_INPUTS, "_prepare_input", "compute_loss", "_compute_loss", SCORE
 _WITH_REWARDS = PREPARE_INPUTS, SAMPLE_AND_SCORE, SAMPLE, SCORE, CALCULATE_REWARDS
 _OVERRIDDEN_IN_TRL = {
     "DPOTrainer": (PRECOMPUTE_REFERENCE,),

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-
-from cpattn_kernels.indexing.ranges import Ints
 
 from .. import internals, quirks
 from ..layers import pictures
@@ -30,7 +28,7 @@ _WASTE_WORTH_A_WARNING = 1.5
 class Joined(NamedTuple):
     """It takes the place of a micro-batch."""
 
-    batches: Ints  # `[micro-batches, rows]`
+    numbers: slice  # among the micro-batches that are regrouped
 
 
 class LeftForLater(Exception):
@@ -52,15 +50,16 @@ class Scorer:
 
     def __init__(self, trainer: Any, is_limited: bool) -> None:
         self._trainer, self._accelerator, self._is_limited = trainer, trainer.accelerator, is_limited
-        self._may_join = has_known_loss(trainer) and not trainer.aux_loss_enabled and not trainer.neftune_noise_alpha
+        self._is_known = has_known_loss(trainer)
+        self._may_join = self._is_known and not trainer.aux_loss_enabled and not trainer.neftune_noise_alpha
         self._whole: dict[str, Any] | None = None  # the latest generation batch
         self._sizes: Sizes | None = None
         self._to_come = 0  # micro-batches of the optimizer step
         self._trls: list[Any] = []  # the micro-batches that are regrouped
         self._grouping = Grouping(np.zeros((0, 0), dtype=np.int64), 1)
         self._done = 0
-        self._scores: list[tuple[Ints, Tensor, Tensor]] = []  # of the calls since sorting
-        self._answer: tuple[Tensor, Tensor] | None = None
+        self._scores: list[tuple[Tensor, Tensor]] = []  # of the calls since sorting
+        self._answer: tuple[Tensor, ...] | None = None
         self._only_scores = False
         self._has_warned = False
 
@@ -131,7 +130,7 @@ class Scorer:
             return batch
         if self._done % per_call and self._done < len(batches):
             raise LeftForLater
-        return Joined(batches[(self._done - 1) // per_call * per_call : self._done])
+        return Joined(slice((self._done - 1) // per_call * per_call, self._done))
 
     def score(
         self,
@@ -147,7 +146,7 @@ class Scorer:
         if self._answer is not None:
             return *self._answer, None
         size = keywords.get("batch_size")
-        if size and len(input_ids) > size and len(input_ids) % size == 0:
+        if self._is_known and size and len(input_ids) > size and len(input_ids) % size == 0:
             has_images = any(keywords.get(name) is not None for name in ("images", *pictures.INPUTS))
             prompt_mask, completion_mask = attention_mask.tensor_split([-logits_to_keep], dim=1)
             sizes = self._sizes_of(input_ids[:, :-logits_to_keep], prompt_mask, completion_mask)
@@ -172,43 +171,41 @@ class Scorer:
         raise internals.override_is_unused(type(self._trainer), internals.SCORE)
 
     @contextmanager
-    def _answering(self, log_probs: Tensor, entropies: Tensor, is_last: bool) -> Iterator[None]:
+    def _answering(self, scores: Iterable[Tensor], is_last: bool) -> Iterator[None]:
         """TRL's adaptive entropy reads `sync_gradients`, to act once in a step."""
         ends_step = self._accelerator.sync_gradients
-        self._answer, self._accelerator.sync_gradients = (log_probs, entropies), ends_step and is_last
+        self._answer, self._accelerator.sync_gradients = tuple(scores), ends_step and is_last
         try:
             yield
         finally:
             self._answer, self._accelerator.sync_gradients = None, ends_step
 
-    def _summed(
-        self, compute_loss: Callable[[Any], Tensor], batches: Ints, log_probs: Tensor, entropies: Tensor
-    ) -> Tensor:
-        assert self._whole is not None
+    def _summed(self, compute_loss: Callable[[Any], Tensor], batches: list[Any], scores: Sequence[Tensor]) -> Tensor:
+        """TRL may have cut a micro-batch's padding."""
         losses = []
-        for number, scores in enumerate(zip(log_probs.chunk(len(batches)), entropies.chunk(len(batches)), strict=True)):
-            with self._answering(*scores, is_last=number + 1 == len(batches)):
-                losses.append(compute_loss(rows_of(self._whole, batches[number])))
+        for number, batch in enumerate(batches):
+            own = (x.chunk(len(batches))[number][:, : batch["completion_ids"].shape[1]] for x in scores)
+            with self._answering(own, is_last=number + 1 == len(batches)):
+                losses.append(compute_loss(batch))
         return torch.stack(losses).sum()
 
     def loss(self, compute_loss: Callable[[Any], Tensor], joined: Joined) -> Tensor:
         assert self._whole is not None
-        rows = joined.batches.ravel()
-        log_probs, entropies = self._scores_of(compute_loss, rows_of(self._whole, rows))
+        batches = self._grouping.batches[joined.numbers]
+        log_probs, entropies = scores = self._scores_of(compute_loss, rows_of(self._whole, batches.ravel()))
         if not self._grouping.is_sorted:
-            return self._summed(compute_loss, joined.batches, log_probs, entropies)
+            return self._summed(compute_loss, self._trls[joined.numbers], scores)
 
         tallies = internals.tallies_of(self._trainer)
-        loss = self._summed(compute_loss, joined.batches, log_probs, entropies)
+        loss = self._summed(compute_loss, [rows_of(self._whole, rows) for rows in batches], scores)
         vars(self._trainer).update(tallies)
-        self._scores.append((rows, log_probs.detach(), entropies.detach()))
+        self._scores.append((log_probs.detach(), entropies.detach()))
         if self._done == len(self._trls):
             self._take_metrics(compute_loss)
         return loss
 
     @torch.no_grad()
     def _take_metrics(self, compute_loss: Callable[[Any], Tensor]) -> None:
-        rows, log_probs, entropies = zip(*self._scores, strict=True)
-        ran, batches = np.concatenate(rows), np.stack([batch[_ROWS].numpy() for batch in self._trls])
-        order = torch.from_numpy(ran.argsort()[np.sort(ran).searchsorted(batches.ravel())])
-        self._summed(compute_loss, batches, torch.cat(log_probs)[order], torch.cat(entropies)[order])
+        ran, wanted = self._grouping.batches.ravel(), np.concatenate([batch[_ROWS].numpy() for batch in self._trls])
+        order = torch.from_numpy(ran.argsort()[np.sort(ran).searchsorted(wanted)])
+        self._summed(compute_loss, self._trls, [torch.cat(each)[order] for each in zip(*self._scores, strict=True)])

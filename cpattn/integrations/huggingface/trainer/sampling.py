@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cpattn_kernels.indexing.ranges import ints, offsets
 
@@ -17,6 +18,15 @@ from ..wrapping import Forward
 # With shorter prompts, the prefill is small beside the decoding, to which sharding adds a collective in each layer.
 LONG_PROMPT = 1024
 _OF_TEXT = "input_ids", "attention_mask"
+
+
+def _up_to_last_end(sequences: Tensor, prompt_width: int, config: Any) -> Tensor:
+    """Alone, a rank would have stopped once all its rows had ended."""
+    if config.eos_token_id is None:
+        return sequences
+    is_end = torch.isin(sequences[:, prompt_width:], torch.as_tensor(config.eos_token_id, device=sequences.device))
+    is_running = (is_end.cumsum(1) == 0).any(0)
+    return sequences[:, : prompt_width + int(is_running.sum()) + 1]
 
 
 class ForGroup(Forward):
@@ -55,4 +65,4 @@ class ForOwnPrompts(ForGroup):
         all_prompts = dict(zip(_OF_TEXT, joined.to(tokens.device, torch.int64), strict=True))
         sequences = call.sharded(self.module, self.__wrapped__, cp, keywords | all_prompts)
         first, last = offsets(rows)[cp.rank : cp.rank + 2]
-        return sequences[first:last, added:]
+        return _up_to_last_end(sequences[first:last, added:], tokens.shape[1], keywords["generation_config"])
