@@ -267,6 +267,26 @@ def test_a_reward_may_call_the_model_and_a_subclass_may_draw(ranks, tmp_path):
     assert_same(ranks(2).run(train, "grpo", tmp_path, 2, evaluates=False, **settings)[1][0], want)
 
 
+def check_reward_under_fsdp(folder):
+    with pytest.raises(NotImplementedError, match="cannot call a model that FSDP has sharded"):
+        train("grpo", folder, 2, with_a_reward_that_calls_the_policy, fsdp=True, subclass=with_rewards_on_all_ranks)
+
+
+def with_rewards_on_all_ranks(cls):
+    """So that both raise, and neither waits for the other."""
+
+    class Calling(cls):
+        def _calculate_rewards(self, *arguments):
+            self.model(torch.ones(1, 4).long())
+
+    return Calling
+
+
+@long
+def test_a_reward_cannot_call_a_sharded_model(ranks, tmp_path):
+    ranks(2).run(check_reward_under_fsdp, tmp_path)
+
+
 def check_reward_with_side_effects(folder):
     def reward(completion_ids, **keywords):
         trainer.beta = 5.0

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ from ....distributed.context import ContextParallel
 from .. import internals, patches
 from ..batch.shard import suspended
 from ..layers import noise, pictures
+from ..wrapping import pretrained_in
 
 _OF_PROMPTS = "prompt_ids", "prompt_mask", *pictures.INPUTS
 
@@ -107,6 +108,13 @@ def _no_reward(prompts: list[Any], **keywords: Any) -> list[float]:
     return [0.0] * len(prompts)
 
 
+def _refuse_lone_call(module: Any, inputs: Any) -> NoReturn:
+    raise NotImplementedError(
+        "a reward function runs on one rank of a group, so it cannot call a model that FSDP has sharded; "
+        "compute that in rollout_func, which all ranks call, and return it as an extra field"
+    )
+
+
 class GroupAsProcess:
     """For a trainer whose constructor has ended."""
 
@@ -170,8 +178,8 @@ class GroupAsProcess:
         losses = self._cp.sharding(self._cp.size).unshard(loss.detach().float().reshape(1), 0).cpu()
         if not torch.allclose(losses, losses[:1], rtol=1e-3, atol=1e-6, equal_nan=True):
             raise RuntimeError(
-                f"a group's ranks have different losses, {losses.tolist()}. A reward function runs on one of them, so it "
-                "must not change the trainer or the model; do that in a callback"
+                f"a group's ranks have different losses, {losses.tolist()}. A reward function runs on one of them, "
+                "so it must not change the trainer or the model; do that in a callback"
             )
 
     def calculate_rewards(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -181,5 +189,8 @@ class GroupAsProcess:
         """
         functions = self._trainer.reward_funcs
         own = [_no_reward] * len(functions) if self._cp.rank else functions
-        with _replaced(self._trainer, "reward_funcs", own), suspended():
+        with _replaced(self._trainer, "reward_funcs", own), suspended(), ExitStack() as stack:
+            for model in (self._trainer.model, self._trainer.ref_model) if self._trainer.is_fsdp_enabled else ():
+                for module in () if model is None else {model, pretrained_in(model)}:
+                    stack.enter_context(module.register_forward_pre_hook(_refuse_lone_call, prepend=True))
             return self.run(method, *arguments, **keywords)
