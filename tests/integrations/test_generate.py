@@ -28,7 +28,7 @@ MODELS = HYBRIDS | {
         "sliding_window": 5, "vocab_size_per_layer_input": 64, "global_head_dim": 16, "hidden_size_per_layer_input": 4,
     },
 }  # fmt: skip
-QUICK = "llama", "gpt_oss", "llama4_text", "deepseek_v3", "qwen3_5_text", "bamba"
+QUICK = "gpt_oss", "deepseek_v3", "qwen3_5_text"
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True, "eos_token_id": None, "pad_token_id": 0}
 
 

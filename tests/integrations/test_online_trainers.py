@@ -103,7 +103,7 @@ def cases(*quick):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("case", cases("grpo", "rloo", "kto", "distillation", "grpo, bnpo"))
+@pytest.mark.parametrize("case", cases("grpo", "kto", "distillation"))
 def test_one_group_equals_one_process(ranks, tmp_path, case):
     kind, settings = CASES[case]
     want, _, seen = train(kind, tmp_path, **settings)
@@ -131,13 +131,14 @@ def against_data_parallelism(kind, folder, **settings):
     return counts
 
 
-@pytest.mark.parametrize("case", cases("grpo", "distillation"))
+@pytest.mark.parametrize("case", cases("grpo"))
 def test_auto_equals_data_parallelism(ranks, tmp_path, case):
     kind, settings = CASES[case]
     ranks(2).run(against_data_parallelism, kind, tmp_path, **settings)
 
 
-@pytest.mark.parametrize("kind", ["grpo", pytest.param("rloo", marks=long)])
+@long
+@pytest.mark.parametrize("kind", ["grpo", "rloo"])
 def test_a_limit_on_tokens_changes_nothing(ranks, tmp_path, kind):
     settings = ITERATIONS | {"learning_rate": 0.01}
     for counts in ranks(2).run(against_data_parallelism, kind, tmp_path, limit=30, **settings):
@@ -176,6 +177,7 @@ def test_a_batch_size_that_leaves_no_room_gets_a_warning(tmp_path):
         train("grpo", tmp_path, 1, with_rollouts, **settings)
 
 
+@long
 def test_long_prompts_are_generated_from_a_sharded_cache(ranks, tmp_path):
     want, _, _ = train("grpo", tmp_path)
     got, counts, _ = ranks(2).run(train, "grpo", tmp_path, 2, context=any_prompt_is_long)[0]
@@ -215,12 +217,9 @@ def train_with_vllm(kind, folder, cp_size=None):
     return found[0], server.prompts, server.weights
 
 
+@long
 @pytest.mark.parametrize(
-    ("kind", "cp_size", "size"),
-    [
-        ("grpo", 2, 4),
-        *(pytest.param(*each, marks=long) for each in [("grpo", "auto", 2), ("rloo", 2, 4), ("distillation", 2, 4)]),
-    ],
+    ("kind", "cp_size", "size"), [("grpo", 2, 4), ("grpo", "auto", 2), ("rloo", 2, 4), ("distillation", 2, 4)]
 )
 def test_vllms_server_gets_the_same_prompts_and_weights(ranks, tmp_path, kind, cp_size, size):
     want = ranks(2).run(train_with_vllm, kind, tmp_path)[0]
@@ -228,7 +227,8 @@ def test_vllms_server_gets_the_same_prompts_and_weights(ranks, tmp_path, kind, c
     assert_same(ranks(size).run(train_with_vllm, kind, tmp_path, cp_size)[0], want)
 
 
-@pytest.mark.parametrize("cp_size", [2, pytest.param("auto", marks=long)])
+@long
+@pytest.mark.parametrize("cp_size", [2, "auto"])
 def test_resuming(ranks, tmp_path, cp_size):
     settings = {"max_steps": 3, "evaluates": False}
     (want, _, _), _ = ranks(2).run(train, "grpo", tmp_path, cp_size, save_strategy="steps", save_steps=1, **settings)
@@ -261,6 +261,7 @@ def with_noisy_advantages(cls):
     return Noisy
 
 
+@long
 def test_a_reward_may_call_the_model_and_a_subclass_may_draw(ranks, tmp_path):
     settings = {"given": with_a_reward_that_calls_the_policy, "subclass": with_noisy_advantages, "max_steps": 1}
     want, _, _ = train("grpo", tmp_path, evaluates=False, **settings)
@@ -320,6 +321,7 @@ def check_refusals(folder):
         assert make_trainer("grpo", folder, 2, generation_batch_size=32).args.generation_batch_size == 16
 
 
+@long
 def test_settings_that_would_differ_are_refused(ranks, tmp_path):
     ranks(2).run(check_refusals, tmp_path)
 

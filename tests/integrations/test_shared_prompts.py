@@ -17,6 +17,7 @@ from support import cases, vision_models
 from support.hf_models import EXPERTS, LATENT, assert_mean_is, build, count_tokens, mean
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
+long = pytest.mark.long
 DYNAMIC = {
     "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 100.0},
     "max_position_embeddings": 8,
@@ -98,7 +99,9 @@ def check_text(name, has_own_batches):
 
 
 @pytest.mark.parametrize("has_own_batches", [False, True])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", [name if name in ("llama", "mixtral") else pytest.param(name, marks=long) for name in MODELS]
+)
 def test_a_prompt_runs_once(ranks, name, has_own_batches):
     ranks(2).run(check_text, name, has_own_batches)
 
@@ -120,7 +123,7 @@ def check_images(name, has_own_batches):
 
 
 @pytest.mark.parametrize("has_own_batches", [False, True])
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "paligemma"])
+@pytest.mark.parametrize("name", ["qwen3_vl", *(pytest.param(name, marks=long) for name in ("gemma3", "paligemma"))])
 def test_rows_share_a_prompt_only_if_its_images_are_equal(ranks, name, has_own_batches):
     ranks(2).run(check_images, name, has_own_batches)
 

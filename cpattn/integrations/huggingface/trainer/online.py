@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -46,9 +46,9 @@ class Online:
         vars(trainer).update({name: partial(front, getattr(trainer, name)) for name, front in fronts.items()})
 
     def by_group(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        return (
-            method(*arguments, **keywords) if self._group is None else self._group.run(method, *arguments, **keywords)
-        )
+        if self._group is None:
+            return method(*arguments, **keywords)
+        return self._group.run(method, *arguments, **keywords)
 
     def open_step(self, micro_batches: int) -> None:
         if self._scorer is not None:
@@ -94,9 +94,10 @@ class Online:
             stand_in = sampling.ForGroup(model, self._trainer.cp)
         else:
             stand_in = sampling.ForOwnPrompts(model, self._balanced.group_for_generation())
-        with ExitStack() as stack:
-            stack.callback(stand_in.remove)
+        try:
             return method(*arguments, **keywords)
+        finally:
+            stand_in.remove()
 
     def _score(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         assert self._scorer is not None

@@ -63,7 +63,7 @@ class Grouping(NamedTuple):
         return sum(tokens) if max(tokens) <= most else math.inf
 
 
-def cheapest(batches: Ints, sizes: Sizes | None, may_sort: bool, accelerator: Any, is_limited: bool) -> Grouping:
+def cheapest(batches: Ints, sizes: Sizes | None, accelerator: Any, *, may_sort: bool, is_limited: bool) -> Grouping:
     """All ranks must call it, and choose alike. One whose rows cannot share their prompts passes no `sizes`.
 
     `is_limited` tells that `max_tokens_per_rank` splits any call, so that one may take all rows.

@@ -55,7 +55,7 @@ class Scorer:
         self._whole: dict[str, Any] | None = None  # the latest generation batch
         self._sizes: Sizes | None = None
         self._to_come = 0  # micro-batches of the optimizer step
-        self._trls: list[Any] = []  # the micro-batches that are regrouped
+        self._originals: list[Any] = []  # TRL's micro-batches that are regrouped
         self._grouping = Grouping(np.zeros((0, 0), dtype=np.int64), 1)
         self._done = 0
         self._scores: list[tuple[Tensor, Tensor]] = []  # of the calls since sorting
@@ -66,9 +66,8 @@ class Scorer:
     def _sizes_of(self, prompt_ids: Tensor, prompt_mask: Tensor, completion_mask: Tensor) -> Sizes:
         trainer = self._trainer
         per_prompt = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
-        return Sizes.of(
-            prompt_ids, prompt_mask, completion_mask, trainer.accelerator.process_index * len(prompt_ids), per_prompt
-        )
+        first_row = trainer.accelerator.process_index * len(prompt_ids)
+        return Sizes.of(prompt_ids, prompt_mask, completion_mask, first_row, per_prompt)
 
     def note_generation_batch(self, batch: dict[str, Any]) -> None:
         """In training, before TRL shuffles it."""
@@ -81,25 +80,25 @@ class Scorer:
         batch[_ROWS] = torch.arange(len(batch["prompt_ids"]), device="cpu")
 
     def open_step(self, micro_batches: int) -> None:
-        self._to_come, self._trls, self._done = micro_batches, [], 0
+        self._to_come, self._originals, self._done = micro_batches, [], 0
 
     def _may_sort(self) -> bool:
-        arguments = self._trainer.args
-        if not hasattr(arguments, "loss_type"):  # RLOO takes the mean over the rows
+        trainer = self._trainer
+        if not hasattr(trainer, "loss_type"):  # RLOO takes the mean over the rows
             return True
-        has_bonus = arguments.entropy_coef != 0 or arguments.use_adaptive_entropy
-        return arguments.loss_type in _WEIGH_ROWS_ALONE and not has_bonus and arguments.top_entropy_quantile == 1
+        has_bonus = trainer.entropy_coef != 0 or trainer.use_adaptive_entropy
+        return trainer.loss_type in _WEIGH_ROWS_ALONE and not has_bonus and trainer.top_entropy_quantile == 1
 
     def _regroup(self, first: Any) -> None:
         """As far as the optimizer step and the generation batch both reach."""
         buffered = internals.buffered_batches(self._trainer)
         number = next(number for number, batch in enumerate(buffered) if batch is first)
-        self._trls, self._done, self._scores = buffered[number : number + max(self._to_come, 1)], 0, []
-        batches = np.stack([batch[_ROWS].numpy() for batch in self._trls])
+        self._originals, self._done, self._scores = buffered[number : number + max(self._to_come, 1)], 0, []
+        batches = np.stack([batch[_ROWS].numpy() for batch in self._originals])
         self._grouping = Grouping(batches, 1)
         if len(batches) > 1:
             self._grouping = regrouping.cheapest(
-                batches, self._sizes, self._may_sort(), self._accelerator, self._is_limited
+                batches, self._sizes, self._accelerator, may_sort=self._may_sort(), is_limited=self._is_limited
             )
             self._warn_if_bounded()
 
@@ -120,9 +119,9 @@ class Scorer:
         """What runs when TRL would run this micro-batch of a training step."""
         if not self._may_join:
             return batch
-        if self._done == len(self._trls):
+        if self._done == len(self._originals):
             self._regroup(batch)
-        if batch is not self._trls[self._done]:
+        if batch is not self._originals[self._done]:
             raise NotImplementedError(f"TRL runs its micro-batches in an unknown order; {internals.cure('trl')}")
         self._done, self._to_come = self._done + 1, self._to_come - 1
         batches, per_call, is_sorted = self._grouping
@@ -152,9 +151,8 @@ class Scorer:
             sizes = self._sizes_of(input_ids[:, :-logits_to_keep], prompt_mask, completion_mask)
             batches = np.arange(len(input_ids)).reshape(-1, size)
             known = sizes if _takes_trees(model, has_images) else None
-            keywords["batch_size"] = (
-                size * regrouping.cheapest(batches, known, False, self._accelerator, False).per_call
-            )
+            grouping = regrouping.cheapest(batches, known, self._accelerator, may_sort=False, is_limited=False)
+            keywords["batch_size"] = size * grouping.per_call
         scores = method(model, input_ids, attention_mask, logits_to_keep, *rest, **keywords)
         if self._only_scores:
             raise _Scored(*scores[:2])
@@ -194,18 +192,23 @@ class Scorer:
         batches = self._grouping.batches[joined.numbers]
         log_probs, entropies = scores = self._scores_of(compute_loss, rows_of(self._whole, batches.ravel()))
         if not self._grouping.is_sorted:
-            return self._summed(compute_loss, self._trls[joined.numbers], scores)
+            return self._summed(compute_loss, self._originals[joined.numbers], scores)
 
         tallies = internals.tallies_of(self._trainer)
         loss = self._summed(compute_loss, [rows_of(self._whole, rows) for rows in batches], scores)
         vars(self._trainer).update(tallies)
         self._scores.append((log_probs.detach(), entropies.detach()))
-        if self._done == len(self._trls):
+        if self._done == len(self._originals):
             self._take_metrics(compute_loss)
         return loss
 
     @torch.no_grad()
     def _take_metrics(self, compute_loss: Callable[[Any], Tensor]) -> None:
-        ran, wanted = self._grouping.batches.ravel(), np.concatenate([batch[_ROWS].numpy() for batch in self._trls])
+        ran, wanted = (
+            self._grouping.batches.ravel(),
+            np.concatenate([batch[_ROWS].numpy() for batch in self._originals]),
+        )
         order = torch.from_numpy(ran.argsort()[np.sort(ran).searchsorted(wanted)])
-        self._summed(compute_loss, self._trls, [torch.cat(each)[order] for each in zip(*self._scores, strict=True)])
+        self._summed(
+            compute_loss, self._originals, [torch.cat(each)[order] for each in zip(*self._scores, strict=True)]
+        )
