@@ -302,10 +302,22 @@ def test_a_reward_that_changes_one_ranks_loss_is_refused(ranks, tmp_path):
     ranks(2).run(check_reward_with_side_effects, tmp_path)
 
 
+def with_tools(cls):
+    """TRL's own check of tools would need a chat template that can call them."""
+
+    class WithTools(cls):
+        def create_accelerator_and_postprocess(self):
+            self.tools = [len]
+            super().create_accelerator_and_postprocess()
+
+    return WithTools
+
+
 def check_refusals(folder):
     refused = [
         ("grpo", 2, {"per_device_train_batch_size": 1}, "generation batch has 2 rollouts"),
         ("grpo", 2, {"per_device_eval_batch_size": 2, "eval_strategy": "steps"}, "per_device_eval_batch_size times 1"),
+        ("grpo", 2, {"subclass": with_tools}, "tools or environment_factory"),
         ("grpo", 2, {"use_vllm": True}, "vllm_mode='server'"),
         ("rloo", "auto", {"use_transformers_continuous_batching": True}, "use_transformers_continuous_batching"),
         ("grpo", "auto", {"given": {"max_tokens_per_rank": 99}, "top_entropy_quantile": 0.5}, "top_entropy_quantile"),

@@ -339,9 +339,8 @@ def trl_files(trainer_class: type) -> list[str]:
 
 def check_divergence() -> None:
     function = getattr(resolve_name(DIVERGENCE_FILE), DIVERGENCE, None)
-    if function is None or not {*DIVERGENCE_PER_TOKEN, "num_items_in_batch"} <= set(
-        inspect.signature(function).parameters
-    ):
+    parameters = set() if function is None else set(inspect.signature(function).parameters)
+    if not {*DIVERGENCE_PER_TOKEN, "num_items_in_batch"} <= parameters:
         raise _missing("trl", DIVERGENCE)
 
 

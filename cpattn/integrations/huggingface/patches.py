@@ -12,6 +12,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,22 @@ _lock = threading.RLock()  # a patch may also end when garbage is collected, whi
 class StandIn:
     def __init__(self, own: Callable[..., Any]) -> None:
         self.__wrapped__ = own
+
+
+class _InThisThread(StandIn):
+    def __init__(self, ours: Callable[..., Any], own: Callable[..., Any]) -> None:
+        super().__init__(own)
+        self._ours, self._thread = ours, threading.get_ident()
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return self.__wrapped__(*arguments, **keywords)
+        return self._ours(self.__wrapped__, *arguments, **keywords)
+
+
+def in_this_thread(ours: Callable[..., Any]) -> Callable[[Any], StandIn]:
+    """What makes a stand-in. `ours` gets the function that it replaces, and then the call's arguments."""
+    return partial(_InThisThread, ours)
 
 
 StandIns = Mapping[str, Callable[[Any], StandIn]]  # by a function's name, what makes its stand-in from it

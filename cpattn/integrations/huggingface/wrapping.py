@@ -43,6 +43,12 @@ class Forward:
         if self._replaced is not None:
             setattr(self.module, self._method, self._replaced)
 
+    def __enter__(self) -> None:
+        """It stands in only until the block ends."""
+
+    def __exit__(self, *error: object) -> None:
+        self.remove()
+
     @property
     def __wrapped__(self) -> Callable[..., Any]:
         return self._replaced or MethodType(getattr(type(self.module), self._method), self.module)

@@ -97,15 +97,12 @@ def sharded(model: Any, own_generate: Callable[..., Any], cp: ContextParallel, k
         return unsharded(own_generate, cp, keywords)
     _check_settings_agree(cp, keywords, tokens.device)
     inputs = {name: x for name, x in keywords.items() if isinstance(x, Tensor | Mapping)}
-    steps = Steps(model, cp, prompts.beyond_tokens(model, inputs))
-    try:
-        with (
-            noise.draws_of_first_rank(cp, tokens.device),
-            patches.standing_in(setup_of(model).recurrent_files, recurrent.STAND_INS),
-        ):
-            results = _without_cache(own_generate(**keywords))
-    finally:
-        steps.remove()
+    with (
+        Steps(model, cp, prompts.beyond_tokens(model, inputs)),
+        noise.draws_of_first_rank(cp, tokens.device),
+        patches.standing_in(setup_of(model).recurrent_files, recurrent.STAND_INS),
+    ):
+        results = _without_cache(own_generate(**keywords))
 
     sequences = results if isinstance(results, Tensor) else results.sequences
     checksum = zlib.crc32(sequences.cpu().numpy().tobytes())

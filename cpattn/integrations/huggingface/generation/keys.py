@@ -56,9 +56,9 @@ class Keys:
     def attend(self, q: Tensor, visible: VisibleKeys, sinks: Tensor | None = None, **options: Any) -> Tensor:
         """`q` is `[batch, 1, heads, dim]`. All ranks must call it."""
         q = _as_attention_takes_it(q)
-        seed = (
-            int(torch.randint(2**62, ())) + 2 * visible.rank if options.get("dropout_p") else 0
-        )  # every rank draws once
+        seed = 0
+        if options.get("dropout_p"):  # every rank draws once, even one without keys
+            seed = int(torch.randint(2**62, ())) + 2 * visible.rank
         parts = []
         if visible.prompt_mask is not None:
             k, v = self._keys_and_values(self._prompts)
@@ -69,10 +69,13 @@ class Keys:
             out, lse = attention(q, k, v, visible=visible.new_visible, seed=seed + 1, return_lse=True, **options)
             parts.append((out[:, 0], lse))
 
-        own = q.new_zeros(len(q), q.shape[2], self._value_dim + 1, dtype=accum_dtype(q.dtype))
-        own[..., -1] = -torch.inf
+        precise = accum_dtype(q.dtype)
         if parts:
-            own = torch.cat(merge_all(*(torch.stack(each).to(own.dtype) for each in zip(*parts, strict=True))), dim=2)
+            outs, lses = (torch.stack(each).to(precise) for each in zip(*parts, strict=True))
+            own = torch.cat(merge_all(outs, lses), dim=2)
+        else:
+            own = q.new_zeros(len(q), q.shape[2], self._value_dim + 1, dtype=precise)
+            own[..., -1] = -torch.inf
         gathered = visible.by_rank.unshard(own[None], 0)
         out, lse = merge_all(gathered[..., :-1], gathered[..., -1:])
         if sinks is not None:

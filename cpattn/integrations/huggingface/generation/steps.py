@@ -97,9 +97,8 @@ class Steps(Forward):
         with running(call):
             results = self.__wrapped__(**keywords)
         own = DynamicCache(config=self.module.config)
-        self.cache = ShardedCache(
-            TokenShard(call.shard, own.get_max_length() if all(own.is_sliding or [False]) else None)
-        )
+        only_slides = bool(own.layers) and all(own.is_sliding)
+        self.cache = ShardedCache(TokenShard(call.shard, own.get_max_length() if only_slides else None))
         return results
 
     def _positions(self, shard: TokenShard, device: torch.device) -> Tensor:

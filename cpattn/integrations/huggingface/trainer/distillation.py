@@ -14,7 +14,6 @@ from ....distributed.context import ContextParallel
 from .. import internals, patches
 from ..parallelized.model import LAST_COLUMNS
 from ..wrapping import Forward, pretrained_in
-from .one_process import in_this_thread
 
 
 class _AsksForLastColumns(Forward):
@@ -36,11 +35,8 @@ def hidden_states(
     **keywords: Any,
 ) -> Any:
     """TRL keeps those that predict the completions. So the padding is dropped, and the prompts are not gathered."""
-    asking = _AsksForLastColumns(pretrained_in(unwrapped_model).base_model, logits_to_keep + 1)
-    try:
+    with _AsksForLastColumns(pretrained_in(unwrapped_model).base_model, logits_to_keep + 1):
         return method(unwrapped_model, input_ids, attention_mask, logits_to_keep, *rest, **keywords)
-    finally:
-        asking.remove()
 
 
 def _divergence(cp: ContextParallel, own: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -60,4 +56,5 @@ def _divergence(cp: ContextParallel, own: Callable[..., Any], *arguments: Any, *
 
 def splitting_the_divergence(cp: ContextParallel) -> AbstractContextManager[None]:
     """Each rank of a group computes that of an equal share of the tokens."""
-    return patches.patched(internals.DIVERGENCE_FILE, internals.DIVERGENCE, in_this_thread(partial(_divergence, cp)))
+    stand_in = patches.in_this_thread(partial(_divergence, cp))
+    return patches.patched(internals.DIVERGENCE_FILE, internals.DIVERGENCE, stand_in)

@@ -6,7 +6,6 @@ place of ranks. The rest of the trainer, which saves and loads by rank, sees the
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -78,22 +77,6 @@ class _ByGroup:
         return self._accelerator.reduce(tensor, reduction, scale)
 
 
-class _InThisThread(patches.StandIn):
-    def __init__(self, ours: Callable[..., Any], own: Callable[..., Any]) -> None:
-        super().__init__(own)
-        self._ours, self._thread = ours, threading.get_ident()
-
-    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        if threading.get_ident() != self._thread:
-            return self.__wrapped__(*arguments, **keywords)
-        return self._ours(self.__wrapped__, *arguments, **keywords)
-
-
-def in_this_thread(ours: Callable[..., Any]) -> Callable[[Any], patches.StandIn]:
-    """What makes a stand-in. `ours` gets the function that it replaces, and then the call's arguments."""
-    return partial(_InThisThread, ours)
-
-
 @contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
@@ -106,6 +89,14 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 def _no_reward(prompts: list[Any], **keywords: Any) -> list[float]:
     return [0.0] * len(prompts)
+
+
+def _sharded_by_fsdp(trainer: Any) -> set[Any]:
+    """The policy and the reference model, with and without PEFT's wrapper."""
+    if not trainer.is_fsdp_enabled:
+        return set()
+    models = {trainer.model, trainer.ref_model} - {None}
+    return models | set(map(pretrained_in, models))
 
 
 def _refuse_lone_call(module: Any, inputs: Any) -> NoReturn:
@@ -139,7 +130,7 @@ class GroupAsProcess:
         def gather_object(own: Callable[..., Any], objects: list[Any]) -> Any:
             return own([] if self._cp.rank > 0 else objects)
 
-        stand_ins = in_this_thread(gather), in_this_thread(gather_object)
+        stand_ins = patches.in_this_thread(gather), patches.in_this_thread(gather_object)
         return patches.standing_in(files, dict(zip(internals.GATHERS, stand_ins, strict=True)))
 
     def _with_vllm(self, generate: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
@@ -190,7 +181,6 @@ class GroupAsProcess:
         functions = self._trainer.reward_funcs
         own = [_no_reward] * len(functions) if self._cp.rank else functions
         with _replaced(self._trainer, "reward_funcs", own), suspended(), ExitStack() as stack:
-            for model in (self._trainer.model, self._trainer.ref_model) if self._trainer.is_fsdp_enabled else ():
-                for module in () if model is None else {model, pretrained_in(model)}:
-                    stack.enter_context(module.register_forward_pre_hook(_refuse_lone_call, prepend=True))
+            for module in _sharded_by_fsdp(self._trainer):
+                stack.enter_context(module.register_forward_pre_hook(_refuse_lone_call, prepend=True))
             return self.run(method, *arguments, **keywords)

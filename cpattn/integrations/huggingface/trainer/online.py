@@ -94,10 +94,8 @@ class Online:
             stand_in = sampling.ForGroup(model, self._trainer.cp)
         else:
             stand_in = sampling.ForOwnPrompts(model, self._balanced.group_for_generation())
-        try:
+        with stand_in:
             return method(*arguments, **keywords)
-        finally:
-            stand_in.remove()
 
     def _score(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         assert self._scorer is not None

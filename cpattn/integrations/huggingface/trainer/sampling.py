@@ -51,11 +51,9 @@ class ForOwnPrompts(ForGroup):
     def __call__(self, **keywords: Any) -> Any:
         cp, tokens = self.cp, keywords["input_ids"]
         can_join = keywords.keys() == {*_OF_TEXT, "generation_config"} and self.can_shard(keywords)
-        shapes, can_join = zip(
-            *exchange.share(cp, "their prompts' sizes", (tuple(tokens.shape), can_join), tokens.device), strict=True
-        )
-        rows, widths = ints(shapes).T
-        if widths.max() < LONG_PROMPT or not all(can_join):
+        shared = exchange.share(cp, "their prompts' sizes", (*tokens.shape, can_join), tokens.device)
+        rows, widths, can_join_by_rank = ints(shared).T
+        if widths.max() < LONG_PROMPT or not can_join_by_rank.all():
             return self.__wrapped__(**keywords)
 
         own = np.stack([keywords[name].cpu().numpy() for name in _OF_TEXT]).astype(np.int32)
