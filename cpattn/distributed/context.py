@@ -19,7 +19,7 @@ from ..planning.hardware.topology import this_node
 from ..planning.problem import STRATEGIES, Latent, Problem
 from ..sequence import jagged
 from ..sequence.geometry import check_batch, documents
-from ..sequence.layout import Layout, by_name
+from ..sequence.layout import Layout, by_name, runs_of
 from ..sequence.mask import Mask
 from ..utils import checks, limits
 from ..utils.torch_state import untraced
@@ -130,7 +130,9 @@ class ContextParallel:
 
     @untraced
     @counts_refusals
-    def sharding(self, seq_len: int | Tensor, *, layout: str | Layout = "auto", mask: Mask | None = None) -> Sharding:
+    def sharding(
+        self, seq_len: int | Tensor, *, layout: str | Layout = "auto", mask: Mask | None = None, multiple_of: int = 1
+    ) -> Sharding:
         """This rank's part of a sequence of `seq_len` tokens. It communicates nothing.
 
         Args:
@@ -139,12 +141,14 @@ class ContextParallel:
                 `mask`, whose order may change between releases.
             mask: The mask to lay the tokens out for. Its documents also guide `Sharding.shard_batch`.
                 Attention is right under any other mask too.
+            multiple_of: Each rank gets a multiple of so many tokens, as sequence parallelism and FP8 need.
 
         Returns:
             A `Sharding`, for `attention` and for cutting tensors.
 
         Raises:
             ValueError: If the mask or the layout does not fit this length and these ranks, or a limit is exceeded.
+                If `multiple_of` does not divide the length, the message says what length to pad to.
         """
         if mask is not None:
             checks.instance("mask", mask, Mask)
@@ -152,14 +156,21 @@ class ContextParallel:
             _, ragged = jagged.unwrap("the batch", seq_len)
             seq_len, mask = ragged.tokens, jagged.as_documents(mask, ragged)
         seq_len = checks.integer("seq_len", seq_len, least=0)
+        multiple_of = checks.integer("multiple_of", multiple_of, least=1)
         if mask is not None:
             documents(mask, seq_len)  # for its checks
         if not isinstance(layout, Layout):
-            layout = by_name(layout, seq_len, self._size, mask, self._nodes)
+            layout = by_name(layout, seq_len, self._size, mask, self._nodes, multiple_of)
         if (layout.seq_len, layout.ranks) != (seq_len, self._size):
             raise ValueError(
                 f"layout is for {layout.seq_len} tokens on {layout.ranks} ranks, "
                 f"but seq_len is {seq_len} and the group has {self._size} ranks"
+            )
+        if multiple_of > 1 and ((counts := runs_of(layout).counts) % multiple_of).any():
+            rank = (counts % multiple_of).argmax()
+            raise ValueError(
+                f"layout gives rank {rank} {counts[rank]} tokens, against multiple_of={multiple_of}; "
+                "change its ranges, or pass a layout's name"
             )
         return Sharding(self._group_spec, self._rank, layout, mask)
 

@@ -70,12 +70,18 @@ class Runs:
         return Ranges(self.starts[is_own], self.stops[is_own])
 
 
-def _token_counts(seq_len: int, ranks: int) -> Ints:
+def _token_counts(seq_len: int, ranks: int, multiple_of: int = 1) -> Ints:
     seq_len = checks.integer("seq_len", seq_len, least=0)
     ranks = checks.integer("ranks", ranks, least=1)
     limits.check("seq_len", seq_len, "tokens")
     limits.check("the group", ranks, "ranks")
-    return (seq_len + np.arange(ranks - 1, -1, -1)) // ranks
+    if seq_len % multiple_of:
+        least, even = (cdiv(seq_len, unit) * unit for unit in (multiple_of, multiple_of * ranks))
+        raise ValueError(
+            f"multiple_of={multiple_of} does not divide the sequence's {seq_len} tokens; pad it to {least}"
+            + ("" if even == least else f", or to {even} for equally many on each rank")
+        )
+    return (seq_len // multiple_of + np.arange(ranks - 1, -1, -1)) // ranks * multiple_of
 
 
 def _checked_ranges(rank: int, given: Any) -> Ints:
@@ -125,7 +131,7 @@ class Layout(Encoded):
         _token_counts(seq_len, ranks)
         if mask is not None:
             checks.instance("mask", mask, Mask)
-        return _zigzag(int(seq_len), int(ranks), mask or Mask())
+        return _zigzag(int(seq_len), int(ranks), mask or Mask(), 1)
 
     @staticmethod
     def balanced(seq_len: int, ranks: int, mask: Mask, *, nodes: Sequence[int] | None = None) -> Layout:
@@ -145,7 +151,7 @@ class Layout(Encoded):
         numbers = (0,) * ranks if nodes is None else tuple(checks.integers("nodes", nodes).tolist())
         if len(numbers) != ranks:
             raise ValueError(f"nodes must have a node number for each of the {ranks} ranks, got {len(numbers)}")
-        return _balanced(int(seq_len), int(ranks), mask, numbers)
+        return _balanced(int(seq_len), int(ranks), mask, numbers, 1)
 
     @staticmethod
     def from_ranges(ranges: Sequence[Sequence[Sequence[int]]]) -> Layout:
@@ -232,8 +238,11 @@ def _zigzag_bounds(seq_len: int, mask: Mask) -> Ints:
 
 
 @cached(16)
-def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
-    bounds = _zigzag_bounds(seq_len, mask)
+def _zigzag(seq_len: int, ranks: int, mask: Mask, multiple_of: int) -> Layout:
+    # With `multiple_of`, what some ranks hold more than the others lies at the end, outside the zigzags.
+    counts = _token_counts(seq_len, ranks, multiple_of)
+    extra = counts - counts.min() if multiple_of > 1 else np.zeros_like(counts)
+    bounds = _zigzag_bounds(seq_len, mask).clip(max=seq_len - extra.sum())
     lengths = np.diff(bounds)
     # A document's spare tokens go to the ranks in turn, starting where the last one's stopped.
     document, turn = expand(np.zeros_like(lengths), np.minimum(lengths, ranks))
@@ -244,13 +253,13 @@ def _zigzag(seq_len: int, ranks: int, mask: Mask) -> Layout:
     return_place = (document + 1) * 2 * ranks - 1 - rank
     order = np.concatenate([outward_place, return_place]).argsort()
     chunks = np.concatenate([cdiv(tokens, 2), tokens // 2])
-    return of_runs(chunks[order], np.tile(rank, 2)[order], ranks)
+    return of_runs(np.append(chunks[order], extra), np.append(np.tile(rank, 2)[order], np.arange(ranks)), ranks)
 
 
 @cached(16)
-def _balanced(seq_len: int, ranks: int, mask: Mask, nodes: tuple[int, ...]) -> Layout:
+def _balanced(seq_len: int, ranks: int, mask: Mask, nodes: tuple[int, ...], multiple_of: int) -> Layout:
+    counts = _token_counts(seq_len, ranks, multiple_of)
     work = bands(mask, seq_len, likely_keys(mask, seq_len))
-    counts = _token_counts(seq_len, ranks)
     if seq_len and packing.are_plain(work):
         # A large node is dealt in eights too, which keeps the ranks that share a document together.
         groups = nodes if len(set(nodes)) > 1 else tuple(rank // 8 for rank in range(ranks))
@@ -267,19 +276,22 @@ def in_blocks(layout: Layout, size: int) -> Layout:
     return of_runs(runs_of(layout).lengths, runs_of(layout).owners // size, layout.ranks // size)
 
 
-def by_name(name: str, seq_len: int, ranks: int, mask: Mask | None, nodes: Sequence[int] | None = None) -> Layout:
+def by_name(
+    name: str, seq_len: int, ranks: int, mask: Mask | None, nodes: Sequence[int] | None = None, multiple_of: int = 1
+) -> Layout:
+    counts = _token_counts(seq_len, ranks, multiple_of)
     if name == "auto":
         # Zigzag is even, and sends nothing needless, when every query sees all the keys before it.
         name = "zigzag" if mask in (None, Mask(), Mask(causal=True)) else "balanced"
     if name == "contiguous":
-        return Layout.contiguous(seq_len, ranks)
+        return of_runs(counts, np.arange(ranks), ranks)
     if name == "zigzag":
-        return Layout.zigzag(seq_len, ranks, mask)
+        return _zigzag(seq_len, ranks, mask or Mask(), multiple_of)
     if name != "balanced":
         raise ValueError(f"layout must be a Layout or one of {', '.join(map(repr, NAMES))}, got {name!r}")
     if mask is None:
         raise ValueError("layout='balanced' evens out the work of a mask; pass mask= too")
-    return Layout.balanced(seq_len, ranks, mask, nodes=nodes)
+    return _balanced(seq_len, ranks, mask, (0,) * ranks if nodes is None else tuple(nodes), multiple_of)
 
 
 def end_to_end(layout: Layout, times: int) -> Layout:

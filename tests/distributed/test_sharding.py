@@ -1,5 +1,7 @@
 """Sharding tensors and batches, and putting them together again."""
 
+import random
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import cpattn
 from cpattn import Mask
+from cpattn.sequence.layout import NAMES, by_name
 from support import cases
 
 
@@ -130,3 +133,38 @@ def test_the_loss_does_not_depend_on_the_split(ranks, labelled):
 def test_a_lone_process_needs_no_process_group(strategy):
     cp = cpattn.ContextParallel(strategy=strategy, a2a_size=1 if strategy == "a2a+p2p" else None)
     cases.assert_matches(cases.Case(), cases.sharded(cases.Case(), cp))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_layout_gives_each_rank_a_multiple(seed):
+    rng = random.Random(seed)
+    size, multiple = rng.randint(1, 9), rng.choice([2, 3, 16])
+    seq_len = multiple * rng.randint(1, 30)
+    mask = cases.random_mask(rng, seq_len, None)
+    for name in NAMES:
+        layout = by_name(name, seq_len, size, mask, multiple_of=multiple)
+        held = [layout.positions(rank) for rank in range(size)]
+        counts = [len(each) for each in held]
+        assert {count % multiple for count in counts} == {0} and max(counts) - min(counts) <= multiple
+        assert torch.cat(held).sort().values.tolist() == list(range(seq_len))
+        if seq_len % (size * multiple) == 0:
+            assert layout == by_name(name, seq_len, size, mask)
+
+
+def check_multiples():
+    cp, mask = cpattn.ContextParallel(), Mask(causal=True, cu_seqlens=[0, 5, 31, 40])
+    sharding = cp.sharding(40, mask=mask, multiple_of=8)
+    x = torch.randn(1, 40, 2, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    out = cpattn.attention(*[sharding.shard(x, 1)] * 3, mask, sharding)
+    torch.testing.assert_close(out, sharding.shard(cpattn.reference_attention(x, x, x, mask), 1), rtol=0, atol=1e-10)
+    with pytest.raises(ValueError, match="pad it to 40, or to 48 for equally many on each rank"):
+        cp.sharding(37, multiple_of=8)
+    with pytest.raises(ValueError, match="gives rank 0 14 tokens, against multiple_of=8"):
+        cp.sharding(40, layout=cpattn.Layout.contiguous(40, 3), multiple_of=8)
+    with pytest.raises(ValueError, match="multiple_of must be at least 1"):
+        cp.sharding(40, multiple_of=0)
+    return len(sharding.positions)
+
+
+def test_a_multiple_is_given_or_the_length_to_pad_to(ranks):
+    assert ranks(3).run(check_multiples) == [16, 16, 8]
