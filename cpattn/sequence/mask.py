@@ -17,7 +17,7 @@ from cpattn_kernels.runtime.caches import cached
 from ..utils import checks, encoding, limits
 from ..utils.encoding import Encoded
 from ..utils.torch_state import untraced
-from . import meeting, scan
+from . import block_masks, meeting, scan
 from .algebra import in_order
 from .tree import Tree
 
@@ -309,7 +309,9 @@ class Mask(Encoded):
     @staticmethod
     @untraced
     def from_block_mask(block_mask: Any) -> Mask:
-        """The mask that a FlexAttention `BlockMask` describes, pair by pair.
+        """The mask that a FlexAttention `BlockMask` describes.
+
+        It reads the lists of blocks, and evaluates `mask_mod` in the partial blocks only.
 
         Args:
             block_mask: The `BlockMask` of the whole sequence.
@@ -323,10 +325,8 @@ class Mask(Encoded):
         from torch.nn.attention.flex_attention import BlockMask  # importing it takes a second
 
         checks.instance("block_mask", block_mask, BlockMask)
-        function, device = scan.function_of(block_mask), block_mask.kv_indices.device
-        reads_row, _ = scan.axes_read(function, device)
-        batch = len(block_mask.kv_indices) if reads_row else None
-        return Mask.from_function(function, *block_mask.seq_lengths, batch=batch, device=device)
+        q_len, kv_len = (limits.check("block_mask", length, "tokens") for length in block_mask.seq_lengths)
+        return of_regions(Regions(q_len, kv_len, *block_masks.read(block_mask)))
 
     @untraced
     def __and__(self, other: Mask) -> Mask:

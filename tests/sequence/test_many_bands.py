@@ -35,7 +35,7 @@ def shown(mask, length):
 def test_a_function_gives_the_same_bands_in_slabs_of_any_height(rows_at_once):
     for seed in range(6):
         whole, dense = scattered(seed, 24)
-        with mock.patch.object(scan, "_PAIRS_AT_ONCE", 24 * rows_at_once):
+        with mock.patch.object(scan, "PAIRS_AT_ONCE", 24 * rows_at_once):
             assert scattered(seed, 24)[0] == whole
         assert torch.equal(shown(whole, 24), dense)
 
@@ -85,7 +85,7 @@ def test_too_many_bands_are_refused_before_they_are_made():
         slabs.append(q)
         return (kv + 2 * q) % 4 == 0
 
-    with mock.patch.dict(limits._MOST, bands=1000), mock.patch.object(scan, "_PAIRS_AT_ONCE", 2**14):
+    with mock.patch.dict(limits._MOST, bands=1000), mock.patch.object(scan, "PAIRS_AT_ONCE", 2**14):
         with pytest.raises(ValueError, match=r"the combined mask means .* bands or more"):
             geometry.bands(rows & columns, 99, 99)
         with pytest.raises(ValueError, match=r"the mask function means .* bands or more"):
