@@ -14,6 +14,7 @@ Each line imports only those below it:
     quirks.py                   all that is special to single models
     batch/                      a batch's documents, padding and masks, and where its tokens go
     internals.py                every private name of transformers, TRL and accelerate that we rely on
+    zero.py                     all that is special to DeepSpeed
     wrapping.py, patches.py     standing in for a module's method, and for a function in a model's file
 """
 

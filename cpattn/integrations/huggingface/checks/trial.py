@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import quirks
+from .. import quirks, zero
 from ..batch.masks import Function, edges_of
 from ..batch.shard import running
 from ..batch.structure import IGNORED, Structure
@@ -22,7 +22,8 @@ _LABELS = ([3, 9, IGNORED, 4, 12, IGNORED, 1, 7], [5, 2, 8, 6, IGNORED, 11, 3, I
 
 
 def can_run_alone(model: nn.Module) -> bool:
-    return all(type(weight.data) is Tensor and not weight.is_meta for weight in model.parameters())
+    are_plain = all(type(weight.data) is Tensor and not weight.is_meta for weight in model.parameters())
+    return are_plain and not zero.is_partitioned(model)
 
 
 class OwnValue:
@@ -60,7 +61,7 @@ class Trial:
         self._shard = OwnValue()
         weight = model.get_input_embeddings().weight
         self._device = weight.device
-        self.tokens = (torch.arange(_LENGTH, device=weight.device)[None] + 11) % len(weight)
+        self.tokens = (torch.arange(_LENGTH, device=weight.device)[None] + 11) % zero.shape_of(weight)[0]
         self.numbering: Numbering = quirks.by_place
         self._rows = list(range(_LENGTH))  # those of the running call
         self._is_half = weight.element_size() <= 2 or torch.is_autocast_enabled(weight.device.type)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ....utils import torch_state
-from .. import internals
+from .. import internals, zero
 from ..batch.masks import LazyMask
 from ..checks.trial import OwnValue
 from ..wrapping import Forward
@@ -26,7 +26,8 @@ class Latent(NamedTuple):
 
 
 def _has_foreign_code(module: nn.Module) -> bool:
-    return "forward" in vars(module) or not all(map(torch_state.is_fsdp_hook, torch_state.hooks_of(module)))
+    are_known = (torch_state.is_fsdp_hook(each) or zero.is_from_deepspeed(each) for each in torch_state.hooks_of(module))
+    return "forward" in vars(module) or not all(are_known)
 
 
 def _is_lora(module: nn.Module) -> bool:
@@ -56,8 +57,8 @@ def _has_dropout(module: Any) -> bool:
 
 
 def _matrix(module: Any, like: Tensor) -> Tensor:
-    """Of a linear module. A call gives it with its adapters, and gathers the weights that FSDP has sharded."""
-    if type(module) is nn.Linear:
+    """Of a linear module. A call gives it with its adapters, and gathers the weights that FSDP or ZeRO has sharded."""
+    if type(module) is nn.Linear and not zero.is_partitioned(module):
         return module.weight
     return module(torch.eye(like.shape[-1], dtype=like.dtype, device=like.device)).T
 

@@ -16,7 +16,7 @@ from torch.nn.functional import pad, softplus
 from transformers.activations import ACT2FN
 
 from ....recurrent.functional import causal_conv1d, gated_delta_rule, mamba2_scan
-from .. import internals, patches
+from .. import internals, patches, zero
 from ..batch.shard import KEYWORD, current_shard
 from ..batch.whole import WholeCall, WholeShard
 from ..checks.keywords import refuse_unknown
@@ -147,4 +147,4 @@ def files_with_recurrences(model: nn.Module) -> list[str]:
 
 def has_biases(model: nn.Module) -> bool:
     """A recurrent layer sets its padding to zero before its projections. After a bias, padding changes its state."""
-    return any(isinstance(module, nn.Linear) and module.bias is not None for module in model.modules())
+    return any(isinstance(module, nn.Linear) and "bias" in zero.weights_of(module) for module in model.modules())

@@ -14,6 +14,7 @@ If the backbone has dropped the padding, it then runs again for that.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ....utils import torch_state
+from .. import patches, zero
 from ..layers import noise
 from . import formula
 from .formula import Formula, Input, Operation, Origin
@@ -141,12 +143,17 @@ def _at_kept_tokens(x: Deferred) -> Tensor:
     return x.source.completed(_Filled.apply(x))
 
 
+def _is_marked(x: Deferred) -> bool:
+    """Whether it has come out of an identity by which FSDP2 or ZeRO follows the backward pass."""
+    return torch_state.is_fsdp_marker(x.grad_fn) or (zero.is_marker(x.grad_fn) and x.detached_from is None)
+
+
 def _with_padding(x: Deferred) -> Tensor:
     """The padding's gradient goes straight to the formula's inputs, past the `grad_fn` of `x`."""
     original = x
     if torch_state.is_ddp_marker(x.grad_fn) and x.cloned_from is not None:
         original = x.cloned_from
-    is_direct = original.grad_fn is original.node or torch_state.is_fsdp_marker(original.grad_fn)
+    is_direct = original.grad_fn is original.node or _is_marked(original)
     is_direct |= torch_state.is_ddp_marker(original.grad_fn) and original.node is not None
     return x.source.padded(_at_kept_tokens(x), original.formula, original.inputs, is_direct)
 
@@ -181,7 +188,7 @@ def may_bypass(x: Any) -> bool:
         return False
     if x.detached_from is not None and not may_bypass(x.detached_from):
         return False
-    if torch_state.is_fsdp_marker(x.grad_fn):
+    if _is_marked(x):
         x.grad_fn.set_materialize_grads(False)  # type: ignore[union-attr]  # or it would make zeros for all tokens
         return True
     return x.grad_fn is x.node
@@ -258,12 +265,23 @@ def _name_of(function: Any) -> str:
     return function.__self__.__name__ if name == "__get__" else name  # the getter of a property
 
 
+def _only_awaits_backward(hook: Any) -> bool:
+    return torch_state.is_fsdp_hook(hook) or zero.is_from_deepspeed(hook)
+
+
+def _passes_through(name: str, arguments: tuple[Any, ...]) -> bool:
+    if torch.is_grad_enabled():
+        return False
+    if name == "detach":
+        return arguments[0].detached_from is None and zero.is_called_by_marker()
+    return name == "view_as" and arguments[1] is arguments[0]
+
+
 @torch_state.untraced
 def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     name, first = _name_of(function), arguments[0] if arguments else None
     if isinstance(first, Deferred) and first.whole is None:
-        is_for_fsdp = name == "register_hook" and torch_state.is_fsdp_hook(arguments[1])
-        if name in _DESCRIPTION_NAMES or is_for_fsdp:
+        if name in _DESCRIPTION_NAMES or (name == "register_hook" and _only_awaits_backward(arguments[1])):
             with torch_state.as_plain_tensors():
                 return function(*arguments, **keywords)
         if name in ("__repr__", "__format__"):  # one rank may print alone, so this must not gather
@@ -272,7 +290,7 @@ def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
             raise RuntimeError(
                 f"{name} would miss a gradient that goes straight to the tensor's inputs; {READ_AT_ONCE}"
             )
-        if name == "view_as" and arguments[1] is first and not torch.is_grad_enabled():
+        if _passes_through(name, arguments):
             # An autograd.Function has returned its input, and is about to give this twin a `grad_fn` of its own.
             twin = _blank(first.source, first.formula, first.inputs, first)
             twin.writes, twin.node = first.writes, first.node
@@ -293,3 +311,17 @@ def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
         return result
     arguments, keywords = torch_state.map_tensors(Deferred, _whole, (arguments, keywords))
     return function(*arguments, **keywords)
+
+
+def _linear(own: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not isinstance(input, Deferred):
+        return own(input, weight, bias)
+    product = input.matmul(weight.t())
+    return product if bias is None else product + bias.to(product.dtype)
+
+
+def recording_linear_layers() -> AbstractContextManager[None]:
+    """ZeRO-3 replaces `linear` by an `autograd.Function` for good, which would get the whole tensor."""
+    if not zero.is_from_deepspeed(patches.unpatched(functional.__name__, "linear")):
+        return nullcontext()
+    return patches.patched(functional.__name__, "linear", patches.in_this_thread(_linear))

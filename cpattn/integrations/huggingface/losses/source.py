@@ -27,7 +27,7 @@ class Source:
         kept: `[batch, seq]`: the tokens that went through the backbone.
         is_flat: Whether the result has the batch's rows end to end, as router logits do.
         width: Results up to this wide are computed at once.
-        copies_weights: Whether a formula needs its own copy of a weight, since FSDP frees the one that it gathered.
+        copies_weights: Whether a formula needs its own copy of a weight, since FSDP or ZeRO frees the gathered one.
         misses_padding: Whether the results of dropped padding were read during the model's call.
         with_padding: After that call, it gives the backbone's result again, for the whole batch and its padding.
     """

@@ -18,7 +18,7 @@ from ....sequence.layout import NAMES
 from ....sequence.mask import Mask
 from ....utils import checks
 from ....utils.torch_state import is_managed_by_fsdp, unguarded, untraced
-from .. import internals, quirks
+from .. import internals, quirks, zero
 from ..balanced.passes import current_passes
 from ..batch.shard import current_shard, is_suspended, running, suspended
 from ..batch.structure import BOUNDARY_KEYS, IGNORED, tokens_in
@@ -29,7 +29,7 @@ from ..checks.trial import can_run_alone
 from ..enabled.batch import Sealed
 from ..layers import attention, noise, recurrent, towers
 from ..layers.indexed import modules as indexed
-from ..losses import experts, head, trl_head
+from ..losses import deferred, experts, head, trl_head
 from ..wrapping import Forward, pretrained_in, replaced
 from . import again, prompts
 from .backbone import CACHES, ShardsTokens, backbone_of
@@ -54,6 +54,7 @@ class _Setup:
     uses_padding: bool = False  # whether the head has used the results of padding that predicts no label
     is_read_later: bool = False  # whether deferred results have been read after a call
     has_warned: bool = False
+    alone: ContextParallel | None = None  # of this rank only, where other groups must run the same modules as its own
 
     @cached_property
     def needs_rows(self) -> bool:
@@ -130,6 +131,7 @@ class _TakesWholeBatch(Forward):
 
         results, call = self._run(dict(keywords), skip_logits, scoring)
         if call is not None and _misses_padding(call):
+            self._refuse_lone_second_call()
             self.setup.uses_padding = True
             if call.passes is not None:
                 call.passes.forget_call()
@@ -141,6 +143,14 @@ class _TakesWholeBatch(Forward):
         if skip_logits:
             results = replaced(results, logits=None, router_logits=None)
         return results.to_tuple() if wants_tuple else results
+
+    def _refuse_lone_second_call(self) -> None:
+        if self.setup.alone is not None and zero.is_partitioned(self.module):
+            raise NotImplementedError(
+                f"{type(self.module).__name__} or a hook on it reads the results of padding, so a group whose batch "
+                "has some must run again, and under ZeRO-3 the other groups would not; use stage 2, or "
+                'cp_size="auto"'
+            )
 
     @unguarded
     def _run(self, keywords: dict[str, Any], skip_logits: Any, scoring: Any) -> tuple[Any, WholeCall | None]:
@@ -162,6 +172,8 @@ class _TakesWholeBatch(Forward):
         with ExitStack() as stack:
             stack.enter_context(suspended() if call is None else running(call))
             is_scored = call is not None and self._defers(call, keywords, skip_logits, scoring)
+            if call is not None and call.results == "deferred":
+                stack.enter_context(deferred.recording_linear_layers())
             if is_scored:
                 stack.enter_context(experts.standing_in([each.__module__ for each in type(self.module).__mro__]))
                 if scoring is None:
@@ -219,11 +231,13 @@ class _TakesWholeBatch(Forward):
             raise NotImplementedError(
                 'cp_size="auto" takes no Mask as attention_mask, and no adapters by row; give cp_size a number'
             )
+        length = tokens.shape[1] if tokens is not None and tokens.ndim > 1 else 0
         least_tokens = setup.cp.size if passes is None else 1
-        if tokens is not None and tokens.ndim > 1 and tokens.shape[1] >= least_tokens and not uses_cache:
+        cp = setup.cp if length >= least_tokens else setup.alone
+        if cp is not None and length and not uses_cache:
             if setup.cp.size > 1 or passes is not None:
                 quirks.refuse_activated_adapters(self.module)
-            call = WholeCall(setup.cp, setup.layout, setup.is_causal, keywords, tokens.device)
+            call = WholeCall(cp, setup.layout, setup.is_causal, keywords, tokens.device)
             call.passes, call.draws = passes, noise.state_of_draws(tokens.device)
             call.may_drop_padding = not has_adapters_by_row and self._may_drop(keywords)
             call.for_others = meant_for_others(self.module, keywords)
@@ -268,6 +282,7 @@ class _TakesWholeBatch(Forward):
         may_be_split = call.passes is not None and call.passes.may_split
         # Logits that are read after all need a second call for their padding.
         can_run_again = torch.is_grad_enabled() and not self.setup.is_read_later and not may_be_split
+        can_run_again &= self.setup.alone is None and not zero.is_partitioned(model)
         picks_last_token = isinstance(model, internals.classifier_of_last_token) and skip_logits is not False
 
         if call.may_drop_padding:
@@ -283,7 +298,8 @@ class _TakesWholeBatch(Forward):
 
     def _defer(self, call: WholeCall) -> None:
         holders = filter(None, (self.module, self.module.get_output_embeddings()))
-        call.results, call.copies_weights = "deferred", any(map(is_managed_by_fsdp, holders))
+        call.results = "deferred"
+        call.copies_weights = any(map(is_managed_by_fsdp, holders)) or zero.is_partitioned(self.module)
 
     @untraced
     def _close(self, call: WholeCall, results: Any, keywords: dict[str, Any]) -> None:
@@ -379,6 +395,14 @@ def take_own_batches(model: nn.Module) -> None:
 def share_prompts(model: nn.Module) -> None:
     """After `parallelize`. Under TRL's fused head, rows with the same prompt then compute it once."""
     setup_of(model).shares_prompts = True
+
+
+def keep_in_step(model: nn.Module, alone: ContextParallel) -> None:
+    """After `parallelize`. Whatever its batch, a group then runs the same modules in the same order as the others.
+
+    A batch with fewer tokens than the group has ranks runs on `alone`, so it takes the same way as any other.
+    """
+    setup_of(model).alone = alone
 
 
 def setup_of(model: nn.Module) -> _Setup:

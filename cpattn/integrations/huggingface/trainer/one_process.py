@@ -14,11 +14,11 @@ from functools import partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ....distributed import exchange
 from ....distributed.context import ContextParallel
-from .. import internals, patches
+from .. import internals, patches, zero
 from ..batch.shard import suspended
 from ..layers import noise, pictures
 from ..wrapping import pretrained_in
@@ -91,9 +91,13 @@ def _no_reward(prompts: list[Any], **keywords: Any) -> list[float]:
     return [0.0] * len(prompts)
 
 
-def _sharded_by_fsdp(trainer: Any) -> set[Any]:
+def _needs_all_ranks(reward: Any) -> bool:
+    return isinstance(reward, nn.Module) and zero.is_partitioned(reward)
+
+
+def _with_sharded_weights(trainer: Any) -> set[Any]:
     """The policy and the reference model, with and without PEFT's wrapper."""
-    if not trainer.is_fsdp_enabled:
+    if not trainer.is_fsdp_enabled and not zero.is_partitioned(trainer.model):
         return set()
     models = {trainer.model, trainer.ref_model} - {None}
     return models | set(map(pretrained_in, models))
@@ -101,7 +105,7 @@ def _sharded_by_fsdp(trainer: Any) -> set[Any]:
 
 def _refuse_lone_call(module: Any, inputs: Any) -> NoReturn:
     raise NotImplementedError(
-        "a reward function runs on one rank of a group, so it cannot call a model that FSDP has sharded; "
+        "a reward function runs on one rank of a group, so it cannot call a model that FSDP or ZeRO-3 has sharded; "
         "compute that in rollout_func, which all ranks call, and return it as an extra field"
     )
 
@@ -176,11 +180,11 @@ class GroupAsProcess:
     def calculate_rewards(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """The gather takes those of a group's first rank, so only that one calls the reward functions.
 
-        If they call a model, it runs unsharded.
+        If they call a model, it runs unsharded. A reward model that ZeRO-3 has partitioned runs on every rank.
         """
         functions = self._trainer.reward_funcs
-        own = [_no_reward] * len(functions) if self._cp.rank else functions
+        own = [each if self._cp.rank == 0 or _needs_all_ranks(each) else _no_reward for each in functions]
         with _replaced(self._trainer, "reward_funcs", own), suspended(), ExitStack() as stack:
-            for module in _sharded_by_fsdp(self._trainer):
+            for module in _with_sharded_weights(self._trainer):
                 stack.enter_context(module.register_forward_pre_hook(_refuse_lone_call, prepend=True))
             return self.run(method, *arguments, **keywords)

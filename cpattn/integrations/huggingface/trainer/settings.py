@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from ...fields import HONOURED, IRRELEVANT, REFUSED, Row, refuse_changed, unlisted
+from .. import zero
 
 # The fields of `TrainingArguments` and its subclass for Seq2Seq in transformers 5.27, and of the configs of
 # the trainers that we take in TRL 1.21.
@@ -108,12 +109,8 @@ def _clash(trainer: Any) -> str | None:
     for kind in ("cp", "sp", "tp"):
         if getattr(trainer.accelerator.parallelism_config, f"{kind}_size", 1) > 1:
             return f"accelerate's own parallelism; set {kind}_size=1 in its ParallelismConfig"
-    if trainer.is_deepspeed_enabled:
-        config = state.deepspeed_plugin.deepspeed_config
-        if config.get("sequence_parallel_size", 1) > 1 or config.get("tensor_parallel", {}).get("autotp_size", 1) > 1:
-            return "DeepSpeed's own sequence or tensor parallelism; remove that from its config"
-        if state.deepspeed_plugin.zero_stage == 3:
-            return "DeepSpeed's ZeRO stage 3; use FSDP2, or a lower stage"
+    if trainer.is_deepspeed_enabled and (clash := zero.clash(state.deepspeed_plugin.deepspeed_config)) is not None:
+        return clash
     if trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
         return "FSDP1; set fsdp_version to 2"
     if arguments.torch_compile and hasattr(arguments, "teacher_model_init_kwargs"):

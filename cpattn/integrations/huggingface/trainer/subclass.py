@@ -19,11 +19,11 @@ from torch.nn.parallel import DistributedDataParallel
 from ....distributed.context import ContextParallel
 from ....planning.problem import STRATEGIES
 from ....utils import checks
-from ....utils.torch_state import has_forward_hooks
-from .. import internals
+from ....utils.torch_state import forward_pre_hooks, has_forward_hooks, hooks_of
+from .. import internals, zero
 from ..batch.structure import IGNORED
 from ..checks.keywords import SHARES
-from ..parallelized.model import parallelize, share_prompts, take_own_batches
+from ..parallelized.model import keep_in_step, parallelize, share_prompts, take_own_batches
 from ..wrapping import pretrained_in
 from . import online, settings
 from .balancing import BalancedSteps
@@ -55,6 +55,12 @@ def _count_for(shares: Shares | None, count: Any) -> Any:
     return count if shares is None or count is None or not shares.own else count * shares.weight
 
 
+def _is_watched(module: Any) -> bool:
+    """Whether a hook may read its results."""
+    later_hooks = (hook for hook in hooks_of(module) if hook not in forward_pre_hooks(module))
+    return has_forward_hooks(module) and not all(map(zero.is_from_deepspeed, later_hooks))
+
+
 class _Override:
     """Puts a method into its class under another name."""
 
@@ -82,11 +88,13 @@ class _ContextParallelTrainer:
     model: Any
     model_wrapped: Any
     model_accepts_loss_kwargs: bool
+    is_deepspeed_enabled: bool
     # With `cp_size=1` the trainer stays as it is.
     _dealer: Dealer | None = None
     _gathers: OncePerGroup | None = None
     _balanced: BalancedSteps | None = None
     _online: online.Online | None = None
+    _alone: ContextParallel | None = None
     _is_counting = False
     _has_counted = False
 
@@ -163,6 +171,8 @@ class _ContextParallelTrainer:
             share_prompts(model)
         if self._is_auto:
             take_own_batches(model)
+        if self._alone is not None:
+            keep_in_step(model, self._alone)
 
     def create_accelerator_and_postprocess(self) -> None:
         self._trainer.create_accelerator_and_postprocess()
@@ -177,6 +187,8 @@ class _ContextParallelTrainer:
         if dist.is_initialized() and self._cp_group is None:
             self._cp_group = self._new_group()
         self.cp = ContextParallel(self._cp_group, self._cp_strategy)
+        if self.is_deepspeed_enabled and 1 < size < accelerator.num_processes and self._alone is None:
+            self._alone = ContextParallel(dist.new_subgroups(1)[0])
         if size > 1:
             self._dealer, self._gathers = Dealer(accelerator, size), OncePerGroup(accelerator, self.cp)
             self.gather_function = accelerator.gather_for_metrics  # as in one process, tensors stay tensors
@@ -286,7 +298,7 @@ class _ContextParallelTrainer:
     def _reads_only_the_loss(self, inputs: Any) -> bool:
         has_own_loss = self.label_smoother is None and self.compute_loss_func is None
         has_own_loss &= self._trainer.compute_loss.__module__ == "transformers.trainer"
-        is_watched = has_forward_hooks(self.model) or has_forward_hooks(pretrained_in(self.model))
+        is_watched = _is_watched(self.model) or _is_watched(pretrained_in(self.model))
         return has_own_loss and not is_watched and inputs.get("labels") is not None
 
     def compute_loss(self, model: Any, inputs: Any, *arguments: Any, **keywords: Any) -> Any:
