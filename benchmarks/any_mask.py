@@ -78,7 +78,7 @@ def packed_block_mask(length: int, documents: int) -> BlockMask:
 
 def report_block_mask(length: int, documents: int) -> None:
     make = partial(cpattn.Mask.from_block_mask, packed_block_mask(length, documents))
-    seconds = median(timeit.repeat(make, number=1, repeat=5))
+    seconds = median(timeit.repeat(make, cpattn.clear_caches, number=1, repeat=5))
     say(f"from_block_mask, {documents} causal documents in {length} tokens: {seconds:.2f} s")
 
 

@@ -6,19 +6,26 @@ only tiles are evaluated. Their runs of keys are joined with those of the full b
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from cpattn_kernels.bands import Bands
 from cpattn_kernels.indexing.ranges import Bools, Ints, cdiv, expand, ints, offsets, runs
+from cpattn_kernels.runtime.caches import on_clear
 
+from ..utils.torch_state import count_writes, leaves_of
 from . import scan
 from .scan import Runs, Slab
+
+_ANSWERS = WeakIdKeyDictionary()  # by the list of blocks, since FSDP and checkpointing rebuild a `BlockMask` around it
+on_clear(_ANSWERS.clear)
 
 
 class _Strips(NamedTuple):
@@ -114,12 +121,58 @@ class _Reader:
         return Slab(queries, whole._replace(stop=whole.stop.clip(max=self.kv_len)))
 
 
+def _state_of(x: Tensor) -> Hashable:
+    """It changes when the tensor does."""
+    if x.is_inference():  # then it does not count its writes
+        return None, x.shape, x.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    return count_writes(x), WeakIdRef(x)
+
+
+class _Recorder(TorchFunctionMode):
+    """Notes each operation with its numbers and tensors. Under `vmap` a function cannot branch on an index."""
+
+    def __init__(self) -> None:
+        self.notes: list[Any] = []
+        self._made: list[Any] = []
+
+    def note(self, value: Any) -> Hashable:
+        if not isinstance(value, Tensor):
+            return value.tobytes() if isinstance(value, np.ndarray) else repr(value)
+        return next((place for place, made in enumerate(self._made) if made is value), None) or _state_of(value)
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        self.notes.append([function, *map(self.note, leaves_of((arguments, keywords)))])
+        result = function(*arguments, **(keywords or {}))
+        self._made += leaves_of(result)
+        return result
+
+    def run(self, function: scan.MaskFunction, *indices: Tensor) -> Tensor:
+        self._made += [None, *indices]  # so that no place is 0
+        with self:
+            return function(*indices)
+
+
+def _fingerprint(block_mask: Any) -> list[Any]:
+    """All that decides its pairs. `mask_mod` may read tensors and numbers that change while the blocks stay."""
+    recorder = _Recorder()
+    scan.evaluate(
+        lambda b, h, q, kv: recorder.run(block_mask.mask_mod, b, h, q, kv), (1, 1, 1, 1), block_mask.kv_indices.device
+    )
+    lists = block_mask.kv_num_blocks, block_mask.kv_indices, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
+    return [block_mask.seq_lengths, block_mask.BLOCK_SIZE, *map(recorder.note, lists), *recorder.notes]
+
+
 def read(block_mask: Any) -> tuple[int | None, Bands]:
-    """Its batch size, or `None` if it holds for any, and its bands."""
+    """Its batch size, or `None` if it holds for any, and its bands. Every layer may ask, so the answer is kept."""
     q_len, kv_len = block_mask.seq_lengths
     if not q_len or not kv_len:
         return None, Bands(ints([]).reshape(8, 0))
-    reader = _Reader(block_mask)
-    rows = len(reader.partial)
-    batch = rows if scan.reads_batch_row(reader.function, reader.device) or rows > 1 else None
-    return batch, scan.fused(reader.slabs, q_len, kv_len, batch)
+    fingerprint = _fingerprint(block_mask)
+    known_fingerprint, answer = _ANSWERS.get(block_mask.kv_indices, (None, None))
+    if fingerprint != known_fingerprint:
+        reader = _Reader(block_mask)
+        rows = len(reader.partial)
+        batch = rows if scan.reads_batch_row(reader.function, reader.device) or rows > 1 else None
+        answer = batch, scan.fused(reader.slabs, q_len, kv_len, batch)
+        _ANSWERS[block_mask.kv_indices] = fingerprint, answer
+    return answer

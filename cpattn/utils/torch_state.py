@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import forward_ad
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 T = TypeVar("T", bound=Tensor)
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
@@ -152,3 +154,60 @@ def observes_operators(tensors: Iterable[Tensor | None]) -> bool:
         if x is not None and (type(x) not in _PLAIN_TENSORS or x.is_meta):
             return True
     return False
+
+
+def function_modes() -> list[Any]:
+    """This thread's stack of `TorchFunctionMode`s, the outermost first."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def set_function_modes(modes: list[Any]) -> None:
+    """In a checkpoint that it traces, the compiler refuses side effects. So the caller must undo this one there."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer(_set_function_modes, modes)
+    else:
+        _set_function_modes(modes)
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    for _ in range(torch._C._len_torch_function_stack()):
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def is_higher_order(function: Any) -> bool:
+    """Whether it is an operator that takes functions."""
+    return isinstance(function, torch._ops.HigherOrderOperator)
+
+
+def is_traced_checkpoint(operator: Any) -> bool:
+    """Whether it is what `torch.compile` makes of `checkpoint`."""
+    return operator is torch.ops.higher_order.tag_activation_checkpoint
+
+
+def is_replaying_a_trace() -> bool:
+    """Whether a graph of `torch.compile` is making the call as it was traced, as under `backend="eager"`."""
+    frame = None if torch.compiler.is_compiling() else inspect.currentframe()
+    while frame is not None and not frame.f_code.co_filename.startswith("<eval_with_key>"):
+        frame = frame.f_back
+    return frame is not None and hasattr(frame.f_locals.get("self"), "compile_subgraph_reason")
+
+
+def saved_tensors_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """The innermost pair that is in force."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def compile_only_with_caller(code: CodeType) -> None:
+    """`torch.compile` still traces through this code, but makes no graph that begins in it."""
+    torch._dynamo.eval_frame.skip_code(code)
+
+
+def leaves_of(nested: Any) -> list[Any]:
+    return _pytree.tree_leaves(nested)
+
+
+def unobserved() -> AbstractContextManager[Any]:
+    """No dispatch mode, such as that of selective checkpointing, sees the operators in this block."""
+    return _python_dispatch._disable_current_modes()
