@@ -16,6 +16,8 @@ from .modules.te.fused_softmax import (
     ScaledSoftmax,
     ScaledUpperTriangMaskedSoftmax,
 )
+from .porting.check import check_sharding
+from .porting.entry import context_parallel, leave_unsharded
 from .recurrent.functional import causal_conv1d, gated_delta_rule, mamba2_scan
 from .reference import reference_attention
 from .sequence.drawing import draw_mask
@@ -48,13 +50,16 @@ __all__ = [
     "attention",
     "autocast",
     "causal_conv1d",
+    "check_sharding",
     "clear_caches",
+    "context_parallel",
     "draw_mask",
     "explain_backends",
     "fp8_autocast",
     "gated_delta_rule",
     "indexer_loss",
     "latent_attention",
+    "leave_unsharded",
     "mamba2_scan",
     "pack_step",
     "pool_keys",

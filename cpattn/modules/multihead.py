@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, linear
 
 from ..distributed.group_spec import INPUT_ERRORS
 from ..distributed.sharding import Sharding, note_refusal
 from ..functional import attention
+from ..ops.multihead import Multihead
 from ..ops.prepare import jagged_mask
+from ..porting import scope
 from ..sequence import jagged
 from ..sequence.mask import Mask
 from ..utils import checks
@@ -58,35 +59,23 @@ class MultiheadAttention(nn.MultiheadAttention):
         super().__init__(*arguments, **keywords)
         self._masks = {causal: Mask(causal=causal) for causal in (False, True)}
 
-    def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, **options: Any) -> Tensor:
+        """On `[batch, seq, width]` or `[tokens, width]`."""
         widths = query.shape[-1], key.shape[-1], value.shape[-1]
         expected = self.embed_dim, self.kdim, self.vdim
         if widths != expected:
             raise _ShapeError(f"query, key and value have widths {widths}, but embed_dim, kdim and vdim are {expected}")
-        if query is key is value and self.in_proj_weight is not None:
-            parts = list(linear(query, self.in_proj_weight, self.in_proj_bias).chunk(3, -1))
-        else:
-            apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-            weights = apart if self.in_proj_weight is None else self.in_proj_weight.chunk(3)
-            biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
-            parts = list(map(linear, (query, key, value), weights, biases))
-        return [x.unflatten(-1, (self.num_heads, self.head_dim)) for x in parts]
-
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, mask: Mask, **options: Any) -> Tensor:
-        """On `[batch, seq, width]` or `[tokens, width]`."""
-        q, k, v = self._project(query, key, value)
-        options["dropout_p"] = self.dropout if self.training else 0.0
-        if self.add_zero_attn:  # a key of zeros is a sink
-            options["sinks"] = q.new_zeros(self.num_heads)
-        if self.bias_k is None or self.bias_v is None:
-            return self.out_proj(attention(q, k, v, mask, **options).flatten(-2))
-        # The learned key is in no row of the batch, so it is merged in afterwards.
-        out, lse = attention(q, k, v, mask, return_lse=True, **options)
-        extra_k, extra_v = (x.view(self.num_heads, self.head_dim) for x in (self.bias_k, self.bias_v))
-        score = (q * extra_k).sum(-1) * self.head_dim**-0.5
-        weight = (score - lse.mT).sigmoid().unsqueeze(-1)
-        merged = out * (1 - weight) + dropout(weight, options["dropout_p"]) * extra_v
-        return self.out_proj(merged.to(out.dtype).flatten(-2))
+        multihead = Multihead(
+            heads=self.num_heads,
+            packed_weight=self.in_proj_weight,
+            weights=(self.q_proj_weight, self.k_proj_weight, self.v_proj_weight),
+            packed_bias=self.in_proj_bias,
+            learned_key=self.bias_k,
+            learned_value=self.bias_v,
+            has_zero_key=self.add_zero_attn,
+            dropout_p=self.dropout if self.training else 0.0,
+        )
+        return self.out_proj(multihead.attend(query, key, value, partial(attention, mask=mask, **options)))
 
     def _jagged(self, inputs: dict[str, Tensor], causal: bool, **shardings: Sharding | None) -> Tensor:
         if not self.batch_first:
@@ -183,6 +172,10 @@ class MultiheadAttention(nn.MultiheadAttention):
         causal = checks.flag("is_causal", is_causal)
         is_jagged = any(map(jagged.is_jagged, inputs.values()))
         is_sharded = any(each is not None for each in shardings.values())
+        if not is_sharded and scope.current() is not None:  # `context_parallel` sees the call of torch's module
+            return super().forward(
+                query, key, value, key_padding_mask, bool(need_weights), attn_mask, average_attn_weights, causal
+            )
         if need_weights and (is_jagged or is_sharded):
             raise ValueError(
                 "need_weights=True needs dense, unsharded input: jagged weights would have two ragged axes, and "

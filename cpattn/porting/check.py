@@ -1,0 +1,263 @@
+"""`check_sharding`: a model's sharded run against its unsharded one, module by module."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ..distributed import comm
+from ..distributed.sharding import Sharding, loss_factor, state_of
+from ..sequence.layout import Layout
+from ..utils import checks, torch_state
+
+_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4}
+_HALF_TOLERANCE = 5e-2
+_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+
+
+class _Event(NamedTuple):
+    """One call of a module."""
+
+    module: str
+    number: int
+
+
+@dataclass
+class _Run:
+    inputs: dict[_Event, list[Tensor]] = field(default_factory=dict)
+    outputs: dict[_Event, list[Tensor]] = field(default_factory=dict)  # in the order in which the calls ended
+    callers: dict[_Event, str | None] = field(default_factory=dict)
+    results: dict[str, Tensor] = field(default_factory=dict)  # the loss and the gradients
+    has_drawn: bool = False
+
+
+def _plain(x: Tensor) -> Tensor:
+    whole = x.full_tensor() if hasattr(x, "full_tensor") else x  # a DTensor
+    return (whole.values() if whole.is_nested else whole.to_dense()).detach().clone()
+
+
+def _tensors_in(nested: Any) -> list[Tensor]:
+    return [_plain(x) for x in torch_state.leaves_of(nested) if isinstance(x, Tensor)]
+
+
+@contextmanager
+def _recording(model: nn.Module, run: _Run) -> Iterator[None]:
+    calls: Counter[str] = Counter()
+    running: list[_Event] = []
+
+    def before(name: str, module: nn.Module, arguments: Any, keywords: Any) -> None:
+        calls[name] += 1
+        event = _Event(name, calls[name])
+        run.callers[event] = running[-1].module if running else None
+        running.append(event)
+        with torch_state.unobserved():
+            run.inputs[event] = _tensors_in((arguments, keywords))
+
+    def after(module: nn.Module, arguments: Any, result: Any) -> None:
+        with torch_state.unobserved():
+            run.outputs[running.pop()] = _tensors_in(result)
+
+    with ExitStack() as hooks:
+        for name, module in model.named_modules():
+            hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(after, always_call=True))
+        yield
+
+
+@contextmanager
+def _left_as_it_was(model: nn.Module) -> Iterator[None]:
+    """Meanwhile it has no gradients and no dropout."""
+    with ExitStack() as stack:
+
+        def change(owner: Any, name: str, value: Any) -> None:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+        for parameter in model.parameters():
+            change(parameter, "grad", None)
+        for module in model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                change(module, name, buffer.clone())
+            if isinstance(module, _DROPOUTS):
+                change(module, "p", 0.0)
+            elif isinstance(module, nn.MultiheadAttention):
+                change(module, "dropout", 0.0)
+        yield
+
+
+def _run(model: nn.Module, loss_of: Callable[[Sharding], Tensor], sharding: Sharding, device: torch.device) -> _Run:
+    run = _Run()
+    devices = [] if device.type == "cpu" else [device]
+    generators = [torch.default_generator, *(torch.cuda.default_generators[each.index] for each in devices)]
+    with torch.random.fork_rng(devices), _left_as_it_was(model), torch.enable_grad():
+        states = [generator.manual_seed(0).get_state() for generator in generators]
+        with _recording(model, run):
+            loss = loss_of(sharding)
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+            raise TypeError("loss_of must return this rank's loss as one number that has a gradient, before backward")
+        loss.backward()
+        run.has_drawn = not all(map(torch.equal, states, (generator.get_state() for generator in generators)))
+        run.results["the loss"] = _plain(loss).reshape(())
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                run.results[f"the gradient of {name}"] = _plain(gradient)
+    return run
+
+
+def _size(x: Tensor) -> float:
+    """The root of the mean square."""
+    return math.sqrt(x.abs().double().square().sum().item() / max(x.numel(), 1))
+
+
+def _error(got: Tensor, want: Tensor, least_size: float = 0.0) -> float:
+    """Relative to the size of `want`. Equal infinities, as in a mask, agree."""
+    got, want = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (got, want))
+    difference = _size((got - want).masked_fill(got == want, 0))
+    size = max(_size(want.masked_fill(~want.isfinite(), 0)), least_size)
+    return 0.0 if difference == 0 else difference / size if size and math.isfinite(difference) else math.inf
+
+
+def _own_parts(whole: Tensor, shape: torch.Size, sharding: Sharding) -> Iterator[Tensor]:
+    """What this rank's part of `whole` may be, if it has that shape. One axis may hold batch rows and tokens."""
+    seq_len, tokens = sharding.layout.seq_len, len(sharding.positions)
+    axes = [axis for axis, (own, size) in enumerate(zip(shape, whole.shape, strict=False)) if own != size]
+    if len(shape) != whole.ndim or len(axes) != 1 or not tokens:
+        return
+    rows, rest = divmod(whole.shape[axis := axes[0]], seq_len)
+    if not rest and shape[axis] == rows * tokens:
+        yield sharding.shard(whole.unflatten(axis, (rows, seq_len)), axis + 1).flatten(axis, axis + 1)
+        yield sharding.shard(whole.unflatten(axis, (seq_len, rows)), axis).flatten(axis, axis + 1)
+
+
+def _errors(got: list[Tensor], want: list[Tensor], sharding: Sharding) -> tuple[float, float]:
+    """The largest among tensors with a row for each token, and among the others. Unknown shapes are left out."""
+    by_token, others = [0.0], [0.0]
+    for own, whole in zip(got, want, strict=False):
+        if own.shape == whole.shape:
+            others.append(_error(own, whole))
+        else:
+            by_token.append(min((_error(own, part) for part in _own_parts(whole, own.shape, sharding)), default=0.0))
+    return max(by_token), max(others)
+
+
+def _module_errors(sharded: _Run, whole: _Run, sharding: Sharding) -> list[list[float]]:
+    """For each call of the unsharded run: the two errors of its output, and the largest of its input."""
+    return [
+        [
+            *_errors(sharded.outputs.get(event, []), outputs, sharding),
+            max(_errors(sharded.inputs.get(event, []), whole.inputs.get(event, []), sharding)),
+        ]
+        for event, outputs in whole.outputs.items()
+    ]
+
+
+def _first_module(model: nn.Module, whole: _Run, errors: Tensor, tolerance: float) -> str:
+    def named(module: str | None) -> str:
+        if module is None:
+            return "loss_of"
+        return f"{module or 'the model'} ({type(model.get_submodule(module)).__name__})"
+
+    for event, (*of_output, of_input) in zip(whole.outputs, errors.tolist(), strict=True):
+        if max(of_output) <= tolerance:
+            continue
+        if of_input > tolerance:
+            place = f"Its input differs already. Before that call, {named(whole.callers[event])}"
+        else:
+            place = "Its input agrees. So it"
+        return (
+            f"The first module whose output differs is {named(event.module)}, by {max(of_output):.1e}. "
+            f"{place} reads positions, or mixes tokens unseen by context_parallel."
+        )
+    return (
+        "No module's output differs. Look at the loss: labels are shifted before they are sharded, and its weight "
+        "counts the labels of all ranks, as in Sharding.shard_batch."
+    )
+
+
+def check_sharding(
+    model: nn.Module,
+    loss_of: Callable[[Sharding], Tensor],
+    sharding: Sharding,
+    *,
+    gradients: str = "mean",
+    tolerance: float | None = None,
+) -> float:
+    """Compare a model's sharded loss, gradients and modules' outputs with its unsharded ones. All ranks must call it.
+
+    Both runs are uncompiled, have the same seed, and have no dropout in `nn.Dropout` and `nn.MultiheadAttention`. The
+    model's gradients and buffers are left as they were, and so are the generators. It keeps every module's input and
+    output, so use a small batch.
+
+    Args:
+        model: With the same weights on all ranks, before DDP, FSDP or tensor parallelism.
+        loss_of: It shards the batch by the sharding that it gets, runs the model, and returns this rank's loss. It is
+            called with one that gives this rank all tokens, and then with `sharding`.
+        sharding: The split to check.
+        gradients: Whether the `"mean"` or the `"sum"` of the ranks' losses is the batch's loss.
+        tolerance: On the root mean square of a difference, relative to that of the value. The default is 1e-8 in fp64,
+            1e-4 in fp32, and 5e-2 where any output has 16 bits, which can hide a fault.
+
+    Returns:
+        The largest such error among the loss and the gradients.
+
+    Raises:
+        AssertionError: On every rank, if the runs differ. It names the first module whose output does.
+        ValueError: If `sharding` has one rank, or the model has no parameter to train.
+    """
+    checks.instance("model", model, nn.Module)
+    checks.instance("sharding", sharding, Sharding)
+    divisor, state = loss_factor(sharding, gradients), state_of(sharding)
+    if tolerance is not None and not 0 <= tolerance < math.inf:
+        raise ValueError(f"tolerance must be a finite number of at least 0, got {tolerance!r}")
+    if sharding.layout.ranks == 1:
+        raise ValueError("one rank holds all tokens, so there is nothing to compare; start two or more with torchrun")
+    device = next((each.device for each in model.parameters() if each.requires_grad), None)
+    if device is None:
+        raise ValueError("the model has no parameter that requires a gradient, so there are none to compare")
+
+    alone = replace(state.group_spec, group_names=(), strategy="auto", a2a_size=None, place=None, keep_exchanged=False)
+    unsplit = Sharding(alone, 0, Layout.contiguous(sharding.layout.seq_len, 1), state.mask)
+    with torch.compiler.set_stance("force_eager"):
+        whole, sharded = _run(model, loss_of, unsplit, device), _run(model, loss_of, sharding, device)
+
+    def of_all_ranks(x: Tensor) -> Tensor:
+        return comm.gather(state.group_spec.groups(), x[None].to(device).contiguous())
+
+    # A gradient that is 0 but for rounding, as that of a key's bias, is measured against the typical one.
+    sizes = [_size(x) for x in list(whole.results.values())[1:]]
+    typical = math.sqrt(sum(size**2 for size in sizes) / len(sizes))
+    errors = {
+        name: _error(of_all_ranks(x).sum(0) / divisor, whole.results[name], typical if x.ndim else 0.0)
+        for name, x in sharded.results.items()
+    }
+    worst_by_rank = of_all_ranks(torch.tensor(list(errors.values()), dtype=torch.float64)).amax(0)
+    errors = dict(zip(errors, worst_by_rank.tolist(), strict=True))
+    by_module = torch.tensor(_module_errors(sharded, whole, sharding), dtype=torch.float64).view(-1, 3)
+    if len(of_all_ranks(torch.tensor(len(by_module))).unique()) > 1:
+        raise ValueError("the ranks' unsharded runs call different modules; give all ranks the same model and batch")
+    by_module = of_all_ranks(by_module).amax(0)
+
+    if tolerance is None:
+        dtypes = {x.real.dtype for tensors in (*whole.outputs.values(), whole.results.values()) for x in tensors}
+        tolerance = max(_TOLERANCES.get(dtype, _HALF_TOLERANCE) for dtype in dtypes if dtype.is_floating_point)
+    worst = max(errors, key=errors.__getitem__)
+    if errors[worst] <= tolerance and not (by_module[:, 0] > tolerance).any():
+        return errors[worst]
+    loss_error = errors.pop("the loss")
+    worst = max(errors, key=errors.__getitem__)
+    cause = _first_module(model, whole, by_module, tolerance)
+    if whole.has_drawn:
+        cause += " The runs drew random numbers: draw them for the whole sequence, or switch them off."
+    raise AssertionError(
+        f"The sharded run differs from the unsharded one: the loss by {loss_error:.1e}, and {worst} by "
+        f"{errors[worst]:.1e}, where the tolerance is {tolerance:.0e}. {cause}"
+    )
