@@ -20,6 +20,7 @@ NEEDS = {
     "megatron.md": "megatron",
     "huggingface.md": "trl",
     "reinforcement-learning.md": "trl",
+    "porting.md": "cpattn",
     "tutorial.md": "cpattn",
 }  # and a process group
 TESTED_ELSEWHERE = ("diffusers.md",)
