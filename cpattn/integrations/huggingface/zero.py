@@ -20,6 +20,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...utils.torch_state import forward_pre_hooks
+
 _FILE_OF_MARKERS = "deepspeed.runtime.zero.parameter_offload"
 _MARKERS = "PreBackwardFunctionForModuleBackward", "PostBackwardFunctionModuleBackward"
 _BETWEEN_CALLER_AND_US = "cpattn.", "torch."
@@ -52,6 +54,15 @@ def is_called_by_marker() -> bool:
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_BETWEEN_CALLER_AND_US):
         frame = frame.f_back
     return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == (_FILE_OF_MARKERS, "forward")
+
+
+def forget_order(module: nn.Module) -> None:
+    """Stage 3 records the modules of its first call, and from then on prefetches their weights in that order."""
+    for hook in filter(is_from_deepspeed, forward_pre_hooks(module)):
+        owner = inspect.getclosurevars(inspect.unwrap(hook)).nonlocals.get("self")
+        coordinator = getattr(owner, "param_coordinator", None)
+        if coordinator is not None and not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
 
 
 def clash(config: Mapping[str, Any]) -> str | None:

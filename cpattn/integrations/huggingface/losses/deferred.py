@@ -277,9 +277,21 @@ def _passes_through(name: str, arguments: tuple[Any, ...]) -> bool:
     return name == "view_as" and arguments[1] is arguments[0]
 
 
+def _refuse_marker_after_write(x: Deferred) -> None:
+    """The marker would hand its gradient to `x`, past the operation that has changed `x.whole`."""
+    is_changed = x.whole is not None and x.whole.requires_grad and torch_state.count_writes(x.whole) > 0
+    if is_changed and zero.is_called_by_marker():
+        raise NotImplementedError(
+            "the model or a hook changes its logits or last hidden states in place, which ZeRO-3's backward pass "
+            f"would miss; make a new tensor there, use stage 2, or {READ_AT_ONCE}"
+        )
+
+
 @torch_state.untraced
 def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
     name, first = _name_of(function), arguments[0] if arguments else None
+    if isinstance(first, Deferred) and name == "detach":
+        _refuse_marker_after_write(first)
     if isinstance(first, Deferred) and first.whole is None:
         if name in _DESCRIPTION_NAMES or (name == "register_hook" and _only_awaits_backward(arguments[1])):
             with torch_state.as_plain_tensors():

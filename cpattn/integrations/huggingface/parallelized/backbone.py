@@ -16,7 +16,7 @@ from cpattn_kernels.runtime.uploads import upload
 
 from ....sequence.mask import has_tree
 from ....utils.torch_state import unguarded, untraced
-from .. import patches, quirks
+from .. import patches, quirks, zero
 from ..batch import trees
 from ..batch.masks import LazyMask
 from ..batch.placement import InPieces
@@ -94,6 +94,7 @@ class ShardsTokens(RunsLayers):
             if reason is not None:
                 raise limits.refusal(self.module, reason)
             self.numbering = trial.numbering
+            zero.forget_order(self.module)  # no later call has the trial's
         return self.numbering
 
     @untraced

@@ -105,7 +105,7 @@ def _with_sharded_weights(trainer: Any) -> set[Any]:
 
 def _refuse_lone_call(module: Any, inputs: Any) -> NoReturn:
     raise NotImplementedError(
-        "a reward function runs on one rank of a group, so it cannot call a model that FSDP or ZeRO-3 has sharded; "
+        "a reward function runs on one rank of a group, so it cannot call a model that FSDP has sharded, or ZeRO-3; "
         "compute that in rollout_func, which all ranks call, and return it as an extra field"
     )
 

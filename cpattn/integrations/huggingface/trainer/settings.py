@@ -54,7 +54,7 @@ TABLE = (
         "a group's ranks get the same rollouts",
         "max_completion_length temperature top_p top_k min_p repetition_penalty generation_kwargs cache_implementation",
     ),
-    Row(HONOURED, "likewise, but for the mode that `check` refuses", "use_vllm vllm_*"),
+    Row(HONOURED, "likewise, but for the values that `check` refuses", "use_vllm vllm_* ds3_*"),
     Row(
         HONOURED,
         "TRL's own loss runs on each of its micro-batches",
@@ -68,7 +68,7 @@ TABLE = (
         IRRELEVANT,
         "details of a refused setting",
         "liger_kernel_config transformers_continuous_batching_config use_transformers_paged "
-        "max_tool_calling_iterations ds3_*",
+        "max_tool_calling_iterations",
     ),
     Row(
         IRRELEVANT,
@@ -111,6 +111,9 @@ def _clash(trainer: Any) -> str | None:
             return f"accelerate's own parallelism; set {kind}_size=1 in its ParallelismConfig"
     if trainer.is_deepspeed_enabled and (clash := zero.clash(state.deepspeed_plugin.deepspeed_config)) is not None:
         return clash
+    is_partitioned = trainer.is_deepspeed_enabled and state.deepspeed_plugin.zero_stage == 3
+    if is_partitioned and not getattr(arguments, "ds3_gather_for_generation", True) and not arguments.use_vllm:
+        return "ds3_gather_for_generation=False, after which TRL's loss finds its output layer empty; unset it"
     if trainer.is_fsdp_enabled and state.fsdp_plugin.fsdp_version != 2:
         return "FSDP1; set fsdp_version to 2"
     if arguments.torch_compile and hasattr(arguments, "teacher_model_init_kwargs"):
