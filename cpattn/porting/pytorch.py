@@ -16,7 +16,7 @@ from ..functional import attention
 from ..ops.multihead import Multihead
 from ..sequence import jagged
 from ..sequence.mask import Mask
-from ..utils.torch_state import untraced
+from ..utils.torch_state import break_graph, untraced
 from . import masks
 from .masks import CallMask
 from .scope import LEAVE_ALONE, Arguments, Scope, current, stand_in
@@ -224,7 +224,10 @@ def _flex_attention(scope: Scope, given: Arguments) -> Any:
     scope.check_lengths(given.function, inputs[0], inputs[1], dim=2)
     _check_heads(given.function, inputs[0], inputs[1], 1, enable_gqa)
 
-    mask = CallMask() if block_mask is None else _mask_of_blocks(scope, block_mask)
+    mask: CallMask | Mask = CallMask()
+    if block_mask is not None:
+        break_graph("cpattn reads a BlockMask on the host. Pass None, and give context_parallel Mask.from_block_mask.")
+        mask = _mask_of_blocks(scope, block_mask)
     q, k, v = (x.expand(len(inputs[0]), -1, -1, -1).transpose(1, 2) for x in inputs)
     out, lse = scope.attend(q, k, v, mask, scale=scale, return_lse=return_lse or (wanted is not None and wanted.lse))
     out = out.transpose(1, 2)

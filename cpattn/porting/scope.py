@@ -184,6 +184,9 @@ def stand_in(translation: Translation, own: Callable[..., Any]) -> Callable[...,
             return own(*arguments, **keywords)
         if torch.compiler.is_compiling():
             return scope.run(translate, arguments, keywords)
-        return call_within(None, scope.run, translate, arguments, keywords)  # our own operators need no mode
+        return run_eagerly(None, scope.run, translate, arguments, keywords)  # our own operators need no mode
 
+    # Where the graph breaks at this call, all of it runs eagerly.
+    run_eagerly = torch_state.untraced(call_within)
+    torch_state.compile_only_with_caller(standing_in.__code__)
     return standing_in

@@ -42,7 +42,7 @@ def _front_of(function: FunctionType) -> CodeType:
 
 class _Replacement:
     def __init__(self, function: FunctionType, make_stand_in: MakeStandIn) -> None:
-        self._function, self._signature = function, inspect.signature(function)
+        self._function = function
         self._own = FunctionType(
             function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
         )
@@ -52,14 +52,14 @@ class _Replacement:
 
     def apply(self) -> None:
         """In this order, another thread's call is valid after each line."""
-        vars(self._function)["__signature__"] = self._signature
+        vars(self._function)["__wrapped__"] = self._own  # for those who ask for its signature or its source
         self._function.__kwdefaults__ = self._keyword_defaults
         self._function.__code__ = self.front
 
     def undo(self) -> None:
         self._function.__code__ = self._own.__code__
         self._function.__kwdefaults__ = self._own.__kwdefaults__
-        vars(self._function).pop("__signature__", None)
+        vars(self._function).pop("__wrapped__", None)
 
 
 class StandIns:
@@ -105,7 +105,7 @@ class StandIns:
             if not hasattr(module, name.partition(".")[0]):
                 continue
             found = attrgetter(name)(module)
-            function = inspect.unwrap(getattr(found, "__func__", found))
+            function = inspect.unwrap(getattr(found, "__func__", found), stop=self._replacements.__contains__)
             if not isinstance(function, FunctionType):
                 raise NotImplementedError(
                     f"{module_name}.{name} has been replaced by {found!r}, whose calls cpattn cannot see; restore it"

@@ -204,6 +204,12 @@ def compile_only_with_caller(code: CodeType) -> None:
     torch._dynamo.eval_frame.skip_code(code)
 
 
+def break_graph(reason: str) -> None:
+    """Under `fullgraph=True`, the error then gives this reason."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg=reason)
+
+
 def leaves_of(nested: Any) -> list[Any]:
     return _pytree.tree_leaves(nested)
 

@@ -207,3 +207,32 @@ def check_collectives(name):
 @pytest.mark.parametrize("name", ["packed", "tree"])
 def test_phases_that_are_collectives(on_pretend_gpu, name):
     assert all(on_pretend_gpu(4, check_collectives, name))
+
+
+def check_ported_calls():
+    from torch.nn.attention.varlen import varlen_attn
+
+    bounds = [0, 9, 50, 64]
+    with pretend_gpu() as gpu:
+        cp, mask = cpattn.ContextParallel(), Mask(causal=True, cu_seqlens=bounds)
+        sharding = cp.sharding(64, mask=mask)
+        whole = torch.randn(64, 2, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+        x = sharding.shard(whole.to(CUDA), 0).requires_grad_()
+        cu = torch.tensor(bounds, dtype=torch.int32).to(CUDA)
+
+        def step():
+            with cpattn.context_parallel(sharding):
+                packed = varlen_attn(x, x, x, cu, cu, 41, 41, window_size=(-1, 0))
+            with cpattn.context_parallel(sharding, Mask(cu_seqlens=bounds)):
+                dense = torch.nn.functional.scaled_dot_product_attention(*[x.transpose(0, 1)] * 3, is_causal=True)
+            outs = cpattn.attention(x, x, x, mask, sharding), packed, dense.transpose(0, 1)
+            return [(out, *torch.autograd.grad(out.sum(), x)) for out in outs]
+
+        results = warm(gpu, cp, step)
+        assert gpu.syncs == [] and gpu.launches["_flash_attn_fwd"]
+        direct, *ported = [[each.cpu() for each in result] for result in results]
+    torch.testing.assert_close(ported, [direct] * 2, rtol=0, atol=0)
+
+
+def test_calls_inside_context_parallel_take_the_same_kernels(on_pretend_gpu):
+    on_pretend_gpu(2, check_ported_calls)
