@@ -80,6 +80,18 @@ def make_trainer(kind, folder, ranks_per_group=None, data=None, given=None, subc
     return cls(args=arguments, processing_class=tokenizer(), **data, **more)
 
 
+def reading_logits(cls):
+    """A subclass whose loss has the logits of the padding too."""
+
+    class Reads(cls):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            loss = loss + outputs.logits.square().mean()
+            return (loss, outputs) if return_outputs else loss
+
+    return Reads
+
+
 def with_fsdp():
     """accelerate turns FSDP on only where there are accelerators, so the tests do it."""
     from accelerate import Accelerator, DistributedType

@@ -364,6 +364,23 @@ def tallies_of(trainer: Any) -> dict[str, Any]:
     return {name: deepcopy(vars(trainer)[name]) for name in _TALLIES if name in vars(trainer)}
 
 
+# ---- Tensor parallelism. An output layer of an unknown style gets the gathered hidden states.
+
+GATHERS_ITS_RESULT = "colwise_gather_output"
+SUMS_AFTER_EVERY_PASS = "replicated_with_grad_allreduce"  # over the ranks, with what earlier passes have left
+
+
+def split_styles(model: Any) -> Mapping[str, str]:
+    """How transformers has split its modules, by their names."""
+    return model.tp_plan if (getattr(model, "tp_size", None) or 1) > 1 else {}
+
+
+def forget_tensor_parallelism(trainer: Any) -> None:
+    """TRL divides its count of tokens by this, which is wrong where the gathers take each batch once."""
+    if "_tp_size" in vars(trainer):
+        trainer._tp_size = 1
+
+
 # ---- The batch that accelerate's loader has fetched ahead. Without it, planning waits for the batch's own step.
 
 

@@ -53,7 +53,10 @@ def is_called_by_marker() -> bool:
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_BETWEEN_CALLER_AND_US):
         frame = frame.f_back
-    return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == (_FILE_OF_MARKERS, "forward")
+    return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
+        _FILE_OF_MARKERS,
+        "forward",
+    )
 
 
 def forget_order(module: nn.Module) -> None:

@@ -26,7 +26,9 @@ class Latent(NamedTuple):
 
 
 def _has_foreign_code(module: nn.Module) -> bool:
-    are_known = (torch_state.is_fsdp_hook(each) or zero.is_from_deepspeed(each) for each in torch_state.hooks_of(module))
+    are_known = (
+        torch_state.is_fsdp_hook(each) or zero.is_from_deepspeed(each) for each in torch_state.hooks_of(module)
+    )
     return "forward" in vars(module) or not all(are_known)
 
 

@@ -14,7 +14,6 @@ If the backbone has dropped the padding, it then runs again for that.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ....utils import torch_state
-from .. import patches, zero
+from .. import zero
 from ..layers import noise
 from . import formula
 from .formula import Formula, Input, Operation, Origin
@@ -323,17 +322,3 @@ def _apply(function: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]) 
         return result
     arguments, keywords = torch_state.map_tensors(Deferred, _whole, (arguments, keywords))
     return function(*arguments, **keywords)
-
-
-def _linear(own: Callable[..., Tensor], input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not isinstance(input, Deferred):
-        return own(input, weight, bias)
-    product = input.matmul(weight.t())
-    return product if bias is None else product + bias.to(product.dtype)
-
-
-def recording_linear_layers() -> AbstractContextManager[None]:
-    """ZeRO-3 replaces `linear` by an `autograd.Function` for good, which would get the whole tensor."""
-    if not zero.is_from_deepspeed(patches.unpatched(functional.__name__, "linear")):
-        return nullcontext()
-    return patches.patched(functional.__name__, "linear", patches.in_this_thread(_linear))

@@ -29,7 +29,7 @@ from ..checks.trial import can_run_alone
 from ..enabled.batch import Sealed
 from ..layers import attention, noise, recurrent, towers
 from ..layers.indexed import modules as indexed
-from ..losses import deferred, experts, head, trl_head
+from ..losses import experts, head, linear, trl_head
 from ..wrapping import Forward, pretrained_in, replaced
 from . import again, prompts
 from .backbone import CACHES, ShardsTokens, backbone_of
@@ -173,7 +173,7 @@ class _TakesWholeBatch(Forward):
             stack.enter_context(suspended() if call is None else running(call))
             is_scored = call is not None and self._defers(call, keywords, skip_logits, scoring)
             if call is not None and call.results == "deferred":
-                stack.enter_context(deferred.recording_linear_layers())
+                stack.enter_context(linear.standing_in(self.module))
             if is_scored:
                 stack.enter_context(experts.standing_in([each.__module__ for each in type(self.module).__mro__]))
                 if scoring is None:
@@ -205,7 +205,7 @@ class _TakesWholeBatch(Forward):
         call = self._open(keywords)
         assert call is not None
         self._defer(call)
-        with running(call):
+        with running(call), linear.standing_in(self.module):
             self.__wrapped__(**keywords | {"labels": None})
         return call
 

@@ -145,9 +145,9 @@ class Dealer:
     marks_short_batches = False
     keeps_generators = False
 
-    def __init__(self, accelerator: Any, cp_size: int) -> None:
+    def __init__(self, accelerator: Any, group_size: int) -> None:
         self._accelerator = accelerator
-        self._groups, self._group = accelerator.num_processes // cp_size, accelerator.process_index // cp_size
+        self._groups, self._group = accelerator.num_processes // group_size, accelerator.process_index // group_size
         accelerator.prepare_data_loader = self.prepare
 
     def prepare(self, loader: Any, device_placement: bool | None = None, slice_fn_for_dispatch: Any = None) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....distributed.context import ContextParallel
 from .dealing import Shares
 
 
@@ -23,9 +22,10 @@ class OncePerGroup:
     shares: Shares | None = None
     has_weighted = False
 
-    def __init__(self, accelerator: Any, cp: ContextParallel) -> None:
-        self._cp = cp
-        self._groups = accelerator.num_processes // cp.size
+    def __init__(self, accelerator: Any, group_size: int) -> None:
+        self._group_size = group_size
+        self._is_repeat = accelerator.process_index % group_size > 0
+        self._groups = accelerator.num_processes // group_size
         self._gather: Callable[..., Any] = accelerator.gather
         self._gather_for_metrics: Callable[..., Any] = accelerator.gather_for_metrics
         self._backward: Callable[..., Any] = accelerator.backward
@@ -35,7 +35,7 @@ class OncePerGroup:
     def _by_group(self, x: Tensor) -> Tensor:
         """`[groups, rows, ...]`, from every rank's equally shaped `x`."""
         rows = len(x) if x.ndim else 1
-        return self._gather(x).unflatten(0, (self._groups, self._cp.size, rows))[:, 0]
+        return self._gather(x).unflatten(0, (self._groups, self._group_size, rows))[:, 0]
 
     def _gathered(self, x: Tensor) -> Tensor:
         if self.shares is None:
@@ -60,7 +60,7 @@ class OncePerGroup:
             use_gather_object = True
         real = self.shares.own if self.shares is not None and self.shares.is_cut else None
         if use_gather_object:
-            input_data = [] if self._cp.rank > 0 else input_data if real is None else input_data[:real]
+            input_data = [] if self._is_repeat else input_data if real is None else input_data[:real]
         elif real:  # the loss comes repeated for a full batch
             input_data = recursively_apply(lambda x: x[:real] if x.ndim else x, input_data)
         return self._gather_for_metrics(input_data, use_gather_object=use_gather_object)

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from ...fields import HONOURED, IRRELEVANT, REFUSED, Row, refuse_changed, unlisted
-from .. import zero
+from .. import internals, zero
 
 # The fields of `TrainingArguments` and its subclass for Seq2Seq in transformers 5.27, and of the configs of
 # the trainers that we take in TRL 1.21.
@@ -96,6 +96,7 @@ TABLE = (
         "greater_is_better restore_callback_states_from_checkpoint resume_from_checkpoint do_*",
     ),
 )
+_WITHOUT_TENSOR_PARALLELISM = {"KTOTrainer", "GRPOTrainer", "RLOOTrainer", "DistillationTrainer"}
 _PACKAGES = "transformers.", "trl."
 _TELLING_WORDS = re.compile(r"data|sampl|shuffle|batch|pack|token|label|seed|random|noise|dropout|loss|metric|parallel")
 
@@ -106,7 +107,7 @@ def unknown_fields(arguments_class: type) -> list[Any]:
 
 def _clash(trainer: Any) -> str | None:
     state, arguments = trainer.accelerator.state, trainer.args
-    for kind in ("cp", "sp", "tp"):
+    for kind in ("cp", "sp"):
         if getattr(trainer.accelerator.parallelism_config, f"{kind}_size", 1) > 1:
             return f"accelerate's own parallelism; set {kind}_size=1 in its ParallelismConfig"
     if trainer.is_deepspeed_enabled and (clash := zero.clash(state.deepspeed_plugin.deepspeed_config)) is not None:
@@ -126,6 +127,32 @@ def _clash(trainer: Any) -> str | None:
     return next((f"{row.names}, {row.reason}; unset it" for row in refused), None)
 
 
+def _clash_with_split_layers(trainer: Any, cp_size: int | str) -> str | None:
+    """transformers splits a model as it loads it, by its `DistributedConfig`."""
+    split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+    for kind in ("pp", "ep"):
+        if (getattr(split, f"{kind}_size", None) or 1) > 1:
+            return f"the model's pipeline or expert parallelism; set {kind}_size=1 in its DistributedConfig"
+    tp_size = getattr(trainer.accelerator.parallelism_config, "tp_size", 1)
+    if tp_size == 1:
+        return None
+    if tp_size != getattr(trainer.model, "tp_size", None):
+        return f"tp_size={tp_size} for a model that was not loaded so; give from_pretrained a DistributedConfig"
+    if cp_size == "auto":
+        return "tensor parallelism; give cp_size a number, or set tp_size=1"
+    if not _WITHOUT_TENSOR_PARALLELISM.isdisjoint(internals.trl_names(type(trainer))):
+        return "tensor parallelism in this trainer, which is not known to give the same update; set tp_size=1"
+    if hasattr(trainer.model, "peft_config"):
+        return "PEFT under tensor parallelism, which is not known to give the same update; set tp_size=1"
+    is_accumulated = trainer.args.gradient_accumulation_steps > 1
+    if is_accumulated and internals.SUMS_AFTER_EVERY_PASS in internals.split_styles(trainer.model).values():
+        return (
+            "gradient accumulation under this model's tensor parallelism, where transformers counts the earlier "
+            "batches too often in the gradients of some norms; set gradient_accumulation_steps=1"
+        )
+    return None
+
+
 def _clash_with_dealing(trainer: Any) -> str | None:
     arguments = trainer.args
     if arguments.train_sampling_strategy == "batch_rebalance":
@@ -139,7 +166,8 @@ def _clash_with_dealing(trainer: Any) -> str | None:
 
 def check(trainer: Any, cp_size: int | str) -> None:
     """Under `"auto"` the loader and the gathers are the trainer's own, so their settings are too."""
-    if (clash := _clash(trainer) or (None if cp_size == "auto" else _clash_with_dealing(trainer))) is not None:
+    clash = _clash(trainer) or _clash_with_split_layers(trainer, cp_size)
+    if (clash := clash or (None if cp_size == "auto" else _clash_with_dealing(trainer))) is not None:
         raise ValueError(f"cp_size={cp_size!r} does not work with {clash}")
     if cp_size == "auto":
         return

@@ -95,6 +95,7 @@ class _ContextParallelTrainer:
     _balanced: BalancedSteps | None = None
     _online: online.Online | None = None
     _alone: ContextParallel | None = None
+    _ranks_per_batch = 1  # a fixed group, with the ranks that share its weights under tensor parallelism
     _is_counting = False
     _has_counted = False
 
@@ -109,7 +110,7 @@ class _ContextParallelTrainer:
         self._is_auto = isinstance(cp_size, str)
         if self._is_auto and cp_size != "auto":
             raise ValueError(f'cp_size must be a number of ranks or "auto", got {cp_size!r}')
-        self._cp_size = 1 if self._is_auto else checks.integer("cp_size", cp_size, least=1)  # ranks with one batch
+        self._cp_size = 1 if self._is_auto else checks.integer("cp_size", cp_size, least=1)
         if max_tokens_per_rank is not None:
             max_tokens_per_rank = checks.integer("max_tokens_per_rank", max_tokens_per_rank, least=1)
             if not self._is_auto:
@@ -122,6 +123,8 @@ class _ContextParallelTrainer:
         super().__init__(*arguments, **keywords)
         self._check_that_steps_are_counted()
         self._parallelize_models()
+        if self._gathers is not None:
+            internals.forget_tensor_parallelism(self)
         if self._is_one_of(online.TRAINERS):
             self._online = online.Online(self, self._balanced)
 
@@ -177,6 +180,8 @@ class _ContextParallelTrainer:
     def create_accelerator_and_postprocess(self) -> None:
         self._trainer.create_accelerator_and_postprocess()
         accelerator, size = self.accelerator, self._cp_size
+        if size > 1:
+            self._ranks_per_batch = size * getattr(accelerator.parallelism_config, "tp_size", 1)
         if accelerator.num_processes % size:
             raise ValueError(
                 f"cp_size={size} must divide the job's {accelerator.num_processes} processes; start it with torchrun "
@@ -184,13 +189,19 @@ class _ContextParallelTrainer:
             )
         if size > 1 or self._is_auto:
             settings.check(self, "auto" if self._is_auto else size)
+        if accelerator.num_processes % self._ranks_per_batch:
+            raise ValueError(
+                f"cp_size={size} times tp_size must divide the job's {accelerator.num_processes} processes; lower "
+                "tp_size in the model's DistributedConfig, and give the other ranks to its fsdp_size"
+            )
         if dist.is_initialized() and self._cp_group is None:
             self._cp_group = self._new_group()
         self.cp = ContextParallel(self._cp_group, self._cp_strategy)
         if self.is_deepspeed_enabled and 1 < size < accelerator.num_processes and self._alone is None:
             self._alone = ContextParallel(dist.new_subgroups(1)[0])
         if size > 1:
-            self._dealer, self._gathers = Dealer(accelerator, size), OncePerGroup(accelerator, self.cp)
+            self._dealer = Dealer(accelerator, self._ranks_per_batch)
+            self._gathers = OncePerGroup(accelerator, self._ranks_per_batch)
             self.gather_function = accelerator.gather_for_metrics  # as in one process, tensors stay tensors
             if self._is_one_of(online.TRAINERS):
                 count_groups_as_processes(self.args, accelerator.num_processes // size)
@@ -199,8 +210,11 @@ class _ContextParallelTrainer:
     def _new_group(self) -> Any:
         if self._is_auto:  # not the default group, where attention's transfers would queue behind those of the weights
             return dist.new_group(timeout=timedelta(seconds=self.args.ddp_timeout))
-        shape = self.accelerator.num_processes // self._cp_size, self._cp_size
-        return dist.init_device_mesh(self.accelerator.device.type, shape, mesh_dim_names=("dp", "cp"))["cp"]
+        sizes = {"dp": self.accelerator.num_processes // self._ranks_per_batch, "cp": self._cp_size}
+        if self._ranks_per_batch > self._cp_size:
+            sizes["tp"] = self._ranks_per_batch // self._cp_size
+        mesh = dist.init_device_mesh(self.accelerator.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        return mesh["cp"]
 
     def train(self, *arguments: Any, **keywords: Any) -> Any:
         """An evaluation marks the model as prepared. accelerate would then leave out DDP, and no one would average."""
@@ -249,7 +263,9 @@ class _ContextParallelTrainer:
 
     def get_tp_size(self) -> int:
         """The count of labels needs no division by a group's size: its gather has left out the repeats."""
-        return self._trainer.get_tp_size() * (1 if self._is_counting else self._cp_size)
+        if self._gathers is None:
+            return self._trainer.get_tp_size()
+        return 1 if self._is_counting else self._ranks_per_batch
 
     @_overrides(internals.COUNT_LABELS)
     def _count_labels(self, batch_samples: list[Any], *arguments: Any, **keywords: Any) -> Any:
@@ -279,7 +295,7 @@ class _ContextParallelTrainer:
 
     def floating_point_ops(self, inputs: Any) -> float:
         is_repeat = self._shares is not None and not self._shares.own
-        return 0 if is_repeat else self._trainer.floating_point_ops(inputs) / self._cp_size
+        return 0 if is_repeat else self._trainer.floating_point_ops(inputs) / self._ranks_per_batch
 
     def get_batch_samples(self, epoch_iterator: Any, *arguments: Any, **keywords: Any) -> Any:
         batches, count = self._trainer.get_batch_samples(epoch_iterator, *arguments, **keywords)
