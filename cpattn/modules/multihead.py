@@ -174,7 +174,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         is_sharded = any(each is not None for each in shardings.values())
         if not is_sharded and scope.current() is not None:  # `context_parallel` sees the call of torch's module
             return super().forward(
-                query, key, value, key_padding_mask, bool(need_weights), attn_mask, average_attn_weights, causal
+                query, key, value, key_padding_mask, need_weights is not False, attn_mask, average_attn_weights, causal
             )
         if need_weights and (is_jagged or is_sharded):
             raise ValueError(

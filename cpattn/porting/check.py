@@ -18,8 +18,9 @@ from ..distributed.sharding import Sharding, loss_factor, state_of
 from ..sequence.layout import Layout
 from ..utils import checks, torch_state
 
-_TOLERANCES = {torch.float64: 1e-8, torch.float32: 1e-4}
+_TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}  # a model in fp64 may still have norms in fp32
 _HALF_TOLERANCE = 5e-2
+_LOSS = "the loss"
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 
 
@@ -34,7 +35,7 @@ class _Event(NamedTuple):
 class _Run:
     inputs: dict[_Event, list[Tensor]] = field(default_factory=dict)
     outputs: dict[_Event, list[Tensor]] = field(default_factory=dict)  # in the order in which the calls ended
-    callers: dict[_Event, str | None] = field(default_factory=dict)
+    callers: dict[_Event, _Event | None] = field(default_factory=dict)
     results: dict[str, Tensor] = field(default_factory=dict)  # the loss and the gradients
     has_drawn: bool = False
 
@@ -56,7 +57,7 @@ def _recording(model: nn.Module, run: _Run) -> Iterator[None]:
     def before(name: str, module: nn.Module, arguments: Any, keywords: Any) -> None:
         calls[name] += 1
         event = _Event(name, calls[name])
-        run.callers[event] = running[-1].module if running else None
+        run.callers[event] = running[-1] if running else None
         running.append(event)
         with torch_state.unobserved():
             run.inputs[event] = _tensors_in((arguments, keywords))
@@ -67,6 +68,8 @@ def _recording(model: nn.Module, run: _Run) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+                continue
             hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(after, always_call=True))
         yield
@@ -97,7 +100,7 @@ def _run(model: nn.Module, loss_of: Callable[[Sharding], Tensor], sharding: Shar
     run = _Run()
     devices = [] if device.type == "cpu" else [device]
     generators = [torch.default_generator, *(torch.cuda.default_generators[each.index] for each in devices)]
-    with torch.random.fork_rng(devices), _left_as_it_was(model), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices), _left_as_it_was(model):
         states = [generator.manual_seed(0).get_state() for generator in generators]
         with _recording(model, run):
             loss = loss_of(sharding)
@@ -105,7 +108,7 @@ def _run(model: nn.Module, loss_of: Callable[[Sharding], Tensor], sharding: Shar
             raise TypeError("loss_of must return this rank's loss as one number that has a gradient, before backward")
         loss.backward()
         run.has_drawn = not all(map(torch.equal, states, (generator.get_state() for generator in generators)))
-        run.results["the loss"] = _plain(loss).reshape(())
+        run.results[_LOSS] = _plain(loss).reshape(())
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
@@ -139,48 +142,74 @@ def _own_parts(whole: Tensor, shape: torch.Size, sharding: Sharding) -> Iterator
 
 
 def _errors(got: list[Tensor], want: list[Tensor], sharding: Sharding) -> tuple[float, float]:
-    """The largest among tensors with a row for each token, and among the others. Unknown shapes are left out."""
-    by_token, others = [0.0], [0.0]
+    """The largest among tensors with a row for each token, and among those of equal shapes. Without any it is -1."""
+    by_token, others = [-1.0], [-1.0]
     for own, whole in zip(got, want, strict=False):
         if own.shape == whole.shape:
             others.append(_error(own, whole))
         else:
-            by_token.append(min((_error(own, part) for part in _own_parts(whole, own.shape, sharding)), default=0.0))
+            by_token.append(min((_error(own, part) for part in _own_parts(whole, own.shape, sharding)), default=-1.0))
     return max(by_token), max(others)
 
 
-def _module_errors(sharded: _Run, whole: _Run, sharding: Sharding) -> list[list[float]]:
-    """For each call of the unsharded run: the two errors of its output, and the largest of its input."""
+class _Errors(NamedTuple):
+    """Of one call of a module."""
+
+    output_by_token: float
+    other_output: float
+    input: float
+
+
+def _module_errors(sharded: _Run, whole: _Run, sharding: Sharding) -> list[_Errors]:
     return [
-        [
+        _Errors(
             *_errors(sharded.outputs.get(event, []), outputs, sharding),
             max(_errors(sharded.inputs.get(event, []), whole.inputs.get(event, []), sharding)),
-        ]
+        )
         for event, outputs in whole.outputs.items()
     ]
 
 
-def _first_module(model: nn.Module, whole: _Run, errors: Tensor, tolerance: float) -> str:
-    def named(module: str | None) -> str:
-        if module is None:
+def _cause(model: nn.Module, whole: _Run, errors: dict[_Event, _Errors], tolerance: float) -> str:
+    def named(event: _Event | None) -> str:
+        if event is None:
             return "loss_of"
-        return f"{module or 'the model'} ({type(model.get_submodule(module)).__name__})"
+        return f"{event.module or 'the model'} ({type(model.get_submodule(event.module)).__name__})"
 
-    for event, (*of_output, of_input) in zip(whole.outputs, errors.tolist(), strict=True):
-        if max(of_output) <= tolerance:
+    def is_in_one_that_agrees(event: _Event) -> bool:
+        """Then only its rows have another order, as an expert's do."""
+        caller = whole.callers[event]
+        return caller is not None and (
+            0 <= errors[caller].output_by_token <= tolerance or is_in_one_that_agrees(caller)
+        )
+
+    for event, found in errors.items():
+        of_output = max(found.output_by_token, found.other_output)
+        if of_output <= tolerance or is_in_one_that_agrees(event):
             continue
-        if of_input > tolerance:
+        place = "Its input agrees. So it"
+        if found.input > tolerance:
             place = f"Its input differs already. Before that call, {named(whole.callers[event])}"
-        else:
-            place = "Its input agrees. So it"
         return (
-            f"The first module whose output differs is {named(event.module)}, by {max(of_output):.1e}. "
+            f"The first module whose output differs is {named(event)}, by {of_output:.1e}. "
             f"{place} reads positions, or mixes tokens unseen by context_parallel."
         )
     return (
-        "No module's output differs. Look at the loss: labels are shifted before they are sharded, and its weight "
-        "counts the labels of all ranks, as in Sharding.shard_batch."
+        "No module's output differs. If the loss does, shift its labels before they are sharded, and weigh it by the "
+        "labels of all ranks, as Sharding.shard_batch does. If the difference is only rounding, raise tolerance."
     )
+
+
+def _check_baselines(sizes: Tensor, tolerance: float) -> None:
+    """Each rank's row has its unsharded run's number of calls, and the sizes of its loss and gradients."""
+    if not sizes.isfinite().all():
+        raise ValueError("the unsharded run's loss or gradients are not finite; mend that first")
+    calls, results = sizes[:, 0], sizes[:, 1:]
+    if (calls != calls[0]).any() or (results - results[0]).norm(dim=1).max() > tolerance * results[0].norm():
+        raise ValueError(
+            "the ranks' unsharded runs differ from each other. Give all ranks the same weights and batch, and have "
+            "loss_of use the sharding that it gets."
+        )
 
 
 def check_sharding(
@@ -191,7 +220,7 @@ def check_sharding(
     gradients: str = "mean",
     tolerance: float | None = None,
 ) -> float:
-    """Compare a model's sharded loss, gradients and modules' outputs with its unsharded ones. All ranks must call it.
+    """Compare a model's sharded loss and gradients with its unsharded ones. All ranks must call it.
 
     Both runs are uncompiled, have the same seed, and have no dropout in `nn.Dropout` and `nn.MultiheadAttention`. The
     model's gradients and buffers are left as they were, and so are the generators. It keeps every module's input and
@@ -203,7 +232,7 @@ def check_sharding(
             called with one that gives this rank all tokens, and then with `sharding`.
         sharding: The split to check.
         gradients: Whether the `"mean"` or the `"sum"` of the ranks' losses is the batch's loss.
-        tolerance: On the root mean square of a difference, relative to that of the value. The default is 1e-8 in fp64,
+        tolerance: On the root mean square of a difference, relative to that of the value. The default is 1e-6 in fp64,
             1e-4 in fp32, and 5e-2 where any output has 16 bits, which can hide a fault.
 
     Returns:
@@ -211,7 +240,8 @@ def check_sharding(
 
     Raises:
         AssertionError: On every rank, if the runs differ. It names the first module whose output does.
-        ValueError: If `sharding` has one rank, or the model has no parameter to train.
+        ValueError: If `sharding` has one rank, the model has no parameter to train, or the ranks' unsharded
+            runs differ from each other.
     """
     checks.instance("model", model, nn.Module)
     checks.instance("sharding", sharding, Sharding)
@@ -232,32 +262,32 @@ def check_sharding(
     def of_all_ranks(x: Tensor) -> Tensor:
         return comm.gather(state.group_spec.groups(), x[None].to(device).contiguous())
 
-    # A gradient that is 0 but for rounding, as that of a key's bias, is measured against the typical one.
-    sizes = [_size(x) for x in list(whole.results.values())[1:]]
-    typical = math.sqrt(sum(size**2 for size in sizes) / len(sizes))
-    errors = {
-        name: _error(of_all_ranks(x).sum(0) / divisor, whole.results[name], typical if x.ndim else 0.0)
-        for name, x in sharded.results.items()
-    }
-    worst_by_rank = of_all_ranks(torch.tensor(list(errors.values()), dtype=torch.float64)).amax(0)
-    errors = dict(zip(errors, worst_by_rank.tolist(), strict=True))
-    by_module = torch.tensor(_module_errors(sharded, whole, sharding), dtype=torch.float64).view(-1, 3)
-    if len(of_all_ranks(torch.tensor(len(by_module))).unique()) > 1:
-        raise ValueError("the ranks' unsharded runs call different modules; give all ranks the same model and batch")
-    by_module = of_all_ranks(by_module).amax(0)
-
     if tolerance is None:
         dtypes = {x.real.dtype for tensors in (*whole.outputs.values(), whole.results.values()) for x in tensors}
         tolerance = max(_TOLERANCES.get(dtype, _HALF_TOLERANCE) for dtype in dtypes if dtype.is_floating_point)
-    worst = max(errors, key=errors.__getitem__)
-    if errors[worst] <= tolerance and not (by_module[:, 0] > tolerance).any():
-        return errors[worst]
-    loss_error = errors.pop("the loss")
-    worst = max(errors, key=errors.__getitem__)
-    cause = _first_module(model, whole, by_module, tolerance)
+    sizes = [_size(x) for x in whole.results.values()]
+    _check_baselines(of_all_ranks(torch.tensor([len(whole.outputs), *sizes], dtype=torch.float64)), tolerance)
+
+    # A gradient that is 0 but for rounding, as that of a key's bias, is measured against the typical one.
+    typical = math.sqrt(sum(size**2 for size in sizes[1:]) / len(sizes[1:]))
+    own_errors = [
+        _error(of_all_ranks(x).sum(0) / divisor, whole.results[name], 0.0 if name == _LOSS else typical)
+        for name, x in sharded.results.items()
+    ]
+    largest = of_all_ranks(torch.tensor(own_errors, dtype=torch.float64)).amax(0).tolist()
+    if max(largest) <= tolerance:
+        return max(largest)
+
+    by_result = dict(zip(sharded.results, largest, strict=True))
+    loss_error = by_result.pop(_LOSS)
+    worst = max(by_result, key=by_result.__getitem__)
+    by_module = of_all_ranks(torch.tensor(_module_errors(sharded, whole, sharding), dtype=torch.float64)).amax(0)
+    cause = _cause(
+        model, whole, dict(zip(whole.outputs, map(_Errors._make, by_module.tolist()), strict=True)), tolerance
+    )
     if whole.has_drawn:
         cause += " The runs drew random numbers: draw them for the whole sequence, or switch them off."
     raise AssertionError(
         f"The sharded run differs from the unsharded one: the loss by {loss_error:.1e}, and {worst} by "
-        f"{errors[worst]:.1e}, where the tolerance is {tolerance:.0e}. {cause}"
+        f"{by_result[worst]:.1e}, where the tolerance is {tolerance:.0e}. {cause}"
     )

@@ -27,7 +27,7 @@ _RECOMPUTATION = StandIns(recompute.STAND_INS, torch_state.compile_only_with_cal
 def _new_scope(sharding: Sharding, mask: Mask | None) -> Scope:
     checks.instance("sharding", sharding, Sharding, "Make one with cp.sharding(seq_len).")
     if mask is not None:
-        checks.instance("mask", mask, Mask, "Describe it with cpattn.Mask.")
+        checks.instance("mask", mask, Mask, "Describe it with cpattn.Mask, or Mask.from_block_mask.")
         geometry.documents(mask, sharding.layout.seq_len)  # for its checks
     torch_state.compile_only_with_caller(Scope.__torch_function__.__code__)
     scope = Scope(sharding, mask, pytorch.TRANSLATIONS)
@@ -68,7 +68,9 @@ def context_parallel(sharding: Sharding | None, mask: Mask | None = None) -> Abs
 
 
 def leave_unsharded(module: Module) -> Module:
-    """Have `context_parallel` leave a module's attention local, from now on. Its copies keep that.
+    """Have `context_parallel` leave attention local during a module's `forward`, from now on.
+
+    Its deep copies keep that. Its other methods, and its children when called by themselves, are not covered.
 
     Args:
         module: One whose keys are whole on every rank, such as a vision tower, or cross attention to a prompt.

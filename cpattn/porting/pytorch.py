@@ -15,7 +15,8 @@ from torch import Tensor
 from ..functional import attention
 from ..ops.multihead import Multihead
 from ..sequence import jagged
-from ..sequence.mask import Mask
+from ..sequence.mask import Mask, batch_of
+from ..utils import torch_state
 from ..utils.torch_state import break_graph, untraced
 from . import masks
 from .masks import CallMask
@@ -42,10 +43,15 @@ def _with_one_batch_axis(x: Tensor, batch: tuple[int, ...]) -> Tensor:
     return x.expand(*batch, heads, rows, columns).reshape(math.prod(batch), heads, rows, columns)
 
 
+def _laid_out_like(query: Tensor, out: Tensor) -> Tensor:
+    """From cpattn's axes to torch's. Its callers rely on the query's order in memory, with `view`."""
+    return out.transpose(1, 2).contiguous() if query.is_contiguous() else out.transpose(1, 2)
+
+
 @untraced
 def _on_jagged(scope: Scope, inputs: list[Tensor], causal: bool, **options: Any) -> Tensor:
     q, k, v = (x.transpose(1, 2) for x in inputs)
-    mask = masks.narrowed(CallMask(causal), scope.mask, scope.seq_len)
+    mask = masks.narrowed(CallMask(causal), scope.mask, scope.seq_len())
     return attention(q, k, v, mask, scope.sharding, **options).transpose(1, 2)
 
 
@@ -82,7 +88,7 @@ def _scaled_dot_product_attention(
         options["visible" if dense.dtype == torch.bool else "bias"] = dense
 
     out, _ = scope.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), CallMask(is_causal), **options)
-    out = out.transpose(1, 2)
+    out = _laid_out_like(query, out)
     axes = max(query.ndim, key.ndim, value.ndim)
     return out if axes == 4 else out.reshape((*batch, *out.shape[1:])[-axes:])
 
@@ -90,7 +96,10 @@ def _scaled_dot_product_attention(
 class UnbuiltWeights:
     """What `nn.MultiheadAttention` returns in place of its weights. It builds them by default, and most drop them."""
 
-    _MESSAGE = f"inside context_parallel, nn.MultiheadAttention's weights are never built. {LEAVE_ALONE}"
+    _MESSAGE = (
+        "inside context_parallel, nn.MultiheadAttention's weights are never built; pass need_weights=False. "
+        + LEAVE_ALONE
+    )
 
     def _refuse(self, *arguments: Any) -> NoReturn:
         raise ValueError(self._MESSAGE)
@@ -144,7 +153,12 @@ def _multi_head_attention_forward(
     scope.check_lengths("nn.MultiheadAttention", query, key, dim=0)
     if static_k is not None or static_v is not None:
         raise ValueError(f"inside context_parallel, multi-head attention takes no static_k or static_v. {LEAVE_ALONE}")
-    if is_causal and (add_zero_attn or bias_k is not None) and key_padding_mask is None and not need_weights:
+    # `is_causal` says what the mask holds, and torch then reads the mask only in two cases. One that the model has made
+    # for this rank's length cannot be read.
+    is_whole = attn_mask is not None and attn_mask.shape[-1] == scope.seq_len()
+    reads_mask = need_weights or key_padding_mask is not None
+    is_causal = is_causal and not (reads_mask and is_whole)
+    if is_causal and not reads_mask and (add_zero_attn or bias_k is not None):
         raise ValueError(
             "with is_causal=True and need_weights=False, torch hides the key of add_bias_kv or add_zero_attn from "
             "every query; drop that option, or pass need_weights=True to show the key"
@@ -152,7 +166,7 @@ def _multi_head_attention_forward(
     terms = []
     if key_padding_mask is not None:
         terms.append(scope.own_rows("key_padding_mask", key_padding_mask[..., None, None, :]))
-    if attn_mask is not None and not is_causal:  # `is_causal` says what the mask holds
+    if attn_mask is not None and not is_causal:
         dense = scope.own_rows("attn_mask", attn_mask)
         terms.append(dense.unflatten(0, (-1, num_heads)) if dense.ndim == 3 else dense)
     terms = [_added_to_scores(term, query) for term in terms]
@@ -183,7 +197,7 @@ def _without_fast_path(own: Callable[[], bool]) -> Callable[[], bool]:
     """In evaluation, torch's modules would run one fused operator, or take the padding mask for their input's."""
 
     def is_enabled() -> bool:
-        return current() is None and own()
+        return current() is None and torch_state.is_fast_path_enabled()
 
     return is_enabled
 
@@ -203,13 +217,16 @@ def _varlen_attn(scope: Scope, given: Arguments) -> Any:
 
 
 @untraced
-def _mask_of_blocks(scope: Scope, block_mask: Any) -> Mask:
-    if tuple(block_mask.seq_lengths) != (scope.seq_len, scope.seq_len):
+def _mask_of_blocks(scope: Scope, block_mask: Any, batch: int) -> Mask:
+    if tuple(block_mask.seq_lengths) != (scope.seq_len(), scope.seq_len()):
         raise ValueError(
             f"block_mask is for {block_mask.seq_lengths[0]} queries and {block_mask.seq_lengths[1]} keys, but inside "
-            f"context_parallel it describes the whole sequence of {scope.seq_len} tokens; make it before you shard"
+            f"context_parallel it describes the whole sequence of {scope.seq_len()} tokens; make it before you shard"
         )
-    return masks.both(Mask.from_block_mask(block_mask), scope.mask)
+    own = Mask.from_block_mask(block_mask)
+    if batch_of(own) not in (None, batch):
+        raise ValueError(f"block_mask depends on the batch row, and has {batch_of(own)} rows; make it with B={batch}")
+    return masks.both(own, scope.mask)
 
 
 def _flex_attention(scope: Scope, given: Arguments) -> Any:
@@ -227,10 +244,10 @@ def _flex_attention(scope: Scope, given: Arguments) -> Any:
     mask: CallMask | Mask = CallMask()
     if block_mask is not None:
         break_graph("cpattn reads a BlockMask on the host. Pass None, and give context_parallel Mask.from_block_mask.")
-        mask = _mask_of_blocks(scope, block_mask)
+        mask = _mask_of_blocks(scope, block_mask, len(inputs[0]))
     q, k, v = (x.expand(len(inputs[0]), -1, -1, -1).transpose(1, 2) for x in inputs)
     out, lse = scope.attend(q, k, v, mask, scale=scale, return_lse=return_lse or (wanted is not None and wanted.lse))
-    out = out.transpose(1, 2)
+    out = _laid_out_like(inputs[0], out)
     if wanted is not None:
         return out, sys.modules[_FLEX].AuxOutput(lse=lse)
     return out if lse is None else (out, lse)

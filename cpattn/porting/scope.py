@@ -7,6 +7,7 @@ A scope lies on torch's stack of function modes. So each thread has its own, `to
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -17,9 +18,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..distributed.group_spec import INPUT_ERRORS
-from ..distributed.sharding import Sharding, note_refusal
+from ..distributed.sharding import Sharding, note_refusal, state_of
 from ..ops import operators
 from ..ops.prepare import place, prepare
+from ..sequence.geometry import has_documents
 from ..sequence.mask import Mask
 from ..utils import checks, torch_state
 from . import masks
@@ -29,7 +31,7 @@ from .masks import CallMask
 Translation = Callable[..., Any]
 LEAVE_ALONE = (
     "If a module's tokens are not sharded, as in a vision tower or in cross attention to a whole prompt, "
-    "call cpattn.leave_unsharded(module) once."
+    "call cpattn.leave_unsharded(module) once, on one whose forward leads to this call."
 )
 
 
@@ -37,9 +39,18 @@ class Scope(TorchFunctionMode):
     def __init__(self, sharding: Sharding, mask: Mask | None, translations: Mapping[Any, Translation]) -> None:
         self.sharding = sharding
         self.mask = mask
-        self.seq_len = sharding.layout.seq_len
-        self.tokens = len(sharding.positions)
         self._translations = translations
+        # The compiler would make a graph for each value of a mode's numbers, but not for each shape of its tensors.
+        self._lengths = torch.empty(sharding.layout.seq_len, len(sharding.positions), 0, device="cpu")
+        laid_out_for = state_of(sharding).mask
+        self._lacks_documents = mask is None and laid_out_for is not None and has_documents(laid_out_for)
+
+    def seq_len(self) -> int:
+        return self._lengths.shape[0]
+
+    def tokens(self) -> int:
+        """This rank's."""
+        return self._lengths.shape[1]
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         # Attention that is still in a traced graph is that of a module which was left unsharded.
@@ -63,16 +74,17 @@ class Scope(TorchFunctionMode):
         try:
             return translation(self, *arguments, **keywords)
         except INPUT_ERRORS as error:
-            note_refusal(self.sharding, error)
+            if not torch.compiler.is_compiling():
+                note_refusal(self.sharding, error)
             raise
 
     def check_lengths(self, function: str, query: Tensor, key: Tensor, dim: int) -> None:
         checks.local_tensor("query", query)
         checks.local_tensor("key", key)
-        if query.shape[dim] != self.tokens or key.shape[dim] != self.tokens:
+        if query.shape[dim] != self.tokens() or key.shape[dim] != self.tokens():
             raise ValueError(
                 f"{function} got {query.shape[dim]} queries and {key.shape[dim]} keys, but inside context_parallel "
-                f"this rank holds {self.tokens} of {self.seq_len} tokens. Shard the model's input with "
+                f"this rank holds {self.tokens()} of {self.seq_len()} tokens. Shard the model's input with "
                 f"sharding.shard. {LEAVE_ALONE}"
             )
 
@@ -80,13 +92,27 @@ class Scope(TorchFunctionMode):
         """Of a tensor with a value for each query and key."""
         checks.local_tensor(name, dense)
         rows, keys = (1, 1, *dense.shape)[-2:]
-        if (keys != 1 and keys != self.seq_len) or (rows != 1 and rows != self.tokens and rows != self.seq_len):
+        has_all_keys = keys == 1 or keys == self.seq_len()
+        if not has_all_keys or (rows != 1 and rows != self.tokens() and rows != self.seq_len()):
             raise ValueError(
                 f"{name} is for {rows} queries and {keys} keys, but inside context_parallel it describes the whole "
-                f"sequence of {self.seq_len} tokens. Make it before you shard the batch. Better, drop it: "
+                f"sequence of {self.seq_len()} tokens. Make it before you shard the batch. Better, drop it: "
                 "is_causal=True and context_parallel's mask= also skip the hidden pairs."
             )
-        return self.sharding.shard(dense, -2) if rows == self.seq_len else dense
+        if rows != self.seq_len():
+            return dense
+        if torch.compiler.is_compiling():  # `shard` reads a number
+            return dense.index_select(-2, self.sharding.positions.to(dense.device))
+        return self.sharding.shard(dense, -2)
+
+    def _warn_of_lacking_documents(self, own: CallMask, options: dict[str, Any]) -> None:
+        if own.cu_seqlens_q is None and options.get("bias") is None and options.get("visible") is None:
+            warnings.warn(
+                "the sharding was made with a mask that has documents or regions, but neither context_parallel nor "
+                "this call of attention has one, so they see each other. Pass context_parallel that mask, or "
+                "cpattn.Mask() if they should.",
+                stacklevel=1,
+            )
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, own: CallMask | Mask, **options: Any
@@ -95,8 +121,10 @@ class Scope(TorchFunctionMode):
         if isinstance(own, Mask):
             placement = place(own, self.sharding, None)
         else:
+            if not torch.compiler.is_compiling() and self._lacks_documents:
+                self._warn_of_lacking_documents(own, options)
             placement = place(None, self.sharding, None)
-            encodings = placement.encodings._replace(mask=masks.encoded(own, self.mask, self.seq_len))
+            encodings = placement.encodings._replace(mask=masks.encoded(own, self.mask, self.seq_len()))
             placement = placement._replace(encodings=encodings)
         results = operators.attend(prepare(q, k, v, placement, **options))
         lse = results.lse.squeeze(3).transpose(1, 2).contiguous() if options.get("return_lse") else None
@@ -146,10 +174,10 @@ class Arguments:
 
     def has(self, name: str) -> bool:
         """Whether this version of the function has that parameter."""
-        return name in self._given or name in self._defaults
+        return name in self._given
 
     def take(self, name: str, otherwise: Any = None) -> Any:
-        return self._given.pop(name) if name in self._given else self._defaults.get(name, otherwise)
+        return self._given.pop(name, otherwise)
 
     def refuse_the_rest(self, but_hints: tuple[str, ...]) -> None:
         """A hint only tunes the other package's kernel."""
@@ -167,15 +195,10 @@ def stand_in(translation: Translation, own: Callable[..., Any]) -> Callable[...,
     """For a Python function that torch shows to no mode. `translation` gets the scope and the `Arguments`."""
     function, parameters = own.__name__, inspect.signature(own).parameters.values()
     names = tuple(each.name for each in parameters)
-    positional = tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
     defaults = {each.name: each.default for each in parameters if each.default is not each.empty}
 
     def translate(scope: Scope, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        checks.keywords(function, keywords, names)
-        given = {**dict(zip(positional, arguments, strict=False)), **keywords}
-        is_incomplete = any(name not in given and name not in defaults for name in names)
-        if is_incomplete or len(given) != len(arguments) + len(keywords):
-            raise TypeError(f"{function} got too few or too many arguments; it takes {', '.join(names)}")
+        given = {**dict(zip(names, arguments, strict=False)), **keywords}
         return translation(scope, Arguments(function, given, defaults))
 
     def standing_in(*arguments: Any, **keywords: Any) -> Any:

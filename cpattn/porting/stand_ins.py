@@ -13,28 +13,40 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
+from inspect import Parameter
 from operator import attrgetter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-# It gets a copy of the function that it replaces, and returns what to call in its place.
+# It gets a copy of the function that it replaces, and returns what to call in its place. That gets every argument,
+# defaults included, and by keyword only those that have no place.
 MakeStandIn = Callable[[Callable[..., Any]], Callable[..., Any]]
 
-_KEYWORD = "cpattn_stand_in"
 _SOURCE = """
 def outer({cells}):
-    def front(*arguments, {keyword}, **keywords):
+    def front{signature}:
         {declaration}
-        return {keyword}(*arguments, **keywords)
+        return {stand_in}({arguments})
     return front
 """
+_PASSED_ON: dict[Any, str] = {
+    Parameter.VAR_POSITIONAL: "*{0}",
+    Parameter.KEYWORD_ONLY: "{0}={0}",
+    Parameter.VAR_KEYWORD: "**{0}",
+}
 
 
-def _front_of(function: FunctionType) -> CodeType:
-    """Python lets a function take only code with as many free variables as its own."""
+def _front_of(function: FunctionType, stand_in: str) -> CodeType:
+    """Code with the function's own parameters, which the compiler remembers, and free variables, which Python wants."""
+    parameters = [Parameter(each.name, each.kind) for each in inspect.signature(function).parameters.values()]
     cells = function.__code__.co_freevars
-    declaration = f"nonlocal {', '.join(cells)}" if cells else "pass"
-    source = _SOURCE.format(cells=", ".join(cells), keyword=_KEYWORD, declaration=declaration)
+    source = _SOURCE.format(
+        cells=", ".join(cells),
+        signature=inspect.Signature(parameters),
+        declaration=f"nonlocal {', '.join(cells)}" if cells else "pass",
+        stand_in=stand_in,
+        arguments=", ".join(_PASSED_ON.get(each.kind, "{0}").format(each.name) for each in parameters),
+    )
     names: dict[str, Any] = {}
     exec(compile(source, f"<cpattn's stand-in for {function.__qualname__}>", "exec"), names)
     return names["outer"](*cells).__code__.replace(co_name=function.__name__)
@@ -47,18 +59,16 @@ class _Replacement:
             function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
         )
         self._own.__kwdefaults__ = function.__kwdefaults__
-        self._keyword_defaults = {**(function.__kwdefaults__ or {}), _KEYWORD: make_stand_in(self._own)}
-        self.front = _front_of(function)
+        name = f"_cpattn_stand_in_for_{function.__name__}"
+        function.__globals__[name] = make_stand_in(self._own)  # it stays, for a call that another thread has begun
+        self.front = _front_of(function, name)
 
     def apply(self) -> None:
-        """In this order, another thread's call is valid after each line."""
-        vars(self._function)["__wrapped__"] = self._own  # for those who ask for its signature or its source
-        self._function.__kwdefaults__ = self._keyword_defaults
+        vars(self._function)["__wrapped__"] = self._own  # for those who read its source, as TorchScript does
         self._function.__code__ = self.front
 
     def undo(self) -> None:
         self._function.__code__ = self._own.__code__
-        self._function.__kwdefaults__ = self._own.__kwdefaults__
         vars(self._function).pop("__wrapped__", None)
 
 

@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary, WeakIdRef
 
 from cpattn_kernels.bands import Bands
 from cpattn_kernels.indexing.ranges import Bools, Ints, cdiv, expand, ints, offsets, runs
-from cpattn_kernels.runtime.caches import on_clear
+from cpattn_kernels.runtime.caches import lasting_tensors, on_clear
 
 from ..utils.torch_state import count_writes, leaves_of
 from . import scan
@@ -121,11 +121,11 @@ class _Reader:
         return Slab(queries, whole._replace(stop=whole.stop.clip(max=self.kv_len)))
 
 
-def _state_of(x: Tensor) -> Hashable:
-    """It changes when the tensor does."""
-    if x.is_inference():  # then it does not count its writes
-        return None, x.shape, x.cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
-    return count_writes(x), WeakIdRef(x)
+def _state_of(x: Tensor, by_content: bool = False) -> Hashable:
+    """It changes when the tensor does. A write through `data` or by a collective shows only in the content."""
+    if by_content or x.is_inference():  # those do not count their writes at all
+        return None, x.shape, x.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+    return count_writes(x), x.data_ptr(), WeakIdRef(x)
 
 
 class _Recorder(TorchFunctionMode):
@@ -135,19 +135,21 @@ class _Recorder(TorchFunctionMode):
         self.notes: list[Any] = []
         self._made: list[Any] = []
 
-    def note(self, value: Any) -> Hashable:
+    def _note(self, value: Any) -> Hashable:
         if not isinstance(value, Tensor):
             return value.tobytes() if isinstance(value, np.ndarray) else repr(value)
-        return next((place for place, made in enumerate(self._made) if made is value), None) or _state_of(value)
+        place = next((place for place, made in enumerate(self._made) if made is value), None)
+        return _state_of(value, by_content=value.is_cpu) if place is None else place
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        self.notes.append([function, *map(self.note, leaves_of((arguments, keywords)))])
+        with lasting_tensors():  # outside `vmap`
+            self.notes.append([function, *map(self._note, leaves_of((arguments, keywords)))])
         result = function(*arguments, **(keywords or {}))
         self._made += leaves_of(result)
         return result
 
     def run(self, function: scan.MaskFunction, *indices: Tensor) -> Tensor:
-        self._made += [None, *indices]  # so that no place is 0
+        self._made += indices
         with self:
             return function(*indices)
 
@@ -159,7 +161,12 @@ def _fingerprint(block_mask: Any) -> list[Any]:
         lambda b, h, q, kv: recorder.run(block_mask.mask_mod, b, h, q, kv), (1, 1, 1, 1), block_mask.kv_indices.device
     )
     lists = block_mask.kv_num_blocks, block_mask.kv_indices, block_mask.full_kv_num_blocks, block_mask.full_kv_indices
-    return [block_mask.seq_lengths, block_mask.BLOCK_SIZE, *map(recorder.note, lists), *recorder.notes]
+    return [
+        block_mask.seq_lengths,
+        block_mask.BLOCK_SIZE,
+        *(x if x is None else _state_of(x) for x in lists),
+        *recorder.notes,
+    ]
 
 
 def read(block_mask: Any) -> tuple[int | None, Bands]:

@@ -10,11 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from cpattn_kernels.bands import FAR, Bands
 from cpattn_kernels.indexing.ranges import Bools, Ints, ints
@@ -61,9 +62,24 @@ def evaluate(function: MaskFunction, shape: tuple[int, int, int, int], device: t
     return visible
 
 
+class _PlainConstants(TorchFunctionMode):
+    """`and_masks` begins with `b.new_ones(())`, which `vmap` takes for a value of each batch row."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in (Tensor.new_ones, Tensor.new_zeros, Tensor.new_full):
+            like, *rest = arguments
+            arguments = torch.empty(0, dtype=like.dtype, device=like.device), *rest
+        return function(*arguments, **(keywords or {}))
+
+
 def reads_batch_row(function: MaskFunction, device: torch.device | str) -> bool:
     """Whether its result is computed from the batch row. `vmap` expands an axis that is unread."""
-    probe = evaluate(lambda b, h, q, kv: function(b * 0, h * 0, q, kv), (2, 2, 1, 1), device)
+
+    def at_first_row_and_head(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        with _PlainConstants():
+            return function(b * 0, h * 0, q, kv)
+
+    probe = evaluate(at_first_row_and_head, (2, 2, 1, 1), device)
     if probe.stride(1) != 0:
         raise ValueError(
             "the mask function depends on the head, but a Mask holds for all heads; "

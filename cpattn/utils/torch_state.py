@@ -210,6 +210,11 @@ def break_graph(reason: str) -> None:
         torch._dynamo.graph_break(msg=reason)
 
 
+def is_fast_path_enabled() -> bool:
+    """What `torch.backends.mha.get_fastpath_enabled` reads. The compiler would not trace a copy of that function."""
+    return torch.backends.mha._is_fastpath_enabled
+
+
 def leaves_of(nested: Any) -> list[Any]:
     return _pytree.tree_leaves(nested)
 

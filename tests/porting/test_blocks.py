@@ -147,7 +147,7 @@ def test_a_block_inside_a_checkpointed_function(ranks, kind):
 def check_nothing_is_left_behind():
     def state():
         functions = flex_attention, varlen_attn, torch.autograd.Function.apply
-        return [(each.__code__, each.__kwdefaults__) for each in functions], list(sys.meta_path), function_modes()
+        return [(each.__code__, dict(vars(each))) for each in functions], list(sys.meta_path), function_modes()
 
     before, layer = state(), Layer().double()
     block, x = block_and_input(0, PACKINGS[0])
@@ -276,3 +276,34 @@ def check_compiled_functions():
 @pytest.mark.slow
 def test_functions_that_were_compiled_beforehand(ranks):
     ranks(2).run(check_compiled_functions)
+
+
+def check_lengths_and_orders():
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True, dtype=torch.float64)
+    counter = CompileCounterWithBackend("eager")
+
+    def model(x, hidden):
+        return layer(x, hidden) + flex_attention(*[x[:, None].detach()] * 3)[:, 0]
+
+    def outside(x):
+        with torch.no_grad():
+            assert_equal(torch.compile(model, backend="eager", fullgraph=True)(x, None), layer(x) + sdpa(x, x, x))
+
+    outside(randoms((2, 6, 8))[0])
+    compiled = torch.compile(lambda x, hidden: model(x, hidden), backend=counter, fullgraph=True, dynamic=True)
+    for length in range(20, 40, 2):
+        (x,), hidden = randoms((2, length, 8)), ~ported.by_window(length, 3, 3)
+        sharding = cpattn.ContextParallel().sharding(length)
+        with cpattn.context_parallel(sharding):
+            out = compiled(sharding.shard(x, 1), hidden)
+        assert_equal(out, sharding.shard(layer(x, hidden) + sdpa(x, x, x), 1))
+    assert counter.frame_count == 1
+    torch.compiler.reset()
+    outside(x)  # while `out` keeps the stand-ins in place
+
+
+@pytest.mark.slow
+def test_one_graph_serves_all_lengths_and_others_compile_outside_the_block(ranks):
+    ranks(2).run(check_lengths_and_orders)

@@ -35,6 +35,19 @@ class Function(nn.Module):
         return self.function(x)
 
 
+class Experts(nn.Module):
+    """Its inner module gets the tokens in the order of their experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.expert = nn.Linear(WIDTH, WIDTH, dtype=torch.float64)
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        order = (rows[:, 0] > 0).int().argsort(stable=True)
+        return self.expert(rows[order])[order.argsort()].view_as(x)
+
+
 def losses(model, **keywords):
     def loss_of(sharding):
         batch = sharding.shard_batch(TOKENS, **keywords)
@@ -50,7 +63,7 @@ def check_right_model():
         model = Decoder()
         flat = nn.Sequential(nn.Flatten(0, 1), nn.Linear(WIDTH, WIDTH), Function(lambda x: x.unflatten(0, (2, -1))))
         again = Function(lambda x, layer=model.layers[0]: checkpoint(layer, x, use_reentrant=True))
-        model.layers.extend([nn.Dropout(0.5), flat, again])
+        model.layers.extend([nn.Dropout(0.5), flat, again, Experts()])
         model.to(dtype).head.bias.grad = before = torch.ones(ported.VOCABULARY, dtype=dtype)
         state = torch.get_rng_state()
         assert 0 < cpattn.check_sharding(model, losses(model), sharding) < most
@@ -81,6 +94,7 @@ def check_faults():
     assert_named(r"is layers.1.inner \(BatchNorm1d\)", model := with_layer(Along(nn.BatchNorm1d(WIDTH))))
     assert model.layers[1].inner.num_batches_tracked == 0
     assert_named(r"is layers.1 \(Function\)", with_layer(Function(lambda x: x + x.mean(1, keepdim=True))))
+    assert_named(r"is layers.1.1 \(Function\)", with_layer(nn.Sequential(Experts(), Function(lambda x: x.cumsum(1)))))
     assert_named("layers.1 .*drew random numbers", with_layer(Function(lambda x: x + torch.rand_like(x))))
     model = Decoder()
 
@@ -96,6 +110,10 @@ def check_faults():
     assert_named(r"is place \(Embedding\).*input differs already", model, by_hand(has_positions=False))
     assert_named(r"is layers.0.out \(Linear\).*input differs already.*layers.0 ", model, by_hand(has_block=False))
     assert_named("the gradient of .*No module's output differs", model, by_hand(weight="this rank's mean"))
+    with pytest.raises(ValueError, match="use the sharding that it gets"):
+        cpattn.check_sharding(model, lambda ignored: losses(model)(sharding), sharding)
+    with pytest.raises(ValueError, match="not finite"):
+        cpattn.check_sharding(model, lambda given: losses(model)(given) / 0, sharding)
     with pytest.raises(TypeError, match="loss_of must return"):
         cpattn.check_sharding(model, lambda sharding: None, sharding)
 

@@ -72,6 +72,7 @@ def check_multihead(kind):
         ({"batch_first": True}, {"attn_mask": causal, "is_causal": True, "key_padding_mask": padding}),
         ({"bias": False}, {"attn_mask": randoms((4, SEQ, SEQ))[0], "need_weights": False}),
         ({"add_bias_kv": True, "add_zero_attn": True}, {"attn_mask": causal}),
+        ({}, {"attn_mask": ~by_window(SEQ, 3, 0), "is_causal": True}),  # torch reads the mask here
         ({"kdim": 4, "vdim": 6}, {"key_padding_mask": padding}),
     ]
     for made_with, options in variants:
@@ -152,6 +153,9 @@ def check_flex():
     compare(call, inputs, 2, partial(plain_attention, visible=visible, scale=0.3))
     narrowed = partial(plain_attention, visible=visible & by_window(SEQ, 3, 0), scale=0.3)
     compare(call, inputs, 2, narrowed, Mask(window=(3, 0)))
+    both = flex.and_masks(lambda b, h, q, kv: kv <= q, flex.or_masks(lambda b, h, q, kv: q - kv <= 3))
+    blocks = create_block_mask(both, None, None, SEQ, SEQ, "cpu", BLOCK_SIZE=4)
+    compare(call, inputs, 2, partial(plain_attention, visible=by_window(SEQ, 3, 0), scale=0.3))
     compare(partial(flex_attention, enable_gqa=True), inputs, 2, partial(sdpa, enable_gqa=True))
 
 
@@ -172,7 +176,7 @@ def test_a_block_mask_is_read_again_only_when_it_has_changed(monkeypatch):
         return [int(dense_mask(Mask.from_block_mask(blocks), 8, 8).sum()) for _ in range(3)][-1], len(reads)
 
     assert pairs() == (36, 1)
-    state["last"][0] = 0
+    state["last"].data[0] = 0
     assert pairs() == (8, 2)
     state["shift"] = -1
     assert pairs() == (7, 3)
@@ -204,6 +208,7 @@ def check_refusals():
     module = nn.MultiheadAttention(4, 2, dtype=torch.float64)
     with_key = nn.MultiheadAttention(4, 2, add_bias_kv=True, dtype=torch.float64)
     local_blocks = create_block_mask(lambda b, h, q, kv: kv <= q, None, None, 8, 8, "cpu")
+    by_row = create_block_mask(lambda b, h, q, kv: kv <= q + b, None, None, 16, 16, "cpu")
     refused = {
         "5 queries and 5 keys.*holds 8 of 16.*leave_unsharded": lambda: sdpa(other, other, other),
         "8 queries and 5 keys.*leave_unsharded": lambda: sdpa(x, other, other),
@@ -214,8 +219,11 @@ def check_refusals():
         "never built": lambda: module(rows, rows, rows)[1][0],
         "hides the key": lambda: with_key(rows, rows, rows, None, False, torch.zeros(8, 8), is_causal=True),
         "cu_seqlens ends at 8.*whole sequence has 16": lambda: varlen_attn(rows, rows, rows, own, own, 8, 8),
-        "too few or too many": lambda: varlen_attn(rows, rows, rows, whole, whole),
-        "has no keyword 'causal'": lambda: varlen_attn(rows, rows, rows, whole, whole, 16, 16, causal=True),
+        "missing 2 required": lambda: varlen_attn(rows, rows, rows, whole, whole),
+        "make it with B=2": lambda: flex_attention(*[x.repeat(2, 1, 1, 1)] * 3, block_mask=by_row),
+        "unexpected keyword argument 'causal'": lambda: varlen_attn(
+            rows, rows, rows, whole, whole, 16, 16, causal=True
+        ),
         "does not take score_mod": lambda: flex_attention(x, x, x, lambda score, *_: score * 2),
         "only lse": lambda: flex_attention(x, x, x, return_aux=flex.AuxRequest(max_scores=True)),
         "block_mask is for 8 queries": lambda: flex_attention(x, x, x, block_mask=local_blocks),
@@ -228,7 +236,10 @@ def check_refusals():
         for words, call in refused.items():
             with pytest.raises((ValueError, TypeError), match=words):
                 call()
-        assert sdpa(x, x, x).shape == x.shape  # the group is still in step
+        assert sdpa(x, x, x).view(2, 8, 4).isfinite().all()  # the group is still in step
+    packed = cpattn.ContextParallel().sharding(16, mask=Mask(cu_seqlens=[0, 5, 16]))
+    with cpattn.context_parallel(packed), pytest.warns(UserWarning, match="Pass context_parallel that mask"):
+        sdpa(x, x, x)
 
 
 def test_what_cannot_be_honoured_is_refused(ranks):

@@ -51,7 +51,8 @@ def test_only_partial_blocks_are_evaluated(monkeypatch):
     evaluate, pairs = scan.evaluate, []
     monkeypatch.setattr(scan, "evaluate", lambda *given: pairs.append(torch.Size(given[1]).numel()) or evaluate(*given))
     mask = Mask.from_block_mask(blocks)
-    assert sum(pairs[1:]) == blocks.kv_num_blocks.sum() * 32 * 32 < 2048**2 / 20
+    assert pairs[:2] == [1, 4]  # whether it has changed, and which axes it reads
+    assert sum(pairs[2:]) == blocks.kv_num_blocks.sum() * 32 * 32 < 2048**2 / 20
     packed = Mask(causal=True, cu_seqlens=[0, 700, 1400, 2048])
     assert (geometry.bands(mask, 2048, 2048).table == geometry.bands(packed, 2048, 2048).table).all()
 
