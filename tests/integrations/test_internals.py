@@ -34,7 +34,7 @@ def test_no_other_module_spells_a_name_that_is_theirs():
     }
     listed |= {x for name, x in vars(internals).items() if name.isupper() and isinstance(x, str)}
     found = {}
-    for path in set(ADAPTER.rglob("*.py")) - {ADAPTER / "internals.py"}:
+    for path in set(ADAPTER.rglob("*.py")) - {ADAPTER / "internals.py", ADAPTER / "zero.py"}:
         for node in ast.walk(ast.parse(path.read_text())):
             is_own = isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "self"
             name = node.value if isinstance(node, ast.Constant) else None if is_own else getattr(node, "attr", None)

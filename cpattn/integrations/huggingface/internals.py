@@ -1,7 +1,7 @@
 """Every private or undocumented name of transformers, TRL and accelerate that cpattn relies on.
 
 No other module of the adapter spells one. Each section says what happens if a later release changes its names.
-Those that only single models have are in `quirks.py`.
+Those that only single models have are in `quirks.py`, and DeepSpeed's are in `zero.py`.
 """
 
 from __future__ import annotations

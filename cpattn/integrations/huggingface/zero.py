@@ -1,4 +1,4 @@
-"""All that is special to DeepSpeed's ZeRO (https://arxiv.org/abs/1910.02054), with its private names.
+"""All that is special to DeepSpeed's ZeRO, with its private names.
 
 Under stage 3 a weight is empty, but for the call of its module and that call's backward pass:
 
@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from ...utils.torch_state import forward_pre_hooks
 
-_FILE_OF_MARKERS = "deepspeed.runtime.zero.parameter_offload"
+_CODE_OF_MARKERS = "deepspeed.runtime.zero.parameter_offload", "forward"
 _MARKERS = "PreBackwardFunctionForModuleBackward", "PostBackwardFunctionModuleBackward"
 _BETWEEN_CALLER_AND_US = "cpattn.", "torch."
 
@@ -53,10 +53,7 @@ def is_called_by_marker() -> bool:
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_BETWEEN_CALLER_AND_US):
         frame = frame.f_back
-    return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == (
-        _FILE_OF_MARKERS,
-        "forward",
-    )
+    return frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) == _CODE_OF_MARKERS
 
 
 def forget_order(module: nn.Module) -> None:
