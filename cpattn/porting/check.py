@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,104 +13,11 @@ from torch import Tensor, nn
 from ..distributed import comm
 from ..distributed.sharding import Sharding, loss_factor, state_of
 from ..sequence.layout import Layout
-from ..utils import checks, torch_state
+from ..utils import checks
+from .recording import LOSS, Event, Run, record
 
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}  # a model in fp64 may still have norms in fp32
 _HALF_TOLERANCE = 5e-2
-_LOSS = "the loss"
-_DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
-
-
-class _Event(NamedTuple):
-    """One call of a module."""
-
-    module: str
-    number: int
-
-
-@dataclass
-class _Run:
-    inputs: dict[_Event, list[Tensor]] = field(default_factory=dict)
-    outputs: dict[_Event, list[Tensor]] = field(default_factory=dict)  # in the order in which the calls ended
-    callers: dict[_Event, _Event | None] = field(default_factory=dict)
-    results: dict[str, Tensor] = field(default_factory=dict)  # the loss and the gradients
-    has_drawn: bool = False
-
-
-def _plain(x: Tensor) -> Tensor:
-    whole = x.full_tensor() if hasattr(x, "full_tensor") else x  # a DTensor
-    return (whole.values() if whole.is_nested else whole.to_dense()).detach().clone()
-
-
-def _tensors_in(nested: Any) -> list[Tensor]:
-    return [_plain(x) for x in torch_state.leaves_of(nested) if isinstance(x, Tensor)]
-
-
-@contextmanager
-def _recording(model: nn.Module, run: _Run) -> Iterator[None]:
-    calls: Counter[str] = Counter()
-    running: list[_Event] = []
-
-    def before(name: str, module: nn.Module, arguments: Any, keywords: Any) -> None:
-        calls[name] += 1
-        event = _Event(name, calls[name])
-        run.callers[event] = running[-1] if running else None
-        running.append(event)
-        with torch_state.unobserved():
-            run.inputs[event] = _tensors_in((arguments, keywords))
-
-    def after(module: nn.Module, arguments: Any, result: Any) -> None:
-        with torch_state.unobserved():
-            run.outputs[running.pop()] = _tensors_in(result)
-
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
-                continue
-            hooks.enter_context(module.register_forward_pre_hook(partial(before, name), with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(after, always_call=True))
-        yield
-
-
-@contextmanager
-def _left_as_it_was(model: nn.Module) -> Iterator[None]:
-    """Meanwhile it has no gradients and no dropout."""
-    with ExitStack() as stack:
-
-        def change(owner: Any, name: str, value: Any) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
-        for parameter in model.parameters():
-            change(parameter, "grad", None)
-        for module in model.modules():
-            for name, buffer in module.named_buffers(recurse=False):
-                change(module, name, buffer.clone())
-            if isinstance(module, _DROPOUTS):
-                change(module, "p", 0.0)
-            elif isinstance(module, nn.MultiheadAttention):
-                change(module, "dropout", 0.0)
-        yield
-
-
-def _run(model: nn.Module, loss_of: Callable[[Sharding], Tensor], sharding: Sharding, device: torch.device) -> _Run:
-    run = _Run()
-    devices = [] if device.type == "cpu" else [device]
-    generators = [torch.default_generator, *(torch.cuda.default_generators[each.index] for each in devices)]
-    with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices), _left_as_it_was(model):
-        states = [generator.manual_seed(0).get_state() for generator in generators]
-        with _recording(model, run):
-            loss = loss_of(sharding)
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
-            raise TypeError("loss_of must return this rank's loss as one number that has a gradient, before backward")
-        loss.backward()
-        run.has_drawn = not all(map(torch.equal, states, (generator.get_state() for generator in generators)))
-        run.results[_LOSS] = _plain(loss).reshape(())
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                run.results[f"the gradient of {name}"] = _plain(gradient)
-    return run
 
 
 def _size(x: Tensor) -> float:
@@ -126,7 +30,9 @@ def _error(got: Tensor, want: Tensor, least_size: float = 0.0) -> float:
     got, want = (x.to(torch.complex128 if x.is_complex() else torch.float64) for x in (got, want))
     difference = _size((got - want).masked_fill(got == want, 0))
     size = max(_size(want.masked_fill(~want.isfinite(), 0)), least_size)
-    return 0.0 if difference == 0 else difference / size if size and math.isfinite(difference) else math.inf
+    if difference == 0:
+        return 0.0
+    return difference / size if size and math.isfinite(difference) else math.inf
 
 
 def _own_parts(whole: Tensor, shape: torch.Size, sharding: Sharding) -> Iterator[Tensor]:
@@ -160,7 +66,7 @@ class _Errors(NamedTuple):
     input: float
 
 
-def _module_errors(sharded: _Run, whole: _Run, sharding: Sharding) -> list[_Errors]:
+def _module_errors(sharded: Run, whole: Run, sharding: Sharding) -> list[_Errors]:
     return [
         _Errors(
             *_errors(sharded.outputs.get(event, []), outputs, sharding),
@@ -170,13 +76,13 @@ def _module_errors(sharded: _Run, whole: _Run, sharding: Sharding) -> list[_Erro
     ]
 
 
-def _cause(model: nn.Module, whole: _Run, errors: dict[_Event, _Errors], tolerance: float) -> str:
-    def named(event: _Event | None) -> str:
+def _cause(model: nn.Module, whole: Run, errors: dict[Event, _Errors], tolerance: float) -> str:
+    def named(event: Event | None) -> str:
         if event is None:
             return "loss_of"
         return f"{event.module or 'the model'} ({type(model.get_submodule(event.module)).__name__})"
 
-    def is_in_one_that_agrees(event: _Event) -> bool:
+    def is_in_one_that_agrees(event: Event) -> bool:
         """Then only its rows have another order, as an expert's do."""
         caller = whole.callers[event]
         return caller is not None and (
@@ -257,7 +163,7 @@ def check_sharding(
     alone = replace(state.group_spec, group_names=(), strategy="auto", a2a_size=None, place=None, keep_exchanged=False)
     unsplit = Sharding(alone, 0, Layout.contiguous(sharding.layout.seq_len, 1), state.mask)
     with torch.compiler.set_stance("force_eager"):
-        whole, sharded = _run(model, loss_of, unsplit, device), _run(model, loss_of, sharding, device)
+        whole, sharded = record(model, loss_of, unsplit, device), record(model, loss_of, sharding, device)
 
     def of_all_ranks(x: Tensor) -> Tensor:
         return comm.gather(state.group_spec.groups(), x[None].to(device).contiguous())
@@ -271,7 +177,7 @@ def check_sharding(
     # A gradient that is 0 but for rounding, as that of a key's bias, is measured against the typical one.
     typical = math.sqrt(sum(size**2 for size in sizes[1:]) / len(sizes[1:]))
     own_errors = [
-        _error(of_all_ranks(x).sum(0) / divisor, whole.results[name], 0.0 if name == _LOSS else typical)
+        _error(of_all_ranks(x).sum(0) / divisor, whole.results[name], 0.0 if name == LOSS else typical)
         for name, x in sharded.results.items()
     ]
     largest = of_all_ranks(torch.tensor(own_errors, dtype=torch.float64)).amax(0).tolist()
@@ -279,12 +185,11 @@ def check_sharding(
         return max(largest)
 
     by_result = dict(zip(sharded.results, largest, strict=True))
-    loss_error = by_result.pop(_LOSS)
+    loss_error = by_result.pop(LOSS)
     worst = max(by_result, key=by_result.__getitem__)
     by_module = of_all_ranks(torch.tensor(_module_errors(sharded, whole, sharding), dtype=torch.float64)).amax(0)
-    cause = _cause(
-        model, whole, dict(zip(whole.outputs, map(_Errors._make, by_module.tolist()), strict=True)), tolerance
-    )
+    by_event = dict(zip(whole.outputs, map(_Errors._make, by_module.tolist()), strict=True))
+    cause = _cause(model, whole, by_event, tolerance)
     if whole.has_drawn:
         cause += " The runs drew random numbers: draw them for the whole sequence, or switch them off."
     raise AssertionError(

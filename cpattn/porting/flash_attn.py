@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from .arguments import Arguments, stand_in
 from .masks import CallMask
-from .scope import LEAVE_ALONE, Arguments, Scope, stand_in
+from .scope import LEAVE_ALONE, Scope
 
 _HINTS = (
     "max_seqlen",

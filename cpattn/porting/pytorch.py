@@ -19,8 +19,9 @@ from ..sequence.mask import Mask, batch_of
 from ..utils import torch_state
 from ..utils.torch_state import break_graph, untraced
 from . import masks
+from .arguments import Arguments, stand_in
 from .masks import CallMask
-from .scope import LEAVE_ALONE, Arguments, Scope, current, stand_in
+from .scope import LEAVE_ALONE, Scope, current
 
 _FLEX, _VARLEN = "torch.nn.attention.flex_attention", "torch.nn.attention.varlen"
 
