@@ -2,6 +2,7 @@
 
 import json
 import re
+from contextlib import nullcontext
 from importlib.util import find_spec
 from unittest import mock
 
@@ -137,3 +138,43 @@ def test_the_example_logs_the_unsharded_loss_under_torchrun(tmp_path):
     tokens = torch.tensor([words(text).input_ids])
     loss = float(re.search(r"'loss': '([\d.]+)'", printed)[1])
     assert loss == pytest.approx(model(tokens, labels=tokens).loss.item(), abs=1e-3)  # it prints four digits
+
+
+def train_to_a_short_step(folder, ranks_per_group=None):
+    with launched():
+        data = {"train_dataset": samples("sft", 13)}  # the second step has batches of 4 and 1
+        trainer = make_trainer("sft, padding-free", folder, ranks_per_group, data)
+        trainer.train()
+        return without_flops(outcome(trainer)[1])
+
+
+def test_a_short_last_step_counts_the_tokens_of_all_groups(ranks, tmp_path):
+    want = train_to_a_short_step(tmp_path)
+    torch.testing.assert_close(ranks(4).run(train_to_a_short_step, tmp_path, 2)[0], want, rtol=1e-4, atol=1e-5)
+
+
+def read_logits_where_one_group_has_padding(folder, ranks_per_group=None):
+    rows = [{"input_ids": list(range(4 + row, 4 + row + length))} for row, length in enumerate([8, 8, 8, 5] * 4)]
+    settings = {"train_sampling_strategy": "sequential", "fsdp": ranks_per_group is not None}
+    if ranks_per_group is None:  # the same calls
+        settings |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+
+    def reading(cls):
+        class Reads(cls):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+                return loss + (ranks_per_group or 1) * outputs.logits.square().mean()  # two groups are averaged
+
+        return Reads
+
+    with launched(), with_fsdp() if ranks_per_group else nullcontext():
+        trainer = make_trainer("plain", folder, ranks_per_group, {"train_dataset": rows}, subclass=reading, **settings)
+        trainer.train()
+        return {name: getattr(x, "full_tensor", x.detach)() for name, x in outcome(trainer)[0].items()}
+
+
+@pytest.mark.long
+def test_groups_stay_in_step_under_fsdp2_when_logits_are_read(ranks, tmp_path):
+    want = read_logits_where_one_group_has_padding(tmp_path)
+    got = ranks(4).run(read_logits_where_one_group_has_padding, tmp_path, 2)[0]
+    torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)

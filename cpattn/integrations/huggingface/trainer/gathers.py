@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class OncePerGroup:
 
     shares: Shares | None = None
     has_weighted = False
+    _is_in_full_training_batch = False
 
     def __init__(self, accelerator: Any, group_size: int) -> None:
         self._group_size = group_size
@@ -31,6 +33,15 @@ class OncePerGroup:
         self._backward: Callable[..., Any] = accelerator.backward
         accelerator.gather, accelerator.gather_for_metrics = self.gather, self.gather_for_metrics
         accelerator.backward = self.backward
+
+    @contextmanager
+    def in_full_training_batch(self) -> Iterator[None]:
+        """It may belong to the step of a short one. Then accelerate cuts every gather to that one's size."""
+        self._is_in_full_training_batch = True
+        try:
+            yield
+        finally:
+            self._is_in_full_training_batch = False
 
     def _by_group(self, x: Tensor) -> Tensor:
         """`[groups, rows, ...]`, from every rank's equally shaped `x`."""
@@ -54,6 +65,9 @@ class OncePerGroup:
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         from accelerate.utils import recursively_apply
 
+        is_one_number = isinstance(input_data, Tensor) and input_data.ndim == 0 and not use_gather_object
+        if is_one_number and self._is_in_full_training_batch:  # one process would keep it whole
+            return self.gather(input_data)
         try:
             recursively_apply(lambda x: x, input_data, error_on_other_type=True)
         except TypeError:

@@ -89,6 +89,7 @@ class _ContextParallelTrainer:
     model_wrapped: Any
     model_accepts_loss_kwargs: bool
     is_deepspeed_enabled: bool
+    is_fsdp_enabled: bool
     # With `cp_size=1` the trainer stays as it is.
     _dealer: Dealer | None = None
     _gathers: OncePerGroup | None = None
@@ -197,7 +198,8 @@ class _ContextParallelTrainer:
         if dist.is_initialized() and self._cp_group is None:
             self._cp_group = self._new_group()
         self.cp = ContextParallel(self._cp_group, self._cp_strategy)
-        if self.is_deepspeed_enabled and 1 < size < accelerator.num_processes and self._alone is None:
+        moves_weights = self.is_deepspeed_enabled or self.is_fsdp_enabled
+        if moves_weights and 1 < size < accelerator.num_processes and self._alone is None:
             self._alone = ContextParallel(dist.new_subgroups(1)[0])
         if size > 1:
             self._dealer = Dealer(accelerator, self._ranks_per_batch)
@@ -282,8 +284,11 @@ class _ContextParallelTrainer:
         if self._balanced is not None:
             return self._balanced.training_step(step, model, inputs, num_items_in_batch)
         self._open(shares := _taken_shares(inputs))
-        if shares is None or self._gathers is None:
+        if self._gathers is None:
             return step(model, inputs, num_items_in_batch)
+        if shares is None:
+            with self._gathers.in_full_training_batch():
+                return step(model, inputs, num_items_in_batch)
         self._gathers.has_weighted = False
         loss = step(model, inputs, _count_for(shares, num_items_in_batch))
         if not self._gathers.has_weighted and len(set(shares.counts)) > 1:
