@@ -45,6 +45,8 @@ STACKS = {
         "test_sparse_models.py": [*_TRAINERS, "transformers.models.deepseek_v32.modeling_deepseek_v32"],
         "test_vision_models.py": [*_LLAMA, "transformers.models.qwen3_vl.modeling_qwen3_vl"],
         "test_trainers.py": _TRAINERS,
+        "test_deepspeed.py": [*_TRAINERS, *_ONLINE, "deepspeed", "peft"],
+        "test_tensor_parallelism.py": _TRAINERS,
         "test_online_trainers.py": _ONLINE,
         "test_shared_prompts.py": _TRAINERS,
         "test_trainer_settings.py": _TRAINERS,
