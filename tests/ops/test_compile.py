@@ -93,7 +93,7 @@ def test_inductor_under_autocast():
 def test_every_operator_is_marked_unsafe_for_cuda_graphs():
     names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("cpattn::")]
     operators = [getattr(torch.ops.cpattn, name.removeprefix("cpattn::")).default for name in names]
-    assert len(operators) == 12 and all(torch.Tag.cudagraph_unsafe in each.tags for each in operators)
+    assert len(operators) == 13 and all(torch.Tag.cudagraph_unsafe in each.tags for each in operators)
 
 
 @pytest.mark.slow
