@@ -6,7 +6,6 @@ dtype. They keep NCCL's rules also on gloo: no tags, equal sizes on both sides, 
 
 from __future__ import annotations
 
-import importlib
 import os
 import warnings
 import weakref
@@ -32,11 +31,6 @@ from . import absence
 T = TypeVar("T")
 U = TypeVar("U")
 CHECKED_CALLS = 256  # on NCCL, where a check costs a host sync
-
-# This module binds the default group when it is imported, as the first `Mask` or optimizer would have it. That group
-# would outlive `destroy_process_group`, and gloo's threads then abort the process at its exit, now and then.
-if dist.is_available() and not dist.is_initialized():
-    importlib.import_module("torch.distributed.nn.functional")
 
 
 class Pending(Generic[T]):

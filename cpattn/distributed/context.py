@@ -23,7 +23,7 @@ from ..sequence.layout import Layout, by_name, runs_of
 from ..sequence.mask import Mask
 from ..utils import checks, limits
 from ..utils.torch_state import untraced
-from . import comm
+from . import comm, shutdown
 from .group_spec import GroupSpec, counts_refusals
 from .sharding import Sharding, state_of
 
@@ -106,6 +106,7 @@ class ContextParallel:
             tuple(rank // groups[0].size() for rank in range(self._size)) if len(groups) == 2 else self._ring_nodes
         )
         sizes_made[self._size] += 1
+        shutdown.keep_default_group()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_team" in state:  # a pickle of 53f05df or earlier
