@@ -40,6 +40,7 @@ def _plain(x: Tensor) -> Tensor:
     return (whole.values() if whole.is_nested else whole.to_dense()).detach().clone()
 
 
+@torch.no_grad()  # checkpointing counts the tensors that are saved, and recomputes without these hooks
 def _tensors_in(nested: Any) -> list[Tensor]:
     return [_plain(x) for x in torch_state.leaves_of(nested) if isinstance(x, Tensor)]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 import cpattn
@@ -125,3 +125,34 @@ def test_each_usual_fault_is_named_on_every_rank(ranks):
 def test_one_rank_is_refused():
     with pytest.raises(ValueError, match="nothing to compare"):
         cpattn.check_sharding(model := Decoder(), losses(model), cpattn.ContextParallel().sharding(SEQ))
+
+
+class Jagged(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.query, self.head = nn.Embedding(32, 16), nn.Linear(16, 16), nn.Linear(16, 32)
+
+    def attend(self, x):
+        q = self.query(x).unflatten(-1, (4, 4)).transpose(1, 2)
+        return x + scaled_dot_product_attention(q, q, q, is_causal=True).transpose(1, 2).flatten(2)
+
+    def forward(self, tokens):
+        return self.head(checkpoint(self.attend, self.embed(tokens), use_reentrant=False))
+
+
+def check_jagged_model():
+    torch.manual_seed(0)
+    model = Jagged().double()
+    tokens = torch.nested.nested_tensor([torch.randint(32, (length,)) for length in (5, 11)], layout=torch.jagged)
+
+    def loss_of(sharding):
+        batch = sharding.shard_batch(tokens)
+        with cpattn.context_parallel(sharding):
+            logits = model(batch.tokens)
+        return cross_entropy(logits.values(), batch.labels.values(), reduction="sum") * batch.loss_weight
+
+    return cpattn.check_sharding(model, loss_of, cpattn.ContextParallel().sharding(tokens, mask=Mask(causal=True)))
+
+
+def test_jagged_tensors_are_recorded_inside_a_checkpoint(ranks):
+    assert max(ranks(2).run(check_jagged_model)) < 1e-12
