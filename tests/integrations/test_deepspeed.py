@@ -242,3 +242,21 @@ def check_refusals(folder):
 
 def test_what_would_come_out_wrong_is_refused(ranks, tmp_path):
     ranks(4).run(check_refusals, tmp_path)
+
+
+def check_tensor_parallelism(folder):
+    from transformers import AutoModelForCausalLM
+    from transformers.distributed import DistributedConfig
+
+    def split_model():
+        config = DistributedConfig(tp_size=2, dp_replicate_size=2)
+        return {"model": AutoModelForCausalLM.from_pretrained(folder / "model", distributed_config=config)}
+
+    as_on_gpus = mock.patch("accelerate.Accelerator.multi_device", True)
+    with as_on_gpus, pytest.raises(ValueError, match="tensor parallelism under DeepSpeed"):
+        train("plain", folder, 2, 2, given=split_model)
+
+
+def test_transformers_tensor_parallelism_is_refused(ranks, tmp_path):
+    build("llama").save_pretrained(tmp_path / "model")
+    ranks(4).run(check_tensor_parallelism, tmp_path)

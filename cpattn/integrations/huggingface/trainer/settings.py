@@ -142,6 +142,8 @@ def _clash_with_split_layers(trainer: Any, cp_size: int | str) -> str | None:
         return "tensor parallelism; give cp_size a number, or set tp_size=1"
     if not _WITHOUT_TENSOR_PARALLELISM.isdisjoint(internals.trl_names(type(trainer))):
         return "tensor parallelism in this trainer, which is not known to give the same update; set tp_size=1"
+    if trainer.is_deepspeed_enabled:
+        return "tensor parallelism under DeepSpeed; drop deepspeed, or set tp_size=1"
     if hasattr(trainer.model, "peft_config"):
         return "PEFT under tensor parallelism, which is not known to give the same update; set tp_size=1"
     is_accumulated = trainer.args.gradient_accumulation_steps > 1
