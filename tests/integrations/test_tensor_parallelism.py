@@ -80,6 +80,11 @@ def test_a_loss_may_read_the_logits_of_padding(ranks, tmp_path, style):
     assert compare(ranks, tmp_path, "plain", sizes, subclass=reading_logits) == (style == "rowwise_split_input")
 
 
+def test_label_smoothing_shifts_the_labels_of_a_class_that_fsdp_has_renamed(ranks, tmp_path):
+    build("llama").save_pretrained(tmp_path / "model")
+    compare(ranks, tmp_path, "plain", label_smoothing_factor=0.1)
+
+
 def check_refusals(folder):
     import peft
     from accelerate import ParallelismConfig

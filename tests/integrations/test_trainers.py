@@ -12,7 +12,7 @@ import torch
 from conftest import ROOT
 from support.accelerated import launched
 from support.commands import run
-from support.hf_models import build
+from support.hf_models import EXPERTS, build
 from support.trainers import make_trainer, samples, tokenizer, with_fsdp
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not find_spec("trl"), reason="needs the trl extra")]
@@ -178,3 +178,42 @@ def test_groups_stay_in_step_under_fsdp2_when_logits_are_read(ranks, tmp_path):
     want = read_logits_where_one_group_has_padding(tmp_path)
     got = ranks(4).run(read_logits_where_one_group_has_padding, tmp_path, 2)[0]
     torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+
+
+def train_on_a_mean(head, folder, ranks_per_group=None):
+    """The last batch is short. The experts' balancing loss is no mean over the rows, so there all rows are alike."""
+    import transformers
+
+    rows = torch.randint(4, 64, (11, 12), generator=torch.Generator().manual_seed(0))
+    if head == "experts":
+        model = build("mixtral", **EXPERTS | {"output_router_logits": True, "router_aux_loss_coef": 1.0})
+        dataset = [{"input_ids": rows[0], "labels": rows[0]}] * len(rows)
+    else:
+        model = build("llama", head)
+        dataset = [{"input_ids": row, "labels": row[0] % 2} for row in rows]
+    with launched():
+        data = {"train_dataset": dataset, "eval_dataset": dataset[:8]}
+        given = {"model": model, "data_collator": transformers.default_data_collator}
+        trainer = make_trainer("plain", folder, ranks_per_group, data, given)
+        trainer.train()
+        trainer.evaluate()
+        weights, logs = outcome(trainer)
+        return weights, without_flops(logs)
+
+
+@pytest.mark.parametrize("head", ["SequenceClassification", "experts"])
+def test_a_loss_that_is_a_mean_does_not_grow_with_the_groups(ranks, tmp_path, head):
+    want = train_on_a_mean(head, tmp_path)
+    torch.testing.assert_close(ranks(4).run(train_on_a_mean, head, tmp_path, 2)[0], want, rtol=1e-4, atol=1e-5)
+
+
+def train_with_smoothed_labels(folder, ranks_per_group=None):
+    with launched(), with_fsdp() if ranks_per_group else nullcontext():
+        trainer = make_trainer("plain", folder, ranks_per_group, label_smoothing_factor=0.1, fsdp=bool(ranks_per_group))
+        trainer.train()
+        return {name: getattr(x, "full_tensor", x.detach)() for name, x in outcome(trainer)[0].items()}
+
+
+def test_label_smoothing_under_fsdp2_shifts_the_labels(ranks, tmp_path):
+    want = train_with_smoothed_labels(tmp_path)
+    torch.testing.assert_close(ranks(4).run(train_with_smoothed_labels, tmp_path, 2)[0], want, rtol=1e-4, atol=1e-5)

@@ -1,6 +1,7 @@
 """`with_context_parallel`: a `Trainer` whose ranks share sequences in groups.
 
 subclass.py                     the subclass, and `settings.py`: what becomes of each argument
+own_loss.py                     `Trainer`'s own loss, as one process would have it
 dealing.py, gathers.py          a fixed `cp_size`: a group's batches, and gathers that take it once
 balancing.py, merging.py        `cp_size="auto"`: a step's passes
 

@@ -78,7 +78,7 @@ class _ByGroup:
 
 
 @contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def attribute_set(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name)
     setattr(owner, name, value)
     try:
@@ -140,11 +140,11 @@ class GroupAsProcess:
     def _with_vllm(self, generate: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Its transfer of weights needs the real ranks."""
         engine = self._trainer.vllm_generation
-        with _replaced(engine, "accelerator", self._view), self._gathering([type(engine).__module__]):
+        with attribute_set(engine, "accelerator", self._view), self._gathering([type(engine).__module__]):
             return generate(*arguments, **keywords)
 
     def run(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        with _replaced(self._trainer, "accelerator", self._view), self._gathering(self._files):
+        with attribute_set(self._trainer, "accelerator", self._view), self._gathering(self._files):
             return method(*arguments, **keywords)
 
     def _rollouts_of_first_rank(self, rollout_func: Callable[..., Any], *arguments: Any) -> Any:
@@ -156,7 +156,7 @@ class GroupAsProcess:
         with ExitStack() as stack:
             if getattr(trainer, "rollout_func", None) is not None:
                 shared = partial(self._rollouts_of_first_rank, trainer.rollout_func)
-                stack.enter_context(_replaced(trainer, "rollout_func", shared))
+                stack.enter_context(attribute_set(trainer, "rollout_func", shared))
             batch = self.run(method, inputs)
         noise.follow_first_rank(self._cp, self._view.device)  # a reward function may have drawn; TRL shuffles next
         return batch | self._of_first_rank(batch)
@@ -184,7 +184,7 @@ class GroupAsProcess:
         """
         functions = self._trainer.reward_funcs
         own = [each if self._cp.rank == 0 or _needs_all_ranks(each) else _no_reward for each in functions]
-        with _replaced(self._trainer, "reward_funcs", own), suspended(), ExitStack() as stack:
+        with attribute_set(self._trainer, "reward_funcs", own), suspended(), ExitStack() as stack:
             for module in _with_sharded_weights(self._trainer):
                 stack.enter_context(module.register_forward_pre_hook(_refuse_lone_call, prepend=True))
             return self.run(method, *arguments, **keywords)

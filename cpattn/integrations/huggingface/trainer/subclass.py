@@ -30,6 +30,7 @@ from .balancing import BalancedSteps
 from .dealing import Dealer, Shares
 from .gathers import OncePerGroup
 from .one_process import count_groups_as_processes
+from .own_loss import OwnLoss
 
 T = TypeVar("T")
 _WITH_PROMPTS = ("DPOTrainer", "KTOTrainer", *online.TRAINERS)
@@ -318,7 +319,7 @@ class _ContextParallelTrainer:
 
     def _reads_only_the_loss(self, inputs: Any) -> bool:
         has_own_loss = self.label_smoother is None and self.compute_loss_func is None
-        has_own_loss &= self._trainer.compute_loss.__module__ == "transformers.trainer"
+        has_own_loss &= self._trainer.compute_loss.__module__ == OwnLoss.__module__
         is_watched = _is_watched(self.model) or _is_watched(pretrained_in(self.model))
         return has_own_loss and not is_watched and inputs.get("labels") is not None
 
@@ -408,6 +409,6 @@ def with_context_parallel(trainer_class: type[T]) -> type[T]:
             "is not known to give the same results. Write the loop with huggingface.parallelize, "
             "huggingface.generate and huggingface.token_log_probs."
         )
-    innermost = type("Trainer", (_InnermostStep, Trainer), {})
+    innermost = type("Trainer", (_InnermostStep, OwnLoss, Trainer), {})
     bases = (innermost,) if trainer_class is Trainer else (trainer_class, innermost)
     return type(f"ContextParallel{trainer_class.__name__}", (_ContextParallelTrainer, *bases), {})
