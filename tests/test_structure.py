@@ -50,6 +50,7 @@ KEPT = {
     "what has been tried or said": "_has_the_formula _passed _check _WARNED _PACKED_JOBS sizes_made",
     "entries that end with their owner": "_EXCHANGED _STATES _LIVE _users",
     "what a CUDA graph may still read": "_KEPT_FOR_GRAPHS",
+    "a group that is not yet safe to free": "_KEPT_UNTIL_EXIT",
     "small records, up to a limit": "_DESCRIPTORS _SPANS",
     "the means of clearing": "_CLEARERS cached",
 }

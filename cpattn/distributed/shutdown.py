@@ -13,8 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-_kept: list[Any] = []
-atexit.register(_kept.clear)
+_KEPT_UNTIL_EXIT: list[Any] = []
+atexit.register(_KEPT_UNTIL_EXIT.clear)
 
 # That module binds the default group for good when it is imported, as the first `Mask` or optimizer would have it.
 if dist.is_available() and not dist.is_initialized():
@@ -24,4 +24,4 @@ if dist.is_available() and not dist.is_initialized():
 def keep_default_group() -> None:
     """Until Python's exit handlers run, or this is called for a later one."""
     if dist.is_available() and dist.is_initialized():
-        _kept[:] = [dist.group.WORLD]
+        _KEPT_UNTIL_EXIT[:] = [dist.group.WORLD]
