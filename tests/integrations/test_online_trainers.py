@@ -23,6 +23,18 @@ def with_rollouts():
     return {"rollout_func": fixed_rollouts}
 
 
+def rollouts_without_ties(texts, trainer):
+    """Equal prefixes have equal entropies, and rounding would decide which of those reach a quantile."""
+    found = fixed_rollouts(texts, trainer)
+    first = trainer.accelerator.process_index * len(texts)
+    completions = [[4 + first + row, *each] for row, each in enumerate(found["completion_ids"])]
+    return found | {"completion_ids": completions, "env_mask": [[0, *each] for each in found["env_mask"]]}
+
+
+def without_ties():
+    return {"rollout_func": rollouts_without_ties}
+
+
 def in_fp64():
     """RLOO's ratio is that of whole completions, which magnifies rounding from step to step."""
     return {"model": build("llama", attention="sdpa").double()}
@@ -82,7 +94,7 @@ CASES = {
         "grpo",
         {"entropy_coef": 0.1, "use_adaptive_entropy": True, "entropy_target": 9.0} | SMALL_BATCHES,
     ),
-    "grpo, quantile": ("grpo", {"top_entropy_quantile": 0.5, "given": with_rollouts} | SMALL_BATCHES),
+    "grpo, quantile": ("grpo", {"top_entropy_quantile": 0.5, "given": without_ties} | SMALL_BATCHES),
     "grpo, rewards": ("grpo", {"scale_rewards": "batch", "mask_truncated_completions": True, "given": with_rollouts}),
     "grpo, reference": (
         "grpo",
