@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from ..distributed.sharding import Sharding
 from ..utils import torch_state
+from ..utils.attributes import attribute_set
 
 LOSS = "the loss"
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
@@ -75,20 +76,15 @@ def _recording(model: nn.Module, run: Run) -> Iterator[None]:
 def _left_as_it_was(model: nn.Module) -> Iterator[None]:
     """Meanwhile it has no gradients and no dropout."""
     with ExitStack() as stack:
-
-        def change(owner: Any, name: str, value: Any) -> None:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
-
         for parameter in model.parameters():
-            change(parameter, "grad", None)
+            stack.enter_context(attribute_set(parameter, "grad", None))
         for module in model.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                change(module, name, buffer.clone())
+                stack.enter_context(attribute_set(module, name, buffer.clone()))
             if isinstance(module, _DROPOUTS):
-                change(module, "p", 0.0)
+                stack.enter_context(attribute_set(module, "p", 0.0))
             elif isinstance(module, nn.MultiheadAttention):
-                change(module, "dropout", 0.0)
+                stack.enter_context(attribute_set(module, "dropout", 0.0))
         yield
 
 

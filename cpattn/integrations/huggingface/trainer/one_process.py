@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, NoReturn
 
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ....distributed import exchange
 from ....distributed.context import ContextParallel
+from ....utils.attributes import attribute_set
 from .. import internals, patches, zero
 from ..batch.shard import suspended
 from ..layers import noise, pictures
@@ -75,16 +76,6 @@ class _ByGroup:
         if reduction == "sum" and self._cp.rank > 0:
             tensor = recursively_apply(torch.zeros_like, tensor)
         return self._accelerator.reduce(tensor, reduction, scale)
-
-
-@contextmanager
-def attribute_set(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 def _no_reward(prompts: list[Any], **keywords: Any) -> list[float]:

@@ -15,8 +15,8 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from ....utils.attributes import attribute_set
 from .. import internals
-from .one_process import attribute_set
 
 
 def _is_renamed_causal_lm(model: Any) -> bool:
